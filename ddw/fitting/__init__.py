@@ -1,0 +1,1 @@
+"""`ddw fit-model`: from a folder of cubes to checkpoints."""

@@ -1,0 +1,1 @@
+"""A fitted model: its checkpoint, and running it over a volume."""

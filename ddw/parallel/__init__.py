@@ -1,0 +1,1 @@
+"""Launching ranks, sharing out work, collectives and failing together."""

@@ -1,0 +1,45 @@
+"""The one FFT layout, and filters in it."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+VOLUME_AXES = (-3, -2, -1)
+
+
+def spectrum(volume: Tensor) -> Tensor:
+    """The unitary real FFT of (..., z, y, x) volumes."""
+    return torch.fft.rfftn(volume, dim=VOLUME_AXES, norm="ortho")
+
+
+def from_spectrum(coefficients: Tensor, shape: Sequence[int]) -> Tensor:
+    return torch.fft.irfftn(coefficients, s=tuple(shape[-3:]), dim=VOLUME_AXES, norm="ortho")
+
+
+def filtered(volume: Tensor, gain: Tensor) -> Tensor:
+    return from_spectrum(spectrum(volume) * gain, volume.shape)
+
+
+@lru_cache(maxsize=8)
+def frequencies(shape: tuple[int, ...], device: torch.device | None = None) -> Tensor:
+    """The zyx frequency of each coefficient, (z, y, x // 2 + 1, 3), in cycles a voxel.
+
+    Nyquist is -0.5 on every axis.
+    """
+    z, y, x = (torch.fft.fftfreq(length, device=device) for length in shape)
+    return torch.stack(torch.meshgrid(z, y, x[: shape[2] // 2 + 1], indexing="ij"), dim=-1)
+
+
+def multiplicity(width: int, device: torch.device | None = None) -> Tensor:
+    """How many coefficients of the full FFT each column of the real FFT stands for."""
+    column = torch.arange(width // 2 + 1, device=device)
+    return torch.where((column == 0) | (2 * column == width), 1.0, 2.0)
+
+
+def mean_power(coefficients: Tensor, weight: Tensor, width: int) -> Tensor:
+    """The mean of weight · |coefficient|² over the full FFT of each volume of this x width."""
+    power = (coefficients.real**2 + coefficients.imag**2) * weight
+    voxels = coefficients.shape[-3] * coefficients.shape[-2] * width
+    return (power * multiplicity(width, power.device)).sum(VOLUME_AXES) / voxels

@@ -1,0 +1,1 @@
+"""`ddw prepare-data`: from pairs of halves to a folder of cubes."""

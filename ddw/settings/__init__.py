@@ -1,0 +1,1 @@
+"""Every option's name, default and help, written once. Imports no torch."""

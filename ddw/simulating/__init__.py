@@ -1,0 +1,1 @@
+"""`ddw simulate` and `ddw make-halves`: halves from a phantom or a tilt series."""

@@ -1,0 +1,1 @@
+"""The one atomic write, leases, and staging of remote files."""

@@ -1,0 +1,1 @@
+"""A pair of halves with its axes, wedge, CTF and scale."""
