@@ -1,0 +1,41 @@
+"""What a volume's file name says: whose tomogram it is, and which half."""
+
+import re
+
+_SUFFIX = re.compile(r"\.(mrc|rec|map)(\.gz|\.bz2)?$", re.IGNORECASE)
+_HALF = re.compile(
+    r"(?<![a-z])(?:(?P<first>even|evn|half[_-]?1(?!\d))|odd|half[_-]?2(?!\d))(?![a-z])",
+    re.IGNORECASE,
+)
+_SEPARATORS = "_-. "
+
+
+def is_volume(file_name: str) -> bool:
+    return bool(_SUFFIX.search(file_name)) and not file_name.startswith((".", "~"))
+
+
+def stem_of(file_name: str) -> str:
+    """Without its MRC suffix. Other dots stay, as in TS_01_10.00Apx."""
+    return _SUFFIX.sub("", file_name)
+
+
+def half_of(file_name: str) -> int | None:
+    """0 for even, EVN or half1, and 1 for odd or half2. Of several such words, the last counts."""
+    marks = list(_HALF.finditer(file_name))
+    return (0 if marks[-1]["first"] else 1) if marks else None
+
+
+def tomogram_of(file_name: str) -> str:
+    """The name that both halves share; empty for even.mrc.
+
+    It is TS_01 for TS_01_even.mrc, TS_01_EVN_Vol.mrc and rec_TS_01_half1.mrc.
+    """
+    stem = stem_of(file_name)
+    if not (marks := list(_HALF.finditer(stem))):
+        return stem
+    before, after = stem[: marks[-1].start()], stem[marks[-1].end() :]
+    if after == "_Vol":
+        after = ""
+    if marks[-1][0] in ("half1", "half2") and not after:
+        before = before.removeprefix("rec_")
+    return (before.rstrip(_SEPARATORS) + after).strip(_SEPARATORS)

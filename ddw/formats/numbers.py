@@ -1,0 +1,44 @@
+"""Numbers as programs, word processors and people write them, and the lines that hold them."""
+
+import math
+import re
+import unicodedata
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from ddw.errors import InputError
+
+_FOLDED = str.maketrans(
+    dict.fromkeys("\u2212\u2010\u2011\u2012\u2013\u2014", "-")
+    | dict.fromkeys("\u200b\u200e\u200f\u2060\ufeff")
+    | {"\u00ba": "°"}
+)
+_NUMBER = re.compile(r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?")
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One value of a file as written, and its place for messages, such as "a.tlt, line 3"."""
+
+    text: str
+    where: str
+
+    def number(self) -> float:
+        text = folded(self.text).strip()
+        if _NUMBER.fullmatch(text) and math.isfinite(float(text)):
+            return float(text)
+        fix = "Write decimals with a point" if "," in text else "Correct it"
+        raise InputError(f"{self.where}: {self.text[:40]!r} is not a finite number. {fix}.")
+
+
+def folded(text: str) -> str:
+    """With plain minus signs, spaces and digits. Not for text that may hold file names."""
+    return unicodedata.normalize("NFKC", text.translate(_FOLDED))
+
+
+def lines(path: Path, text: str) -> Iterator[tuple[str, str]]:
+    """Each line that is not blank, stripped, and its place."""
+    for number, line in enumerate(text.split("\n"), 1):
+        if stripped := line.strip():
+            yield stripped, f"{path}, line {number}"

@@ -1,0 +1,148 @@
+"""The defocus and the microscope's settings, from the metadata of a reconstruction."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+
+from ddw.console import warn
+from ddw.errors import InputError
+from ddw.formats.aretomo import parse_ctf_rows
+from ddw.formats.kinds import kind_of
+from ddw.formats.numbers import Cell
+from ddw.formats.star import Row, Table, parse_star
+from ddw.formats.text import read_text
+from ddw.formats.tomogram_list import SERIES, TomogramList, angle_label, tilt_table
+from ddw.formats.warp import WarpSeries
+
+CENTRAL_TILTS = 5
+MAX_PHASE_SHIFT_DEGREES = 5.0
+
+_ANGSTROM_PER_UM = 1e4
+_ISONET_DEFAULT_DEFOCUS = 10000.0
+_FIX = "Give Warp's NAME.xml, AreTomo3's NAME_CTF.txt or a tomograms.star."
+_PLAUSIBLE = {
+    "defocus_um": ("defocus", 0.05, 50.0, " µm"),
+    "voltage_kv": ("voltage", 20.0, 1500.0, " kV"),
+    "cs_mm": ("spherical aberration", 0.0, 10.0, " mm"),
+    "amplitude_contrast": ("amplitude contrast", 0.0, 1.0, ""),
+}
+
+
+@dataclass(frozen=True)
+class Optics:
+    """A positive defocus is an underfocus. None means that the file does not say."""
+
+    defocus_um: float | None = None
+    voltage_kv: float | None = None
+    cs_mm: float | None = None
+    amplitude_contrast: float | None = None
+    phase_flipped: bool | None = None
+
+
+def read_optics(path: Path, name: str | None = None) -> Optics:
+    """`name` picks the row of a STAR file that lists tomograms, as in `read_tilts`."""
+    text = read_text(path)
+    match kind_of(path, text):
+        case "warp":
+            optics = _warp_optics(WarpSeries.parse(path, text))
+        case "star":
+            optics = _star_optics(path, text, name)
+        case "numbers":
+            optics = _aretomo_optics(path, text)
+        case "mdoc":
+            raise InputError(
+                f"{path} is an mdoc, whose Defocus is the microscope's readout and not the "
+                f"defocus of the CTF. {_FIX}"
+            )
+        case "aln":
+            raise InputError(f"{path} holds an alignment, and no CTF. {_FIX}")
+    _check_plausible(path, optics)
+    return optics
+
+
+def _warp_optics(series: WarpSeries) -> Optics:
+    phases = [180 * cell.number() for cell in series.grid("GridCTFPhase")]  # Warp's unit is π
+    _check_phase(series.path, phases)
+    # <CTF> has a Defocus before any was fitted; only the grid tells that one was.
+    defoci = [cell.number() for cell in series.grid("GridCTF")]
+    defocus = _central(defoci, series.angles()) if any(defoci) else None
+    voltage, cs, amplitude = (
+        _number(series.ctf_parameter(name)) for name in ("Voltage", "Cs", "Amplitude")
+    )
+    return Optics(defocus, voltage, cs, amplitude, phase_flipped=True)
+
+
+def _aretomo_optics(path: Path, text: str) -> Optics:
+    rows = parse_ctf_rows(path, text)
+    _check_phase(path, [math.degrees(row[4].number()) for row in rows])
+    defocus = median(_mean_um(row[1], row[2]) for row in rows)
+    # CTFFIND writes the same columns, but reconstructs nothing.
+    return Optics(defocus, phase_flipped=None if "ctffind" in text.lower() else True)
+
+
+def _star_optics(path: Path, text: str, name: str | None) -> Optics:
+    """Neither RELION nor IsoNet2 records whether the reconstruction was phase-flipped."""
+    tables = parse_star(path, text)
+    if listing := TomogramList.among(path, tables):
+        row = listing.row(name)
+        defocus = _series_defocus(path, listing.series(row)) if SERIES in row else _own_defocus(row)
+    else:
+        table = tilt_table(path, tables)
+        row, defocus = next(iter(table.rows), {}), _series_defocus(path, table)
+    labels = ("rlnVoltage", "rlnSphericalAberration", "rlnAmplitudeContrast")
+    voltage, cs, amplitude = (_number(row.get(label)) for label in labels)
+    optics = Optics(defocus, voltage, cs, amplitude)
+    if optics == Optics():
+        raise InputError(f"{path} holds no defocus and no microscope settings. {_FIX}")
+    return optics
+
+
+def _own_defocus(row: Row) -> float | None:
+    if (cell := row.get("rlnDefocus")) is None:
+        return None
+    if cell.number() == _ISONET_DEFAULT_DEFOCUS:
+        warn(f"{cell.where}: rlnDefocus is IsoNet2's default, 10000 Å. Check that it is yours.")
+    return cell.number() / _ANGSTROM_PER_UM
+
+
+def _series_defocus(path: Path, table: Table) -> float | None:
+    _check_phase(path, [cell.number() for cell in table.column("rlnPhaseShift")])
+    first = table.column("rlnDefocusU")
+    if not first:
+        return None
+    defoci = list(map(_mean_um, first, table.column("rlnDefocusV") or first))
+    return _central(defoci, table.column(angle_label(table) or ""))
+
+
+def _central(defoci: Sequence[float], angles: Sequence[Cell]) -> float:
+    """The median over the tilts nearest 0°, whose fits are the surest."""
+    tilts = sorted(zip((abs(cell.number()) for cell in angles), defoci, strict=True))
+    return median(defocus for _, defocus in tilts[:CENTRAL_TILTS])
+
+
+def _mean_um(first: Cell, second: Cell) -> float:
+    return (first.number() + second.number()) / 2 / _ANGSTROM_PER_UM
+
+
+def _number(cell: Cell | None) -> float | None:
+    return None if cell is None else cell.number()
+
+
+def _check_phase(path: Path, degrees: Sequence[float]) -> None:
+    if degrees and abs(median(degrees)) > MAX_PHASE_SHIFT_DEGREES:
+        raise InputError(
+            f"{path} gives a phase shift of {median(degrees):.0f}°, and ddw has no CTF for a "
+            "phase plate. Run without CTF correction."
+        )
+
+
+def _check_plausible(path: Path, optics: Optics) -> None:
+    for field, (title, low, high, unit) in _PLAUSIBLE.items():
+        value = getattr(optics, field)
+        if value is not None and not low <= value <= high:
+            raise InputError(
+                f"The {title} in {path} reads as {value:g}{unit}, outside {low:g} to "
+                f"{high:g}{unit}. Check its sign, and that it is in the unit its program writes."
+            )

@@ -1,0 +1,119 @@
+"""From what the user points at to named tomograms. No volume is opened."""
+
+import os
+import stat
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+from ddw.errors import InputError, reading
+from ddw.formats.names import stem_of
+from ddw.formats.tomogram_list import HALVES, TomogramList, name_of
+from ddw.surveying.pairing import Pairing, name_for, pair_folders, pair_within
+from ddw.surveying.sidecars import Sidecars, sidecars_in, sidecars_of
+
+_ACCEPTED = (
+    "Give two halves, two folders of halves, a Warp or AreTomo3 output folder, a tomograms.star, "
+    "or one tomogram without halves."
+)
+
+
+@dataclass(frozen=True)
+class Found:
+    """`name` can serve as a file name. Without `tomo1`, `tomo0` is a whole tomogram."""
+
+    name: str
+    tomo0: Path
+    tomo1: Path | None
+    tilt_file: Path | None = None
+    ctf_file: Path | None = None
+
+
+@dataclass(frozen=True)
+class Discovery:
+    """`found` is sorted by its unique names. `skipped` holds (name or file, reason)."""
+
+    found: list[Found]
+    skipped: list[tuple[str, str]]
+
+
+def discover(first: Path, second: Path | None = None) -> Discovery:
+    discovery = _usable(_search_one(first) if second is None else _search_two(first, second))
+    if not discovery.found:
+        place = first if second is None else f"{first} and {second}"
+        reasons = "".join(f"\n  {what}: {why}" for what, why in discovery.skipped[:3])
+        more = f"\n  and {len(discovery.skipped) - 3} more" if discovery.skipped[3:] else ""
+        raise InputError(f"Found no tomogram to restore in {place}. {_ACCEPTED}{reasons}{more}")
+    return discovery
+
+
+def _search_one(path: Path) -> Discovery:
+    if _is_folder(path):
+        pairing, star = pair_within(path), path / "tomograms.star"
+        return _listed(star) if not pairing.volumes and os.path.isfile(star) else _paired(pairing)
+    if _is_star(path):
+        return _listed(path)
+    return _paired(Pairing([(stem_of(path.name).strip(".") or "tomogram", [path])]))
+
+
+def _search_two(first: Path, second: Path) -> Discovery:
+    folders = _is_folder(first), _is_folder(second)
+    if all(folders):
+        same = first.samefile(second)
+        return _paired(pair_within(first) if same else pair_folders(first, second))
+    if any(folders) or _is_star(first) or _is_star(second):
+        raise InputError(f"{first} and {second} are not two halves or two folders. {_ACCEPTED}")
+    return _paired(Pairing([(name_for(first, second), [first, second])]))
+
+
+def _paired(pairing: Pairing) -> Discovery:
+    found = [_found(name, files, sidecars_of(files[0])) for name, files in pairing.volumes]
+    return Discovery(found, pairing.skipped)
+
+
+def _listed(path: Path) -> Discovery:
+    listing, found, skipped = TomogramList.read(path), [], []
+    has_halves = any(label in row for row in listing.rows for label in HALVES)
+    for row in listing.rows:
+        volumes = listing.volumes(row)
+        if len(volumes) == (2 if has_halves else 1):
+            found.append(_found(name_of(row), volumes, sidecars_in(listing, row)))
+        else:
+            lacking = "both of its halves" if has_halves else "a reconstruction of it"
+            skipped.append((name_of(row), f"{path} does not name {lacking}."))
+    return Discovery(found, skipped)
+
+
+def _found(name: str, volumes: list[Path], sidecars: Sidecars) -> Found:
+    return Found(name, volumes[0], volumes[1] if volumes[1:] else None, *sidecars)
+
+
+def _usable(discovery: Discovery) -> Discovery:
+    counts = Counter(found.name for found in discovery.found)
+    usable, skipped = [], list(discovery.skipped)
+    for found in sorted(discovery.found, key=lambda found: found.name):
+        if counts[found.name] > 1:
+            skipped.append((str(found.tomo0), f"Another tomogram is also named {found.name}."))
+        elif fault := _fault(found):
+            skipped.append((found.name, fault))
+        else:
+            usable.append(found)
+    return Discovery(usable, sorted(skipped))
+
+
+def _fault(found: Found) -> str | None:
+    for volume in filter(None, (found.tomo0, found.tomo1)):
+        if not os.path.isfile(volume):
+            return f"{volume} is missing, or is not a file."
+    if found.tomo1 and found.tomo0.samefile(found.tomo1):
+        return f"Both of its halves are the same file, {found.tomo0}."
+    return None
+
+
+def _is_folder(path: Path) -> bool:
+    with reading(path):
+        return stat.S_ISDIR(path.stat().st_mode)
+
+
+def _is_star(path: Path) -> bool:
+    return path.suffix.lower() == ".star"

@@ -1,0 +1,115 @@
+"""Halves in folders, paired by name and never by order."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ddw.errors import reading
+from ddw.formats.names import half_of, is_volume, stem_of, tomogram_of
+
+_ARETOMO_STACK = re.compile(r"(.+)_(EVN|ODD)\.mrc")
+_ARETOMO_OUTPUTS = (".aln", "_Vol.mrc", "_EVN_Vol.mrc", "_ODD_Vol.mrc")
+_BY_PRODUCT = re.compile(r"^rec_|_(CTF|((2ND|3RD)_)?Vol|EVN|ODD|full)$")
+
+
+@dataclass
+class Pairing:
+    """Each tomogram's name with its two halves or its one volume, and what was left over."""
+
+    volumes: list[tuple[str, list[Path]]] = field(default_factory=list)
+    skipped: list[tuple[str, str]] = field(default_factory=list)
+
+
+def pair_folders(first: Path, second: Path) -> Pairing:
+    """One half of each tomogram is in `first`, and the other in `second`."""
+    return _pair(_volumes(first), _volumes(second), (f"in {first}", f"in {second}"))
+
+
+def pair_within(folder: Path) -> Pairing:
+    """Both halves are in `folder`, or in two subfolders such as Warp's even/ and odd/."""
+    for base in (folder, folder / "reconstruction"):
+        if (subfolders := _half_folders(base)) and (pairing := pair_folders(*subfolders)).volumes:
+            return pairing
+    files = _volumes(folder)
+    stacks = set(filter(_is_tilt_stack, files))
+    firsts, seconds = (
+        [file for file in files if half_of(file.name) == half and file not in stacks]
+        for half in (0, 1)
+    )
+    pairing = _pair(firsts, seconds, ("marked even, EVN or half1", "marked odd or half2"))
+    names = {tomogram_of(file.name) for file in firsts + seconds}
+    for file in sorted(set(files).difference(firsts, seconds)):
+        stem = stem_of(file.name)
+        if not names & {stem, _BY_PRODUCT.sub("", stem)}:
+            reason = (
+                "It is one of AreTomo3's tilt stacks, not a tomogram."
+                if file in stacks
+                else "Its name does not mark it as an even or an odd half."
+            )
+            pairing.skipped.append((str(file), reason))
+    return pairing
+
+
+def name_for(first: Path, second: Path) -> str:
+    """The name of the tomogram with these halves; their folder's for even.mrc and odd.mrc."""
+    if first.name == second.name and tomogram_of(first.name):
+        return stem_of(first.name)
+    name = tomogram_of(first.name) or Path(os.path.abspath(first)).parent.name
+    return name.strip(".") or "tomogram"
+
+
+def _pair(firsts: list[Path], seconds: list[Path], places: tuple[str, str]) -> Pairing:
+    pairing, sides = Pairing(), (_by_tomogram(firsts), _by_tomogram(seconds))
+    for key in sorted({*sides[0], *sides[1]}):
+        first, second = sides[0][key], sides[1][key]
+        if len(first) == len(second) == 1:
+            pairing.volumes.append((name_for(first[0], second[0]), first + second))
+            continue
+        if first and second:
+            listed = ", ".join(map(str, first + second))
+            reason = f"More than two files could be halves of one tomogram: {listed}."
+        else:
+            reason = f"No other half of the same name is {places[bool(first)]}."
+        pairing.skipped += [(str(file), reason) for file in first + second]
+    return pairing
+
+
+def _by_tomogram(files: Iterable[Path]) -> defaultdict[str, list[Path]]:
+    groups: defaultdict[str, list[Path]] = defaultdict(list)
+    for file in files:
+        if not _is_tilt_stack(file):
+            groups[tomogram_of(file.name)].append(file)
+    for key, group in groups.items():  # NAME.mrc beside NAME_even.mrc is the whole tomogram
+        groups[key] = [file for file in group if half_of(file.name) is not None] or group
+    return groups
+
+
+def _is_tilt_stack(file: Path) -> bool:
+    match = _ARETOMO_STACK.fullmatch(file.name)
+    return match is not None and any(
+        os.path.exists(file.with_name(match[1] + ending)) for ending in _ARETOMO_OUTPUTS
+    )
+
+
+def _half_folders(folder: Path) -> tuple[Path, Path] | None:
+    if not os.path.isdir(folder):
+        return None
+    marked = [
+        entry
+        for entry in _entries(folder)
+        if not entry.name.startswith(".") and not tomogram_of(entry.name) and os.path.isdir(entry)
+    ]
+    firsts, seconds = ([sub for sub in marked if half_of(sub.name) == half] for half in (0, 1))
+    return (firsts[0], seconds[0]) if len(firsts) == len(seconds) == 1 else None
+
+
+def _volumes(folder: Path) -> list[Path]:
+    return [file for file in _entries(folder) if is_volume(file.name) and not os.path.isdir(file)]
+
+
+def _entries(folder: Path) -> list[Path]:
+    with reading(folder):
+        return sorted(folder.iterdir())

@@ -1,0 +1,67 @@
+"""The angle and CTF files that each program leaves near its tomograms."""
+
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from ddw.errors import InputError
+from ddw.formats.names import stem_of, tomogram_of
+from ddw.formats.star import Row
+from ddw.formats.tomogram_list import LIMITS, TomogramList
+
+
+class Sidecars(NamedTuple):
+    tilt_file: Path | None = None
+    ctf_file: Path | None = None
+
+
+def sidecars_of(volume: Path) -> Sidecars:
+    volume = Path(os.path.abspath(volume))
+    found = (program(volume) for program in (_warp, _aretomo, _relion, _imod))
+    return next(filter(any, found), Sidecars())
+
+
+def sidecars_in(listing: TomogramList, row: Row) -> Sidecars:
+    """The STAR file itself, for whatever this row of it can tell."""
+    series = listing.series_file(row)
+    has_series = series is not None and os.path.isfile(series)
+    has_tilts = has_series or all(label in row for label in LIMITS)
+    has_ctf = has_series or (series is None and "rlnDefocus" in row)
+    return Sidecars(listing.path if has_tilts else None, listing.path if has_ctf else None)
+
+
+def _warp(volume: Path) -> Sidecars:
+    """reconstruction/[even/]NAME_10.00Apx.mrc has NAME.xml beside reconstruction/."""
+    name = re.sub(r"_\d+[.,]\d+Apx$", "", stem_of(volume.name))
+    for folder in volume.parents[:2]:
+        if folder.name == "reconstruction":
+            xml = _existing(folder.parent / f"{name}.xml")
+            return Sidecars(xml, xml)
+    return Sidecars()
+
+
+def _aretomo(volume: Path) -> Sidecars:
+    match = re.fullmatch(r"(.+?)(_EVN|_ODD|_2ND|_3RD)?_Vol", stem_of(volume.name))
+    if match is None:
+        return Sidecars()
+    return Sidecars(*(_existing(volume.with_name(match[1] + end)) for end in (".aln", "_CTF.txt")))
+
+
+def _relion(volume: Path) -> Sidecars:
+    """JOB/tomograms/rec_NAME_half1.mrc is listed in JOB/tomograms.star."""
+    if volume.parent.name == "tomograms" and volume.name.startswith("rec_"):
+        with suppress(InputError):  # a STAR file that is absent, or is about other tomograms
+            listing = TomogramList.read(volume.parent.parent / "tomograms.star")
+            return sidecars_in(listing, listing.row(str(volume)))
+    return Sidecars()
+
+
+def _imod(volume: Path) -> Sidecars:
+    name = tomogram_of(volume.name).removesuffix("_rec")
+    return Sidecars(_existing(volume.with_name(f"{name}.tlt")) if name else None)
+
+
+def _existing(path: Path) -> Path | None:
+    return path if os.path.isfile(path) else None
