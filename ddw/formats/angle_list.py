@@ -8,7 +8,8 @@ from ddw.errors import InputError
 from ddw.formats.numbers import Cell, folded, lines
 
 _WORD = re.compile(r"""[^\s,;°"'\[\]]+""")
-_TITLE = re.compile(r"(?!(nan|inf|infinity)$)[^\W\d]", re.IGNORECASE)
+_COMMENT = re.compile(r"#(?!N/A$|[A-Z/0]+[!?]$).*")  # a spreadsheet's #VALUE! is no comment
+_NO_VALUE = ("nan", "inf", "infinity", "na", "n/a", "none", "null")
 
 
 def parse_angle_list(path: Path, text: str) -> list[Cell]:
@@ -16,9 +17,9 @@ def parse_angle_list(path: Path, text: str) -> list[Cell]:
     rows: list[list[Cell]] = []
     decimal_commas = False
     for line, where in lines(path, folded(text)):
-        line = line.partition("#")[0].strip()
+        line = _COMMENT.sub("", line).strip()
         words = _WORD.findall(line)
-        if words and (rows or not _TITLE.match(words[0])):
+        if words and (rows or not _is_title(words)):
             rows.append([Cell(word, where) for word in words])
             decimal_commas |= bool(re.search(r"\d,\d+[\s;°\"]+[-+\d]", line))
     cells = [cell for row in rows for cell in row]
@@ -30,6 +31,12 @@ def parse_angle_list(path: Path, text: str) -> list[Cell]:
             "angle a line, with a decimal point and no other columns."
         )
     return cells
+
+
+def _is_title(words: list[str]) -> bool:
+    """Text, but not a gap or a labelled angle: to pass over those would lose the first tilt."""
+    labelled = len(words) == 2 and re.fullmatch(r"-[\d.]+|\d+\.\d+", words[1])
+    return words[0][0].isalpha() and words[0].lower() not in _NO_VALUE and not labelled
 
 
 def _in_order(cells: list[Cell]) -> bool:

@@ -7,27 +7,23 @@ from ddw.console import warn
 from ddw.errors import InputError
 from ddw.formats.numbers import Cell, folded, lines
 
-_ALN_COLUMNS = ("SEC", "ROT", "GMAG", "TX", "TY", "SMEAN", "SFIT", "SCALE", "BASE", "TILT")
+_ALN_WIDTH = 10
 _CTF_WIDTHS = (7, 8)  # later versions add the handedness
 
 
 def parse_aln_angles(path: Path, text: str) -> list[Cell]:
-    """The column TILT. It already holds AlphaOffset, and dark frames have no row."""
-    columns: tuple[str, ...] = _ALN_COLUMNS
+    """The last column, TILT. It already holds AlphaOffset, and dark frames have no row."""
     angles = []
     for line, where in lines(path, folded(text)):
-        heading = tuple(line.lstrip("#").upper().split())
-        if heading[:2] == ("LOCAL", "ALIGNMENT"):
+        if re.match(r"#\s*Local\s+Alignment", line, re.IGNORECASE):
             break
-        if "SEC" in heading and "TILT" in heading:
-            columns = heading
-        elif words := line.partition("#")[0].split():
-            if len(words) != len(columns):
+        if words := line.partition("#")[0].split():
+            if len(words) != _ALN_WIDTH:
                 raise InputError(
-                    f"{where}: {len(words)} values for the {len(columns)} columns of an .aln "
+                    f"{where}: {len(words)} values for the {_ALN_WIDTH} columns of an .aln "
                     "file. Give the file as AreTomo wrote it."
                 )
-            angles.append(Cell(words[columns.index("TILT")], where))
+            angles.append(Cell(words[-1], where))
     _warn_of_lost_rows(path, text, len(angles))
     return angles
 
