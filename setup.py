@@ -31,7 +31,6 @@ setup(
         "tensorboard>=2.16",
         "matplotlib>=3.8",
         "Jinja2>=3.1",
-        "starfile>=0.5",
     ],
     extras_require={
         "s3": ["fsspec", "s3fs>=2025.1"],

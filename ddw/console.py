@@ -13,16 +13,18 @@ from tqdm import tqdm
 LOG_LINE_SECONDS = 30.0
 
 _silent: ContextVar[bool] = ContextVar("silent", default=False)
+_warned: set[str] = set()
 
 
 @contextmanager
-def silenced(silent: bool = True) -> Iterator[None]:
-    """Hide notes and progress, but not warnings."""
-    token = _silent.set(silent or _silent.get())
+def command(silent: bool) -> Iterator[None]:
+    """Within one command each warning is shown once. `silent` hides notes and progress."""
+    token = _silent.set(silent)
     try:
         yield
     finally:
         _silent.reset(token)
+        _warned.clear()
 
 
 def note(message: str) -> None:
@@ -31,7 +33,9 @@ def note(message: str) -> None:
 
 
 def warn(message: str) -> None:
-    _write(f"Warning: {message}")
+    if message not in _warned:
+        _warned.add(message)
+        _write(f"Warning: {message}")
 
 
 def _write(message: str) -> None:
@@ -84,3 +88,8 @@ class Progress:
     def __exit__(self, kind: type | None, error: object, trace: TracebackType | None) -> None:
         if self._bar is not None:
             self._bar.close()
+
+
+def ending(error: Exception, stopped: bool = False) -> str:
+    """A command's last words."""
+    return printable(str(error) if stopped else f"Error: {error}")

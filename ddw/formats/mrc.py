@@ -17,6 +17,7 @@ import numpy as np
 from mrcfile.dtypes import HEADER_DTYPE
 from mrcfile.utils import data_dtype_from_header, machine_stamp_from_byte_order, mode_from_dtype
 
+from ddw import pulse
 from ddw.errors import InputError, reading
 from ddw.storage.atomic import write_file
 
@@ -107,6 +108,12 @@ class MrcFile:
         """In ångström; 0 when the header does not say."""
         return self.placement.voxel_size[0]
 
+    @property
+    def compressed(self) -> bool:
+        """Such a file is unpacked from its start for every read, so reads should be few."""
+        with _opened(self.path) as stream:
+            return isinstance(stream, gzip.GzipFile | bz2.BZ2File)
+
     def read(self, box: Sequence[slice] = (slice(None),) * 3) -> np.ndarray:
         """The voxels in `box` as float32. Only the first slice may have a step."""
         sections, rows, columns = (range(n)[part] for n, part in zip(self.shape, box, strict=True))
@@ -119,6 +126,7 @@ class MrcFile:
                 if stream.readinto(plane.view(np.uint8).data) != plane.nbytes:
                     raise InputError(f"{self.path} is cut short. Copy or reconstruct it again.")
                 block[index] = plane[:, columns.start : columns.stop]
+                pulse.beat()
                 if not np.isfinite(block[index]).all():
                     raise InputError(
                         f"{self.path} holds NaN or infinite voxels (section {section}). "

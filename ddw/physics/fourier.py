@@ -32,6 +32,10 @@ def frequencies(shape: tuple[int, ...], device: torch.device | None = None) -> T
     return torch.stack(torch.meshgrid(z, y, x[: shape[2] // 2 + 1], indexing="ij"), dim=-1)
 
 
+def radii(shape: Sequence[int], device: torch.device | None = None) -> Tensor:
+    return frequencies(tuple(shape[-3:]), device).norm(dim=-1)
+
+
 def multiplicity(width: int, device: torch.device | None = None) -> Tensor:
     """How many coefficients of the full FFT each column of the real FFT stands for."""
     column = torch.arange(width // 2 + 1, device=device)
@@ -43,3 +47,22 @@ def mean_power(coefficients: Tensor, weight: Tensor, width: int) -> Tensor:
     power = (coefficients.real**2 + coefficients.imag**2) * weight
     voxels = coefficients.shape[-3] * coefficients.shape[-2] * width
     return (power * multiplicity(width, power.device)).sum(VOLUME_AXES) / voxels
+
+
+def convolved(volume: Tensor, kernel: Tensor) -> Tensor:
+    """The part of a convolution that needs no padding, by FFT, a block of X at a time."""
+    margin = kernel.shape[-1] - 1
+    block = min(256, volume.shape[-1])
+    size = (*(smooth_size(length) for length in volume.shape[:2]), smooth_size(block))
+    gain = torch.fft.rfftn(kernel, s=size)
+    parts = []
+    for start in range(0, volume.shape[-1] - margin, block - margin):
+        part = volume[..., start : start + block]
+        whole = torch.fft.irfftn(torch.fft.rfftn(part, s=size) * gain, s=size)
+        parts.append(whole[tuple(slice(margin, length) for length in part.shape)].clone())
+    return torch.cat(parts, dim=-1)
+
+
+def smooth_size(length: int) -> int:
+    """The next length that the FFT is quick at."""
+    return next(n for n in range(length, 2 * length + 1) if pow(30, 32, n) == 0)

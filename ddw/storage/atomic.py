@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from ddw import pulse
 from ddw.console import size_text
 from ddw.errors import StorageError, writing
 
@@ -37,6 +38,7 @@ class Draft:
             for offset, content in ranges:
                 stream.seek(offset)
                 stream.write(content)
+                pulse.beat()
             stream.flush()
             os.fsync(stream.fileno())
 
@@ -52,13 +54,15 @@ class Draft:
             self.temporary.unlink()
 
 
-def write_file(path: Path, *parts: Bytes, folder: Path | None = None) -> None:
+def write_file(
+    path: Path, *parts: Bytes, folder: Path | None = None, keep_old: bool = False
+) -> None:
     """Write `parts`, one after the other, as one atomic change."""
     sizes = [memoryview(part).nbytes for part in parts]
     draft = Draft.begin(path, folder)
     try:
         draft.write((sum(sizes[:index]), part) for index, part in enumerate(parts))
-        draft.commit()
+        draft.commit(keep_old)
     finally:
         draft.discard()
 

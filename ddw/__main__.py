@@ -1,0 +1,5 @@
+"""`python -m ddw`."""
+
+from ddw.app import main
+
+main()

@@ -1,0 +1,27 @@
+"""Every choice of a fit, made once, agreed between the ranks and kept in its checkpoints."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from ddw.inference.model import ModelCard
+
+Chore = Literal["validation", "update", "checkpoint"]
+
+
+class Plan(BaseModel, frozen=True):
+    """The fit ends at the first of `max_steps` and `time_limit`."""
+
+    card: ModelCard
+    seed: int
+    global_batch: int
+    max_steps: int | None
+    time_limit: float | None
+    every: dict[Chore, int | None]  # epochs between chores; None: spaced by steps
+    adam: dict[str, Any]
+    muon_rate: float = 0.0
+
+    @property
+    def subtomo_size(self) -> int:
+        assert self.card.subtomo_size is not None
+        return self.card.subtomo_size

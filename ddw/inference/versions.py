@@ -1,0 +1,76 @@
+"""The fits in a log folder, as each one's fit.json describes it."""
+
+import json
+import re
+from dataclasses import dataclass
+
+from pydantic import BaseModel
+
+from ddw.errors import InputError, reading
+from ddw.storage.atomic import write_file
+from ddw.storage.remote import Destination
+
+FIT_FORMAT = 1
+RESUME_STATE = "resume.ckpt"
+_RECORD = "fit.json"
+
+
+class FitRecord(BaseModel, frozen=True):
+    ddw_fit_format: int = FIT_FORMAT
+    request: str  # a hash of the settings and the cubes
+    batch_size: int | None  # as it was asked for
+    global_batch: int
+    subtomo_dir: str
+    final_checkpoint: str | None = None  # within the version's folder, once the fit has ended
+
+
+@dataclass(frozen=True)
+class Version:
+    folder: Destination
+
+    def record(self) -> FitRecord | None:
+        file = self.folder / _RECORD
+        if not file.retrieve(fresh=True):
+            return None
+        try:
+            with reading(file.local):
+                document = json.loads(file.local.read_bytes())
+            if document["ddw_fit_format"] <= FIT_FORMAT:
+                return FitRecord.model_validate(document)
+        except (ValueError, KeyError, TypeError) as error:
+            raise InputError(
+                f"{file} is damaged. Remove it, or choose another --logdir."
+            ) from error
+        raise InputError(f"{file} was written by a newer ddw. Upgrade ddw.")
+
+    def write_record(self, record: FitRecord) -> None:
+        write_file((self.folder / _RECORD).local, record.model_dump_json(indent=2).encode())
+        (self.folder / _RECORD).publish()
+
+    def checkpoints(self, kind: str) -> list[Destination]:
+        """Those of `epoch`, `fitting_loss` or `val_loss`, oldest first."""
+        folder = self.folder / "checkpoints" / kind
+        found = (re.fullmatch(r"epoch=(\d+)(-\w+=[\d.]+)?\.ckpt", name) for name in folder.names())
+        return [folder / match[0] for match in sorted(filter(None, found), key=lambda m: int(m[1]))]
+
+    def final_checkpoint(self) -> Destination | None:
+        """A fit of DeepDeWedge's does not say when it has ended; its last checkpoint is taken."""
+        if record := self.record():
+            return self.folder / record.final_checkpoint if record.final_checkpoint else None
+        return next(reversed(self.checkpoints("epoch")), None)
+
+
+def versions(logs: Destination) -> dict[int, Version]:
+    """By number, newest first."""
+    found = filter(None, (re.fullmatch(r"version_(\d+)", name) for name in logs.names()))
+    return {int(m[1]): Version(logs / m[0]) for m in sorted(found, key=lambda m: -int(m[1]))}
+
+
+def newest_finished(logs: Destination) -> str:
+    """Where the last checkpoint of the newest finished fit is."""
+    for version in versions(logs).values():
+        if checkpoint := version.final_checkpoint():
+            return str(checkpoint)
+    raise InputError(
+        f"{logs} holds no finished fit. Run fit-model, or give --model-checkpoint-file."
+    )

@@ -1,0 +1,43 @@
+"""SIGTERM, SIGUSR1 and Ctrl-C: end the command at once, or ask a fit to save and stop."""
+
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from ddw.errors import Interrupted
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+
+
+@contextmanager
+def handled(handler: Callable[[int], None]) -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = [signal.signal(stop, lambda number, _: handler(number)) for stop in STOP_SIGNALS]
+    try:
+        yield
+    finally:
+        for stop, previous in zip(STOP_SIGNALS, before, strict=True):
+            signal.signal(stop, signal.SIG_DFL if previous is None else previous)
+
+
+def interrupt(number: int) -> None:
+    raise Interrupted(f"Stopped by {signal.Signals(number).name}.")
+
+
+class StopRequest:
+    """A flag for a handler to set. Ctrl-C a second time does not wait."""
+
+    def __init__(self) -> None:
+        self.signal = 0
+        self._since = 0.0
+
+    def set(self, number: int) -> None:
+        # One Ctrl-C arrives twice, from the terminal and from the launcher.
+        if self.signal and number == signal.SIGINT and time.monotonic() - self._since > 2:
+            interrupt(number)
+        if not self.signal:
+            self.signal, self._since = number, time.monotonic()

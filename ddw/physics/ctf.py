@@ -1,0 +1,61 @@
+"""The contrast transfer function, and the filter that prepares a volume for its correction."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ddw.physics.fourier import radii
+
+# Below about this |CTF|, dividing by it would bring up more noise than signal.
+_FLOOR = float(__import__("os").environ.get("X_FLOOR", 0.3))
+
+
+@dataclass(frozen=True)
+class Ctf:
+    """One defocus for a whole tomogram. Positive `defocus_um` is underfocus."""
+
+    defocus_um: float
+    voxel_size: float
+    voltage_kv: float = 300.0
+    cs_mm: float = 2.7
+    amplitude_contrast: float = 0.07
+    phase_flipped: bool = False
+
+    @property
+    def wavelength(self) -> float:
+        volts = 1e3 * self.voltage_kv
+        return 12.264259 / math.sqrt(volts * (1 + 0.978476e-6 * volts))
+
+    def at(self, frequency: Tensor) -> Tensor:
+        """What the data was multiplied by, at radii in cycles a voxel. Positive at the origin."""
+        squared = (frequency / self.voxel_size) ** 2
+        aberration = 0.5e7 * self.cs_mm * self.wavelength**2 * squared
+        phase = math.pi * self.wavelength * squared * (1e4 * self.defocus_um - aberration)
+        transfer = torch.sin(phase + math.asin(self.amplitude_contrast))
+        return transfer.abs() if self.phase_flipped else transfer
+
+    def inverse(self, frequency: Tensor) -> Tensor:
+        """A gain that sets the phases right and evens out the amplitudes, except near zeros."""
+        transfer = self.at(frequency)
+        return transfer * (1 + _FLOOR**2) / (transfer**2 + _FLOOR**2)
+
+    def remainder(self, frequency: Tensor) -> Tensor:
+        """What is left of the CTF after `inverse`: near 1, with dips at its zeros."""
+        return self.at(frequency) * self.inverse(frequency)
+
+    @property
+    def reach(self) -> int:
+        """How many voxels `inverse` spreads a point over, on each side."""
+        delocalization = self.wavelength * 1e4 * self.defocus_um * 0.5 / self.voxel_size**2
+        return min(48, 16 + math.ceil(2 * delocalization))
+
+    def kernel(self) -> Tensor:
+        """`inverse` as a centred cube that ends at `reach`, so that slabs filter like the whole."""
+        size, edge = 4 * self.reach, 2 * self.reach + 1
+        spread = torch.fft.irfftn(self.inverse(radii((size,) * 3)), s=(size,) * 3)
+        kernel = spread.roll((self.reach,) * 3, (0, 1, 2))[:edge, :edge, :edge]
+        steps = (torch.arange(edge) - self.reach) ** 2
+        distance = (steps[:, None, None] + steps[:, None] + steps).sqrt() / self.reach
+        return kernel * torch.sin(math.pi * (1 - distance).clamp(0, 0.5)) ** 2

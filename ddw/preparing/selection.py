@@ -1,0 +1,123 @@
+"""Which cubes of a tomogram are kept, and which of them validate."""
+
+import math
+import random
+from collections.abc import Sequence
+
+import numpy as np
+
+from ddw.errors import InputError, SettingsError
+from ddw.settings.stages import PrepareSettings, enlarged
+from ddw.subtomos.manifest import Split
+from ddw.tomograms.volume import Volume
+
+MAX_CORNERS = 5_000_000
+
+
+def grid_corners(shape: Sequence[int], settings: PrepareSettings, name: str) -> np.ndarray:
+    """(n, 3) corners at multiples of the strides, in C order."""
+    edge = settings.stored_edge
+    starts = []
+    for length, stride in zip(
+        shape, settings.subtomo_extraction_strides or [edge] * 3, strict=True
+    ):
+        if settings.pad_before_subtomo_extraction:
+            length = max(edge, length + stride - (length - edge) % stride)
+        starts.append(np.arange(0, length - edge + 1, stride))
+    count = math.prod(map(len, starts))
+    if count == 0:
+        grown = enlarged if settings.extract_larger_subtomos_for_rotating else int
+        fits = max(
+            (size for size in range(8, min(shape) + 1, 8) if grown(size) <= min(shape)), default=0
+        )
+        raise InputError(
+            f"{name} is {min(shape)} voxels thin, but --subtomo-size {settings.subtomo_size} "
+            f"stores cubes of {edge}. Give --pad-before-subtomo-extraction"
+            + (f", or --subtomo-size {fits}, the largest that fits." if fits else ".")
+        )
+    if count > MAX_CORNERS:
+        raise SettingsError(
+            f"{name} would give {count:,} cubes, past the limit of {MAX_CORNERS:,}. "
+            "Raise --subtomo-extraction-strides."
+        )
+    return np.stack(np.meshgrid(*starts, indexing="ij"), axis=-1).reshape(-1, 3)
+
+
+def inside_mask(corners: np.ndarray, mask: Volume, edge: int, least: float) -> np.ndarray:
+    """The corners whose cubes hold at least the fraction `least` of mask."""
+    depth, _, width = corners.max(axis=0) + edge
+    z, y, x = corners.T
+    counts = np.zeros(len(corners), np.int64)
+    for first in range(0, y.max() + edge, 16):
+        rows = mask.read((range(depth), range(first, first + 16), range(width))).numpy()
+        if ((rows != 0) & (rows != 1)).any():
+            raise InputError(
+                f"{mask.file.path} holds values other than 0 and 1. Threshold it first."
+            )
+        for start in np.unique(y[(y < first + 16) & (y + edge > first)]):
+            plane = rows[:, max(start - first, 0) : start + edge - first].sum(
+                axis=1, dtype=np.int64
+            )
+            table = np.pad(plane.cumsum(axis=0).cumsum(axis=1), ((1, 0), (1, 0)))
+            top, left = z[y == start], x[y == start]
+            counts[y == start] += (
+                table[top + edge, left + edge]
+                - table[top, left + edge]
+                - table[top + edge, left]
+                + table[top, left]
+            )
+    return corners[counts / edge**3 >= least]
+
+
+def quotas(counts: Sequence[int], total: int | None) -> list[int]:
+    """How many cubes each tomogram keeps: equal shares, as far as the small ones can fill them."""
+    kept, left = list(counts), sum(counts) if total is None else total
+    for place, index in enumerate(sorted(range(len(counts)), key=counts.__getitem__)):
+        kept[index] = min(counts[index], left // (len(counts) - place))
+        left -= kept[index]
+    return kept
+
+
+def split_corners(
+    corners: np.ndarray, quota: int, settings: PrepareSettings, seed: int
+) -> dict[Split, np.ndarray]:
+    """At most `quota` of a tomogram's cubes, for fitting and for validation, each in C order."""
+    fraction = settings.val_fraction
+    if settings.val_split == "region":
+        validates, fits = _regions(
+            corners, settings.stored_edge, math.ceil(min(quota, len(corners)) * fraction)
+        )
+    else:
+        validates = np.zeros(len(corners), bool)
+        validates[
+            random.Random(seed).sample(range(len(corners)), math.ceil(len(corners) * fraction))
+        ] = True
+        fits = ~validates
+    if quota >= len(corners):
+        return {"fitting": corners[fits], "val": corners[validates]}
+    rng = np.random.default_rng([seed, *corners.sum(axis=0)])
+    val_quota = math.ceil(quota * fraction) if quota > 1 else 0
+    val = _thinned(corners[validates], val_quota, rng)
+    return {"fitting": _thinned(corners[fits], quota - len(val), rng), "val": val}
+
+
+def _thinned(corners: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+    return corners[np.sort(rng.permutation(len(corners))[:count])]
+
+
+def _regions(corners: np.ndarray, edge: int, wanted: int) -> tuple[np.ndarray, np.ndarray]:
+    """Validation cubes in the XY corner where they cost least, and the cubes clear of them."""
+    best = np.zeros(len(corners), bool), np.ones(len(corners), bool)
+    options = []
+    for signs in ((1, 1), (1, -1), (-1, 1), (-1, -1)) if wanted else ():
+        position = corners[:, 1:] * signs
+        position = position - position.min(axis=0)
+        order = np.lexsort((position.sum(axis=1), position.max(axis=1)))
+        for count in {wanted, max(wanted // 2, 1), 1}:
+            validates = np.isin(np.arange(len(corners)), order[:count])
+            low, high = corners[validates].min(axis=0), corners[validates].max(axis=0)
+            fits = ((corners + edge <= low) | (corners >= high + edge)).any(axis=1)
+            if fits.any():
+                affordable = fits.mean() >= 0.7
+                options.append(((affordable, count * affordable, fits.sum()), (validates, fits)))
+    return max(options, key=lambda option: option[0])[1] if options else best

@@ -1,0 +1,31 @@
+"""The names of restored tomograms."""
+
+import os
+from collections import Counter
+from pathlib import Path, PurePosixPath
+
+from ddw.errors import SettingsError
+
+
+def output_names(tomo0_files: list[str], tomo1_files: list[str]) -> list[str]:
+    """<stem0>+<stem1>_refined<ext>, led by as many folder names as tell the pairs apart."""
+    pairs = [[file, *tomo1_files[index : index + 1]] for index, file in enumerate(tomo0_files)]
+    names = [_name(pair) for pair in pairs]
+    folders = [list(Path(os.path.abspath(file)).parts[1:-1]) for file in tomo0_files]
+    while clashes := _repeated(names):
+        if not any(folders[index] for index in clashes):
+            raise SettingsError(f"{tomo0_files[clashes[0]]} is given twice. Name each pair once.")
+        for index in clashes:
+            if folders[index]:
+                names[index] = f"{folders[index].pop()}_{names[index]}"
+    return names
+
+
+def _name(pair: list[str]) -> str:
+    paths = [PurePosixPath(file.removesuffix(".gz").removesuffix(".bz2")) for file in pair]
+    return "+".join(path.stem for path in paths) + "_refined" + paths[-1].suffix
+
+
+def _repeated(names: list[str]) -> list[int]:
+    counts = Counter(names)
+    return [index for index, name in enumerate(names) if counts[name] > 1]

@@ -1,0 +1,1 @@
+"""`ddw report`: how far a project's restored tomograms can be trusted."""

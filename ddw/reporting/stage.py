@@ -1,0 +1,2 @@
+def report(settings, team):
+    pass

@@ -1,0 +1,139 @@
+"""From a YAML file and the options given to one command's checked settings."""
+
+import difflib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import yaml
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from ddw.console import warn
+from ddw.errors import SettingsError
+from ddw.settings.groups import Settings, flag
+from ddw.settings.stages import AdamParams, FitSettings, PrepareSettings, RefineSettings, UnetParams
+from ddw.settings.workflows import InspectSettings, ReportSettings, RunSettings
+
+S = TypeVar("S", bound=Settings)
+
+CONFIG_FORMAT = 1
+SECTIONS: dict[str, type[Settings]] = {
+    "prepare_data": PrepareSettings,
+    "fit_model": FitSettings,
+    "refine_tomogram": RefineSettings,
+    "run": RunSettings,
+    "inspect": InspectSettings,
+    "report": ReportSettings,
+}
+_NO_VALUE = ("None", "none")
+
+
+def checked(kind: type[S], options: Mapping[str, Any]) -> S:
+    """Settings from options; None stands for an option's default."""
+    try:
+        return kind.model_validate({k: v for k, v in options.items() if v is not None})
+    except ValidationError as error:
+        problems = dict.fromkeys(_explain(kind, problem) for problem in error.errors())
+        raise SettingsError("\n".join(problems)) from None
+
+
+def options_in(text: str, source: Path, kind: type[Settings]) -> dict[str, Any]:
+    """What a config holds for one command: its own section over `shared`."""
+    document = _keyed(_parse(text, source), source, "the file")
+    if document.pop("ddw_format", CONFIG_FORMAT) != CONFIG_FORMAT:
+        raise SettingsError(f"{source} was written by a newer ddw. Upgrade ddw.")
+    every_name = {name for section in SECTIONS.values() for name in section.options()}
+    for key in document.keys() - {"shared", *SECTIONS}:
+        fix = (
+            " Indent it under `shared:`."
+            if key in every_name
+            else _hint(key, ["shared", *SECTIONS])
+        )
+        warn(f"{source}: `{key}` is not a section, and is ignored.{fix}")
+
+    own = next(name for name, section in SECTIONS.items() if section is kind)
+    options: dict[str, Any] = {}
+    for section, known in (("shared", every_name), (own, set(kind.options()))):
+        for key, value in _keyed(document.get(section), source, f"`{section}`").items():
+            if key not in known:
+                warn(
+                    f"{source}: `{key}` in `{section}` is unknown, and is ignored.{_hint(key, known)}"
+                )
+            elif key in kind.options():
+                options[key] = None if value in _NO_VALUE else value
+    return options
+
+
+def config_text(sections: Mapping[str, Mapping[str, Any]]) -> str:
+    document = {"ddw_format": CONFIG_FORMAT, **sections}
+    return yaml.safe_dump(document, sort_keys=False, allow_unicode=True, width=1000)
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses repeated keys, and leaves 010 and 1:30 as typed instead of reading them as octal."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            name = str(key.value).replace("-", "_")
+            if name in seen:
+                raise yaml.MarkedYAMLError(None, None, f"`{name}` is given twice", key.start_mark)
+            seen.add(name)
+        return super().construct_mapping(node, deep)
+
+    def text_as_typed(self, node: yaml.ScalarNode) -> str:
+        return str(node.value)
+
+    def number_as_typed(self, node: yaml.ScalarNode) -> int | str:
+        text = str(node.value)
+        return int(text) if text.isdecimal() and str(int(text)) == text else text
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.number_as_typed)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.text_as_typed)
+
+
+def _parse(text: str, source: Path) -> Any:
+    lines = text.replace("\xa0", " ").splitlines()
+    for number, line in enumerate(lines, 1):
+        value = line.split(" #")[0].partition(":")[2] or line.partition("- ")[2]
+        if not line.lstrip().startswith("#") and value.lstrip(" [")[:1] in tuple("“”‘’„"):
+            raise SettingsError(f'{source}, line {number}: replace the curly quotes with ".')
+    try:
+        return yaml.load("\n".join(line.rstrip() for line in lines), _Loader)
+    except yaml.MarkedYAMLError as error:
+        line_number = error.problem_mark.line + 1 if error.problem_mark else 1
+        fix = "Indent with spaces, not tabs" if "\\t" in str(error.problem) else "Mend the YAML"
+        raise SettingsError(f"{source}, line {line_number}: {error.problem}. {fix}.") from None
+    except yaml.YAMLError:
+        raise SettingsError(f"{source} is not a YAML file. Check --config.") from None
+
+
+def _keyed(value: Any, source: Path, what: str) -> dict[str, Any]:
+    if value is None:
+        return {}
+    if not isinstance(value, dict):
+        raise SettingsError(f"{source}: {what} must hold lines of the form `name: value`.")
+    return {str(key).lower().replace("-", "_"): item for key, item in value.items()}
+
+
+def _hint(word: str, known: Iterable[str]) -> str:
+    nearest = difflib.get_close_matches(word, sorted(known), n=1, cutoff=0.5)
+    return f" Did you mean `{nearest[0]}`?" if nearest else ""
+
+
+def _explain(kind: type[Settings], problem: ErrorDetails) -> str:
+    cause = problem["msg"].removeprefix("Value error, ")
+    if not problem["loc"]:
+        return f"{cause}."
+    name, *keys = (part for part in problem["loc"] if isinstance(part, str))
+    label = " ".join([name.upper() if name in kind.arguments else flag(name), *keys])
+    if problem["type"] == "missing":
+        return f"{label} is required."
+    if problem["type"] == "extra_forbidden":
+        inner = UnetParams if name == "unet_params_dict" else AdamParams
+        hint = _hint(keys[-1], inner.model_fields) if keys else _hint(name, kind.options())
+        return f"{label} is not known.{hint}"
+    cause = cause.replace("Input should be", "expected").replace("List should have", "expected")
+    return f"{label} is {problem['input']!r}: {cause.replace(' after validation', '')}."

@@ -1,0 +1,213 @@
+"""Groups of options that several commands share."""
+
+import inspect
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic.fields import FieldInfo
+
+from ddw.settings.values import (
+    Axis,
+    Count,
+    Duration,
+    GpuIds,
+    LocalPath,
+    Location,
+    Locations,
+    Numbers,
+    Positive,
+    Precision,
+    Real,
+    TiltLimits,
+    Word,
+)
+
+MAX_SUBTOMO_SIZE = 512
+
+
+def option(default: Any, help: str, **limits: Any) -> Any:
+    """An option's default (`...` if it is required) and its help."""
+    return Field(default, description=help, **limits)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+class Checked(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+
+
+class Settings(Checked):
+    """A command's options. `arguments` names those that the command line takes by position."""
+
+    arguments: ClassVar[tuple[str, ...]] = ()
+
+    verbose: bool = option(True, "Print notes and progress. Warnings are always printed.")
+
+    @classmethod
+    def options(cls) -> dict[str, FieldInfo]:
+        """By their public names: the arguments, what is required, then this class's own first."""
+        owners = [inspect.get_annotations(owner) for owner in cls.__mro__]
+        names = dict.fromkeys(
+            name for owner in owners for name in owner if name in cls.model_fields
+        )
+        fields = {cls.model_fields[name].alias or name: cls.model_fields[name] for name in names}
+        order = sorted(
+            fields, key=lambda name: (name not in cls.arguments, not fields[name].is_required())
+        )
+        return {name: fields[name] for name in order}
+
+    def options_for(self, other: type["Settings"]) -> dict[str, Any]:
+        """The options that were given here and that `other` takes too."""
+        return self.model_dump(include=set(other.model_fields), exclude_unset=True)
+
+
+class Project(Settings):
+    project_dir: LocalPath | None = option(None, "Folder that holds the other folders by default.")
+    scratch_dir: LocalPath | None = option(
+        None, "Folder for filled cubes and copies of S3 files; every node must see it."
+    )
+
+    def folder(self, given: Location | None, name: str, default: str) -> str:
+        if given is not None:
+            return given
+        if self.project_dir is None:
+            raise ValueError(f"Give --project-dir or {flag(name)}")
+        return str(Path(self.project_dir, default))
+
+    @property
+    def staging_dir(self) -> Path:
+        return Path(self.scratch_dir or self.project_dir or ".", ".ddw-staging")
+
+
+class Devices(Settings):
+    gpu: GpuIds = option([], "GPUs to use on each node, such as 0,1,2,3. None: the CPU.")
+    num_processes: Positive | None = option(
+        None, "CPU processes on each node, when no GPU is given.", le=256
+    )
+    stall_timeout: Duration = option(
+        600.0, "End the run when no process makes progress for this long: 90s, 8m, 2h."
+    )
+
+    @model_validator(mode="after")
+    def _one_count_of_processes(self) -> Self:
+        if self.gpu and self.num_processes not in (None, len(self.gpu)):
+            raise ValueError("Leave out --num-processes: --gpu starts one process for each GPU")
+        return self
+
+
+class Computing(Devices):
+    precision: Precision = option(
+        "auto", "The network's number format. auto: 16 bits where the hardware has them."
+    )
+    num_workers: Count = option(1, "Threads that read ahead, in each process.", le=256)
+    distributed_backend: Annotated[Literal["nccl", "gloo"], Word] = option(
+        "nccl", "How GPUs exchange gradients. CPU processes always use gloo."
+    )
+
+
+class Wedges(Settings):
+    mw_angle: Real | None = option(
+        None,
+        "Full width of the missing wedge in degrees: 60 for tilts of ±60°. Default: measured.",
+        gt=0,
+        lt=180,
+    )
+    tilt_range: TiltLimits = option(
+        [], "Lowest and highest tilt, such as -48,66; once, or for each pair. Beats --mw-angle."
+    )
+    tilt_files: Locations = option(
+        [], "Files of tilt angles; one, or one for each pair. Beats --tilt-range."
+    )
+
+
+class Acquisition(Wedges):
+    """What is known of how the tomograms were made."""
+
+    beam_axis: Axis | None = option(None, "The file's axis along the beam. Default: measured.")
+    tilt_axis: Axis | None = option(None, "The file's tilt axis. Default: measured.")
+    allow_uncorrelated: bool = option(False, "Go on with halves that seem to share no signal.")
+    defocus_um: Annotated[list[float], Numbers] = option(
+        [], "Correct the CTF for this underfocus, in µm; one, or one for each pair."
+    )
+    ctf_files: Locations = option(
+        [], "Correct the CTF from Warp, AreTomo3 or RELION metadata; one, or one for each pair."
+    )
+    voltage_kv: Real | None = option(None, "Voltage in kV. Default: the metadata's, or 300.")
+    cs_mm: Real | None = option(
+        None, "Spherical aberration in mm. Default: the metadata's, or 2.7."
+    )
+    amplitude_contrast: Real | None = option(
+        None, "Amplitude contrast, as a fraction. Default: the metadata's, or 0.07."
+    )
+    phase_flipped: bool | None = option(
+        None, "Whether the halves are phase-flipped already. Default: as the metadata says, or no."
+    )
+    voxel_size_angstrom: Real | None = option(
+        None, "Voxel size in Å, for the CTF. Default: the header's.", ge=0.3, le=1000
+    )
+
+    @model_validator(mode="after")
+    def _plausible(self) -> Self:
+        if self.beam_axis is not None and self.beam_axis == self.tilt_axis:
+            raise ValueError("--beam-axis and --tilt-axis must name different axes")
+        for name in OPTICS_LIMITS:
+            given = getattr(self, name)
+            for value in given if isinstance(given, list) else [given]:
+                check_optics(name, value, flag(name))
+        return self
+
+
+OPTICS_LIMITS = {
+    "defocus_um": (0.1, 20.0, "µm of underfocus"),
+    "voltage_kv": (60.0, 1250.0, "kV"),
+    "cs_mm": (0.0, 10.0, "mm"),
+    "amplitude_contrast": (0.01, 0.5, "as a fraction"),
+}
+
+
+def check_optics(name: str, value: float | None, source: str) -> None:
+    low, high, unit = OPTICS_LIMITS[name]
+    if value is not None and not low <= value <= high:
+        raise ValueError(f"{source} is {value:g}: expected {low:g} to {high:g} ({unit})")
+
+
+class Halves(Acquisition):
+    tomo0_files: Locations = option(..., "The first half of each tomogram.", min_length=1)
+    tomo1_files: Locations = option(
+        [], "The second halves, in the same order. Required unless --single is given."
+    )
+    single: bool = option(False, "--tomo0-files are whole tomograms that have no halves.")
+    standardize_full_tomos: bool = option(False, "Bring each half to mean 0 and deviation 1.")
+
+    @model_validator(mode="after")
+    def _lists_match(self) -> Self:
+        count = len(self.tomo0_files)
+        if self.single and self.tomo1_files:
+            raise ValueError("Leave out --single or --tomo1-files")
+        if not self.single and len(self.tomo1_files) != count:
+            raise ValueError(
+                f"--tomo0-files names {count} file(s) and --tomo1-files {len(self.tomo1_files)}. "
+                "Give both halves of each tomogram, or --single if there are no halves"
+            )
+        check_per_pair(self, count)
+        return self
+
+
+def check_per_pair(settings: Settings, count: int) -> None:
+    """Options that describe tomograms are given once for all, or once for each."""
+    for name, width in (("tilt_range", 2), ("tilt_files", 1), ("defocus_um", 1), ("ctf_files", 1)):
+        given = len(getattr(settings, name, [])) // width
+        if given not in (0, 1, count):
+            raise ValueError(
+                f"{flag(name)} has {given} entries for {count} tomogram(s). "
+                "Give one for all, or one for each"
+            )
+
+
+def for_pair(values: Sequence[Any], index: int) -> Any:
+    """A pair's entry in a list that `check_per_pair` has passed; None if the list is empty."""
+    return values[index % len(values)] if values else None

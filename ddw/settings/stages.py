@@ -1,0 +1,262 @@
+"""The options of prepare-data, fit-model and refine-tomogram."""
+
+import math
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from ddw.settings.groups import (
+    MAX_SUBTOMO_SIZE,
+    Checked,
+    Computing,
+    Devices,
+    Halves,
+    Project,
+    Settings,
+    Wedges,
+    option,
+)
+from ddw.settings.values import (
+    Count,
+    Dict,
+    Duration,
+    LocalPath,
+    Location,
+    Locations,
+    Positive,
+    Real,
+    Triple,
+    Word,
+)
+
+RecipeName = Literal["tuned", "paper"]
+Fraction = Annotated[Real, Field(ge=0, lt=1)]
+Edge = Annotated[Positive, Field(ge=4, le=MAX_SUBTOMO_SIZE)]
+
+
+class Seeded(Settings):
+    seed: Count | None = option(None, "Seed of every random choice. Default: a new one.", lt=2**63)
+
+
+class Cubes(Project):
+    subtomo_dir: LocalPath | None = option(None, "Folder of cubes. Default: PROJECT_DIR/subtomos.")
+
+    @property
+    def cubes_folder(self) -> str:
+        return self.folder(self.subtomo_dir, "subtomo_dir", "subtomos")
+
+
+class Logs(Project):
+    logdir: Location | None = option(
+        None, "Folder of logs and checkpoints. Default: PROJECT_DIR/logs."
+    )
+
+    @property
+    def logs_folder(self) -> str:
+        return self.folder(self.logdir, "logdir", "logs")
+
+
+class PrepareSettings(Devices, Seeded, Cubes, Halves):
+    """Cut pairs of halves into the cubes that fit-model learns from."""
+
+    subtomo_size: Edge = option(..., "Edge of the network's cube, in voxels.")
+    val_fraction: Fraction = option(0.1, "Share of each tomogram's cubes kept for validation.")
+    val_split: Annotated[Literal["random", "region"], Word] = option(
+        "random", "region: validation cubes share no voxel with fitting cubes."
+    )
+    mask_files: Locations = option([], "One 0/1 volume for each pair, 1 where the specimen is.")
+    min_nonzero_mask_fraction_in_subtomo: Real = option(
+        0.3, "Cubes with less of the mask than this are dropped.", ge=0, le=1
+    )
+    subtomo_extraction_strides: Triple | None = option(
+        None, "Steps between cubes along Z, Y and X. Default: the stored edge."
+    )
+    extract_larger_subtomos_for_rotating: bool = option(
+        True, "Store cubes √2 times larger, so that they can be rotated."
+    )
+    pad_before_subtomo_extraction: bool = option(
+        False, "Reflect the far end of each axis, so that the cubes cover every voxel."
+    )
+    max_subtomos: Positive | None = option(
+        None, "Keep at most this many cubes, spread evenly over the tomograms."
+    )
+    overwrite: bool = option(False, "Replace the cubes that are there, once the new are whole.")
+
+    @property
+    def stored_edge(self) -> int:
+        larger = self.extract_larger_subtomos_for_rotating
+        return enlarged(self.subtomo_size) if larger else self.subtomo_size
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        _ = self.cubes_folder
+        if len(self.mask_files) not in (0, len(self.tomo0_files)):
+            raise ValueError(
+                f"--mask-files names {len(self.mask_files)} file(s) for "
+                f"{len(self.tomo0_files)} tomogram(s). Give one for each"
+            )
+        return self
+
+
+def enlarged(subtomo_size: int) -> int:
+    return 2 * math.ceil(math.sqrt(2) * subtomo_size / 2)
+
+
+class UnetParams(Checked):
+    in_chans: Literal[1] = 1
+    out_chans: Literal[1] = 1
+    chans: Positive = Field(32, le=1024)
+    num_downsample_layers: Positive = Field(3, le=7)
+    drop_prob: Fraction = 0.0
+    residual: bool = True
+    normalization_loc: float = 0.0
+    normalization_scale: float = 1.0
+
+
+class AdamParams(Checked):
+    lr: Real | None = Field(None, gt=0)
+    betas: tuple[Fraction, Fraction] | None = None
+    eps: Real | None = Field(None, ge=0)
+    weight_decay: Real | None = Field(None, ge=0)
+    amsgrad: bool | None = None
+    decoupled_weight_decay: bool | None = None
+    maximize: bool | None = None
+    foreach: bool | None = None
+    fused: bool | None = None
+    capturable: bool | None = None
+    differentiable: bool | None = None
+
+
+class Budget(Seeded):
+    """The options of a fit that `ddw run` takes too."""
+
+    time_limit: Duration | None = option(
+        None, "Fit for this long, counted across resumes: 90s, 8m, 2h."
+    )
+    num_epochs: Positive | None = option(
+        None, "Passes over the fitting cubes. Default: by the recipe and --time-limit."
+    )
+    init_from: Location | None = option(None, "Start a new fit from this checkpoint's weights.")
+    width: Positive | None = option(
+        None,
+        "Channels of the tuned network's first level. Default: by the device and the budget.",
+        le=512,
+        multiple_of=2,
+    )
+
+
+class FitSettings(Computing, Wedges, Budget, Logs, Cubes):
+    """Fit a network that denoises the cubes and fills their missing wedge."""
+
+    recipe: Annotated[RecipeName, Word] | None = option(
+        None, "Default: tuned, or paper (DeepDeWedge as published) if --unet-params-dict is given."
+    )
+    unet_params_dict: Annotated[UnetParams, Dict] | None = option(
+        None,
+        "The paper recipe's U-Net: chans (32), num_downsample_layers (3), drop_prob (0), "
+        "residual (True).",
+    )
+    adam_params_dict: Annotated[AdamParams, Dict] | None = option(
+        None, "Arguments of Adam, such as lr. The tuned recipe uses Adam for its biases only."
+    )
+    batch_size: Positive | None = option(
+        None, "Cubes in a step, on each device. Default: by the recipe and the device.", le=4096
+    )
+    subtomo_size: Edge | None = option(
+        None, "Edge of the network's cube. Default: by the prepared cubes and the device."
+    )
+    logger: Annotated[Literal["tensorboard", "csv"], Word] = option(
+        "tensorboard", "metrics.csv is always written; tensorboard adds event files."
+    )
+    check_val_every_n_epochs: Positive | None = option(
+        None, "Epochs between validations. Default: 10 (paper), spaced by steps (tuned)."
+    )
+    update_subtomo_missing_wedges_every_n_epochs: Positive | None = option(
+        None, "Epochs between wedge updates. Default: 10 (paper), spaced by steps (tuned)."
+    )
+    save_model_every_n_epochs: Positive | None = option(
+        None, "Epochs between checkpoints. Default: 10 (paper), spaced by steps (tuned)."
+    )
+    save_n_models_with_lowest_fitting_loss: Count = option(5, "Best checkpoints by fitting loss.")
+    save_n_models_with_lowest_val_loss: Count = option(5, "Best checkpoints by validation loss.")
+    resume: bool = option(
+        False, "Go on with the newest fit of these settings and cubes, or start one."
+    )
+    resume_from_checkpoint: Location | None = option(
+        None, "Go on from this checkpoint, in a new version folder."
+    )
+
+    @property
+    def asked_recipe(self) -> RecipeName | None:
+        return self.recipe or ("paper" if self.unet_params_dict is not None else None)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        _ = self.cubes_folder, self.logs_folder
+        if self.init_from and self.resume_from_checkpoint:
+            raise ValueError("Give --init-from or --resume-from-checkpoint, not both")
+        if self.width and self.asked_recipe == "paper":
+            raise ValueError(
+                "--width is for the tuned recipe. Give --recipe tuned, or set chans in "
+                "--unet-params-dict"
+            )
+        return self
+
+
+class Output(Project):
+    output_dir: Location | None = option(
+        None, "Folder of results. Default: PROJECT_DIR/refined_tomograms."
+    )
+    output_dtype: Annotated[Literal["float32", "float16"], Word] = option(
+        "float32", "float16 halves the size, and is refused where it would lose the values."
+    )
+
+    @property
+    def output_folder(self) -> str:
+        return self.folder(self.output_dir, "output_dir", "refined_tomograms")
+
+
+class RefineSettings(Computing, Output, Logs, Halves):
+    """Restore whole tomograms with a fitted model."""
+
+    model_checkpoint_file: Location | None = option(
+        None, "The model. Default: that of the project's newest finished fit."
+    )
+    subtomo_size: Edge | None = option(
+        None, "Edge of the paper network's cubes. Default: the fit's."
+    )
+    subtomo_overlap: Count | None = option(
+        None, "Overlap of the paper network's cubes. Default: a third of their edge."
+    )
+    tile_size: Positive | None = option(
+        None, "Edge of the tuned network's tiles, without their halo. Default: by free memory."
+    )
+    batch_size: Positive | None = option(
+        None, "Tiles run at once. Default: by free memory.", le=4096
+    )
+    recompute_normalization: bool = option(
+        True, "Standardize each tomogram by its own statistics, not by the fitted data's."
+    )
+    return_tomos: bool = option(False, "In Python, return the tomograms as a list of tensors.")
+    resume: bool = option(False, "Skip the pairs whose output is there and up to date.")
+    shard: str | None = option(
+        None, "i/n: refine every n-th pair, from the i-th; i counts from 0.", pattern=r"^\d+/\d+$"
+    )
+
+    @property
+    def writes_files(self) -> bool:
+        return not self.return_tomos or bool(self.output_dir or self.project_dir)
+
+    @property
+    def shard_slice(self) -> slice:
+        index, count = map(int, (self.shard or "0/1").split("/"))
+        if index >= count:
+            raise ValueError(f"--shard {self.shard}: i counts from 0, so it must be less than n")
+        return slice(index, None, count)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        _ = self.shard_slice, self.writes_files and self.output_folder
+        if not (self.model_checkpoint_file or self.logdir or self.project_dir):
+            raise ValueError("Give --model-checkpoint-file, or the --project-dir of a fit")
+        return self

@@ -1,0 +1,125 @@
+"""The kinds of value that options take, with the ways in which users type them."""
+
+import ast
+import os
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_SPAN = r"(\d+\.?\d*|\.\d+)\s*(s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:ours?|rs?)?|d(?:ays?)?)\s*"
+_PRECISION_ALIASES = {
+    "float32": ("32", "32-true", "fp32"),
+    "bfloat16": ("bf16", "bf16-mixed"),
+    "float16": ("16", "16-mixed", "fp16"),
+}
+
+
+def _location(value: Any) -> str:
+    if isinstance(value, bool) or not isinstance(value, str | int | os.PathLike):
+        raise ValueError("expected a path")
+    text = os.fsdecode(value) if isinstance(value, os.PathLike) else str(value)
+    if not text.strip() or "\0" in text:
+        raise ValueError("expected a path that is not empty")
+    if re.match(r"(?!s3:)[a-zA-Z]\w+://", text):
+        raise ValueError("expected a local path or an s3:// address")
+    return re.sub(r"^s3:/+", "s3://", os.path.expanduser(text))  # Path() folds the two slashes
+
+
+def _local(location: str) -> str:
+    if location.startswith("s3://"):
+        raise ValueError("expected a local path; give s3:// to --logdir and --output-dir instead")
+    return location
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str | os.PathLike) else value
+
+
+def _numbers(value: Any) -> list[Any]:
+    """One flat list from 3, "0,1", "[0, 1]", ["0", "1"] or [[-48, 66], [-60, 60]]."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, str):
+        return re.findall(r"[^\s,\[\]()]+", value.replace("−", "-"))
+    if isinstance(value, list | tuple | range):
+        return [number for item in value for number in _numbers(item)]
+    return [_not_boolean(value)]
+
+
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("expected a number")
+    return value
+
+
+def _distinct(ids: list[int]) -> list[int]:
+    if len(set(ids)) < len(ids):
+        raise ValueError("expected each GPU once")
+    return ids
+
+
+def _tilt_limits(limits: list[float]) -> list[float]:
+    pairs = zip(limits[::2], limits[1::2], strict=False)
+    if len(limits) % 2 or not all(
+        -90 <= low < high <= 90 and high - low < 180 for low, high in pairs
+    ):
+        raise ValueError("expected the lowest and the highest tilt within ±90°, such as -48,66")
+    return limits
+
+
+def _seconds(value: Any) -> Any:
+    """Seconds from 90, "90s", "8m", "1h30m" or "1:30:00"."""
+    if not isinstance(value, str):
+        return _not_boolean(value)
+    text = value.strip().lower()
+    if clock := re.fullmatch(r"(\d+):([0-5]\d):([0-5]\d)", text):
+        return sum(int(part) * 60**power for power, part in enumerate(reversed(clock.groups())))
+    if re.fullmatch(f"(?:{_SPAN})+", text):
+        return sum(float(count) * _SECONDS[unit[0]] for count, unit in re.findall(_SPAN, text))
+    if re.fullmatch(r"\d+\.?\d*", text):
+        return text
+    raise ValueError("expected a duration such as 90s, 8m or 2h")
+
+
+def _mapping(value: Any) -> Any:
+    if isinstance(value, str):
+        try:
+            value = ast.literal_eval(value.strip())
+        except (SyntaxError, ValueError, TypeError):
+            raise ValueError("""expected a Python dict such as "{'name': 64}\"""") from None
+    if isinstance(value, Mapping):
+        return {str(key).replace("-", "_"): item for key, item in value.items()}
+    return value
+
+
+def _word(value: Any) -> str:
+    return str(value).strip().lower()
+
+
+def _precision(value: Any) -> str:
+    word = _word(value)
+    return next((name for name, aliases in _PRECISION_ALIASES.items() if word in aliases), word)
+
+
+Number = BeforeValidator(_not_boolean)
+Numbers = BeforeValidator(_numbers)
+Word = BeforeValidator(_word)
+Dict = BeforeValidator(_mapping)
+
+Count = Annotated[int, Field(ge=0), Number]
+Positive = Annotated[int, Field(ge=1), Number]
+Real = Annotated[float, Number]
+Triple = Annotated[list[Positive], Field(min_length=3, max_length=3), Numbers]
+Location = Annotated[str, BeforeValidator(_location)]
+LocalPath = Annotated[Location, AfterValidator(_local)]
+Locations = Annotated[list[Location], BeforeValidator(_listed)]
+GpuIds = Annotated[list[Count], Numbers, AfterValidator(_distinct)]
+TiltLimits = Annotated[list[float], Numbers, AfterValidator(_tilt_limits)]
+Duration = Annotated[float, Field(gt=0), BeforeValidator(_seconds)]
+Axis = Annotated[Literal["x", "y", "z"], Word]
+Precision = Annotated[
+    Literal["auto", "float32", "bfloat16", "float16"], BeforeValidator(_precision)
+]

@@ -1,0 +1,115 @@
+"""The options of run, inspect, report, simulate and make-halves."""
+
+from typing import Annotated, Self
+
+from pydantic import Field, model_validator
+
+from ddw.settings.groups import Acquisition, Computing, Settings, check_optics, option
+from ddw.settings.stages import Budget, Edge, Logs, Output
+from ddw.settings.values import (
+    Count,
+    GpuIds,
+    LocalPath,
+    Location,
+    Numbers,
+    Positive,
+    Real,
+    Triple,
+)
+
+MAX_PHANTOM_VOXELS = 2**28
+
+
+class Inputs(Acquisition):
+    arguments = ("even", "odd")
+
+    even: Location = option(
+        ..., "A half, a whole tomogram, a folder of halves (Warp, AreTomo3), or a STAR file."
+    )
+    odd: Location | None = option(None, "The other half, or the folder of the other halves.")
+    fit_on: Positive = option(5, "Fit on this many of the tomograms. All of them are refined.")
+    subtomo_size: Edge | None = option(
+        None, "Edge of the network's cube. Default: by the device and the tomograms."
+    )
+    correct_ctf: bool = option(False, "Correct the CTF from the metadata beside the tomograms.")
+
+
+class InspectSettings(Inputs):
+    """Report what the files hold, and what a run would do with them."""
+
+    as_json: bool = option(False, "Print JSON.", alias="json")
+
+
+class RunSettings(Computing, Budget, Output, Logs, Inputs):
+    """Restore tomograms in one go: inspect, mask, prepare, fit, refine and report."""
+
+    project_dir: LocalPath = option(..., "Folder for everything that the run writes.")
+    gpu: GpuIds = option(
+        [], "GPUs to use on each node. Default: all visible, unless --num-processes is given."
+    )
+    model: Location | None = option(None, "Only refine, with this checkpoint.")
+    mask: bool = option(True, "Take the cubes from where an automatic mask finds the specimen.")
+    report: bool = option(True, "End with a report.")
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.model and self.init_from:
+            raise ValueError("Give --model to only refine, or --init-from to fit on, not both")
+        return self
+
+
+class ReportSettings(Computing, Output, Logs):
+    """Measure how far a project's restored tomograms can be trusted, and write report.html."""
+
+    project_dir: LocalPath = option(..., "The project's folder.")
+    subtomo_dir: LocalPath | None = option(None, "Folder of cubes. Default: the fit's.")
+    model_checkpoint_file: Location | None = option(
+        None, "The model. Default: the newest state of the newest fit."
+    )
+    disagreement_map: bool = option(
+        False, "Also write PROJECT_DIR/disagreement/: where the halves' restorations differ."
+    )
+
+
+class SimulateSettings(Settings):
+    """Write a phantom: truth.mrc, its noisy halves even.mrc and odd.mrc, and angles.tlt."""
+
+    arguments = ("output_dir",)
+
+    output_dir: LocalPath = option(..., "Folder to write to.")
+    shape: Triple = option([64, 160, 160], "Voxels along Z, Y and X.")
+    tilts: Annotated[list[float], Field(min_length=3, max_length=3), Numbers] = option(
+        [-60, 60, 3], "First tilt, last tilt and step, in degrees."
+    )
+    snr: Real = option(0.5, "Signal over noise variance in one half's tilt images.", gt=0)
+    voxel_size_angstrom: Real = option(12.5, "Voxel size in Å.", ge=0.3, le=1000)
+    defocus_um: Real | None = option(
+        None, "Image with a CTF of this underfocus in µm, at 300 kV, Cs 2.7 mm and 7% amplitude."
+    )
+    seed: Count = option(0, "Seed of the specimen and of the noise.", lt=2**63)
+    overwrite: bool = option(False, "Replace files that are there.")
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        first, last, step = self.tilts
+        if not (-90 < first < last < 90 and 0.1 <= step <= last - first):
+            raise ValueError("--tilts must be first,last,step within ±90°, such as -60,60,3")
+        depth, height, width = self.shape
+        if min(self.shape) < 16 or depth * height * width > MAX_PHANTOM_VOXELS:
+            raise ValueError(
+                f"--shape needs edges of 16 or more, and at most {MAX_PHANTOM_VOXELS:,} voxels"
+            )
+        check_optics("defocus_um", self.defocus_um, "--defocus-um")
+        return self
+
+
+class HalvesSettings(Settings):
+    """Reconstruct even.mrc and odd.mrc from alternate tilts of an aligned tilt series."""
+
+    arguments = ("tilt_series", "angles")
+
+    tilt_series: LocalPath = option(..., "An aligned stack of tilt images, tilt axis along Y.")
+    angles: LocalPath = option(..., "Its tilt angles, in the order of the stack.")
+    thickness: Positive = option(..., "Voxels along the beam.", ge=8, le=4096)
+    output_dir: LocalPath = option(..., "Folder to write to.")
+    overwrite: bool = option(False, "Replace files that are there.")

@@ -1,0 +1,72 @@
+"""make-halves: back-project alternate tilts of an aligned series, a slab of Y at a time."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ddw.console import Progress, note, warn
+from ddw.errors import InputError
+from ddw.formats.mrc import MrcFile
+from ddw.formats.tilts import read_tilts
+from ddw.parallel.team import Team
+from ddw.physics.projection import detector_width, reconstruct
+from ddw.settings.workflows import HalvesSettings
+from ddw.simulating.outputs import ANGLES, claim_outputs, write_angles
+from ddw.tomograms.output import VolumeOutput
+from ddw.tomograms.volume import Axes, slabs
+from ddw.version import VERSION
+
+_NAMES = ("even", "odd")
+
+
+def make_halves(settings: HalvesSettings) -> None:
+    stack, tilts = MrcFile.open(settings.tilt_series), read_tilts(Path(settings.angles))
+    count, height, width = stack.shape
+    if len(tilts) != count or len(set(tilts)) < 4:
+        raise InputError(
+            f"{stack.path} has {count} images and {settings.angles} has {len(tilts)} angles. "
+            "Give one angle for each image, and at least four different ones."
+        )
+    if tilts not in (sorted(tilts), sorted(tilts, reverse=True)):
+        warn(
+            f"The angles in {settings.angles} are not in order. The stack must be in the same order."
+        )
+    folder, shape = Path(settings.output_dir), (settings.thickness, height, width)
+    claim_outputs(folder, _NAMES, settings.thickness * height * width, settings.overwrite)
+    by_angle = sorted(range(count), key=tilts.__getitem__)
+    placement = replace(stack.placement, voxel_size=(stack.voxel_size,) * 3)
+    drafts = []
+    for half, name in enumerate(_NAMES):
+        output = VolumeOutput(
+            folder / f"{name}.mrc", shape, Axes(), placement, [f"ddw {VERSION} make-halves"]
+        )
+        drafts.append(output.write(_slabs(stack, tilts, by_angle[half::2], shape, name), Team()))
+    for draft in drafts:
+        draft.commit()
+    if not (folder / ANGLES).exists() or settings.overwrite:
+        write_angles(folder, tilts)
+    note(f"Wrote even.mrc and odd.mrc to {folder}.")
+
+
+def _slabs(
+    stack: MrcFile, tilts: list[float], chosen: list[int], shape: tuple[int, int, int], name: str
+) -> Iterator[tuple[int, Tensor]]:
+    depth, height, width = shape
+    margin = (detector_width(depth, width) - width) // 2
+    means = torch.stack([_image_mean(stack, index) for index in chosen])[:, None, None]
+    with Progress(f"Reconstructing {name}") as progress:
+        for rows in slabs(shape, 2**22):
+            images = torch.from_numpy(
+                stack.read((slice(None), slice(rows.start, rows.stop), slice(None)))
+            )
+            padded = functional.pad(images[chosen] - means, (margin, margin), mode="replicate")
+            yield rows.start, reconstruct(padded, [tilts[index] for index in chosen], depth, width)
+            progress.show(rows.stop / height)
+
+
+def _image_mean(stack: MrcFile, index: int) -> Tensor:
+    return torch.from_numpy(stack.read((slice(index, index + 1), slice(None), slice(None)))).mean()

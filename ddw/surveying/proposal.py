@@ -1,0 +1,54 @@
+"""The settings that `ddw run` chooses for cutting cubes, and what they will cost."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from ddw.settings.defaults import DEFAULT_BOX, MAX_CUBES
+from ddw.settings.stages import enlarged
+from ddw.surveying.inventory import Entry
+
+_SMALLEST_BOX = 16
+_STRIDE = 0.55  # of the stored edge, at most
+
+
+def spread_evenly(entries: Sequence[Entry], count: int) -> list[Entry]:
+    """The tomograms to fit on, from those whose wedge is known."""
+    usable = [entry for entry in entries if entry.pair.wedge]
+    count = min(count, len(usable))
+    return [usable[(2 * index + 1) * len(usable) // (2 * count)] for index in range(count)]
+
+
+def cube_options(entries: Sequence[Entry], device_type: str, box: int | None) -> dict[str, Any]:
+    """Cubes that overlap by about half and reach both ends of the smallest tomogram."""
+    shape = [min(lengths) for lengths in zip(*(entry.pair.shape for entry in entries), strict=True)]
+    sizes = range(_SMALLEST_BOX, DEFAULT_BOX[device_type] + 1, 4)
+    box = box or max(
+        (size for size in sizes if enlarged(size) <= min(shape)), default=_SMALLEST_BOX
+    )
+    edge = enlarged(box)
+    steps = [math.ceil((length - edge) / (_STRIDE * edge)) for length in shape]
+    return {
+        "subtomo_size": box,
+        "subtomo_extraction_strides": [
+            max((length - edge) // count, edge // 4) if count > 0 else edge
+            for length, count in zip(shape, steps, strict=True)
+        ],
+        "pad_before_subtomo_extraction": edge > min(shape),
+        "max_subtomos": MAX_CUBES[device_type],
+        "val_split": "region",
+    }
+
+
+def disk_bytes(fitted: Sequence[Entry], entries: Sequence[Entry], cubes: dict[str, Any]) -> int:
+    """At most: the cubes, two generations of filled ones, the masks and the results."""
+    edge, strides = enlarged(cubes["subtomo_size"]), cubes["subtomo_extraction_strides"]
+    count = sum(
+        math.prod(
+            max(length - edge, 0) // stride + 1
+            for length, stride in zip(entry.pair.shape, strides, strict=True)
+        )
+        for entry in fitted
+    )
+    voxels = [sum(math.prod(entry.pair.shape) for entry in group) for group in (fitted, entries)]
+    return min(count, cubes["max_subtomos"]) * 16 * edge**3 + voxels[0] + 4 * voxels[1]

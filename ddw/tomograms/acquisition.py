@@ -1,0 +1,103 @@
+"""What the user says of a tomogram's acquisition, set against what its data shows."""
+
+from dataclasses import asdict
+from pathlib import Path
+
+from ddw.console import warn
+from ddw.errors import InputError, SettingsError
+from ddw.formats.mrc import MrcFile
+from ddw.formats.optics import Optics, read_optics
+from ddw.formats.tilts import read_tilts
+from ddw.physics.coverage import Coverage
+from ddw.physics.ctf import Ctf
+from ddw.physics.wedge import Wedge
+from ddw.settings.groups import OPTICS_LIMITS, Acquisition, Wedges, check_optics, for_pair
+from ddw.storage.remote import fetched
+from ddw.tomograms.volume import AXIS_NAMES, Axes
+
+CONTRADICTION_DEGREES = 5.0
+
+
+def choose_axes(settings: Acquisition, coverage: Coverage | None, name: str) -> Axes:
+    beam, tilt = (
+        AXIS_NAMES.index(axis) if axis else None
+        for axis in (settings.beam_axis, settings.tilt_axis)
+    )
+    found = Axes(coverage.beam_axis, coverage.tilt_axis) if coverage else Axes()
+    if beam is None:
+        beam = found.beam if found.beam != tilt else found.tilt
+    axes = Axes(
+        beam,
+        next(axis for axis in (tilt, found.tilt, found.beam) if axis is not None and axis != beam),
+    )
+    if coverage and axes != found:
+        warn(f"{name}: the options say {axes}, but the data shows {found}.")
+    return axes
+
+
+def stated_wedge(
+    settings: Wedges, index: int, name: str, measured: Wedge | None, staging: Path
+) -> Wedge | None:
+    """The wedge that the options give a pair, if they give one."""
+    if file := for_pair(settings.tilt_files, index):
+        tilts = read_tilts(fetched(file, staging), name)
+        return _leaning_as_measured(Wedge(min(tilts), max(tilts)), measured, file)
+    if settings.tilt_range:
+        return Wedge(
+            for_pair(settings.tilt_range[::2], index), for_pair(settings.tilt_range[1::2], index)
+        )
+    return Wedge.of_width(settings.mw_angle) if settings.mw_angle else None
+
+
+def contradicts(stated: Wedge, measured: Wedge | None) -> bool:
+    return measured is not None and _distance(stated, measured) > CONTRADICTION_DEGREES
+
+
+def warn_if_contradicted(stated: Wedge, measured: Wedge | None, name: str) -> None:
+    if contradicts(stated, measured):
+        warn(
+            f"{name}: the stated tilts are {stated}, but the data shows {measured}. "
+            "Going on with the stated ones."
+        )
+
+
+def _leaning_as_measured(wedge: Wedge, measured: Wedge | None, file: str) -> Wedge:
+    """Programs disagree on the sign of a tilt, so only the data says which way a wedge leans."""
+    if measured:
+        return min(wedge, wedge.mirrored(), key=lambda option: _distance(option, measured))
+    if contradicts(wedge, wedge.mirrored()):
+        warn(f"The data cannot confirm the sign of the tilts in {file}; taking {wedge}.")
+    return wedge
+
+
+def _distance(first: Wedge, second: Wedge) -> float:
+    return max(abs(a - b) for a, b in zip(first.limits, second.limits, strict=True))
+
+
+def choose_ctf(settings: Acquisition, index: int, half: MrcFile, staging: Path) -> Ctf | None:
+    """Options beat metadata, which beats the defaults."""
+    file = for_pair(settings.ctf_files, index)
+    optics = asdict(read_optics(fetched(file, staging), str(half.path)) if file else Optics())
+    given = {name: getattr(settings, name) for name in optics}
+    given["defocus_um"] = for_pair(settings.defocus_um, index)
+    values = {k: v for source in (optics, given) for k, v in source.items() if v is not None}
+    if "defocus_um" not in values:
+        if file:
+            raise InputError(f"{file} holds no defocus for {half.path}. Give --defocus-um.")
+        return None
+    try:
+        for name in OPTICS_LIMITS:
+            check_optics(name, values.get(name), f"{name} in {file}")
+    except ValueError as error:
+        raise InputError(f"{error}. Mend the file, or give that option.") from None
+    if not settings.voxel_size_angstrom and half.voxel_size in (0.0, 1.0):
+        raise SettingsError(
+            f"The header of {half.path} has no voxel size, which the CTF depends on. "
+            "Give --voxel-size-angstrom."
+        )
+    return Ctf(voxel_size=settings.voxel_size_angstrom or half.voxel_size, **values)
+
+
+def differ_in_voxel_size(sizes: list[float]) -> bool:
+    known = [size for size in sizes if size]
+    return bool(known) and max(known) > 1.02 * min(known)

@@ -1,0 +1,95 @@
+"""Writing a volume a slab at a time, by any number of ranks, in the axis order of its source."""
+
+import math
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from torch import Tensor
+
+from ddw.errors import DdwError, StorageError
+from ddw.formats.mrc import HEADER_BYTES, Moments, Placement, byte_ranges, header_bytes
+from ddw.parallel.team import Team, await_file
+from ddw.storage.atomic import Draft
+from ddw.tomograms.volume import Axes
+
+# Below this deviation, typical float16 values are subnormal and lose their digits.
+_FLOAT16_MIN_DEVIATION = 2.0**-14
+_FLOAT16_MAX_OFFSET = 100  # deviations; there, float16's steps are a tenth of a deviation
+
+
+@dataclass(frozen=True)
+class VolumeOutput:
+    path: Path
+    shape: Sequence[int]  # zyx, as the slabs are
+    axes: Axes
+    placement: Placement
+    labels: list[str]
+    dtype: str = "float32"
+
+    @property
+    def size(self) -> int:
+        return HEADER_BYTES + math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+    def write(
+        self, slabs: Iterable[tuple[int, Tensor]], team: Team, workspace: Path | None = None
+    ) -> Draft:
+        """Each rank writes its (first row, slab)s to its own bytes. The leader is left to commit."""
+        draft = team.lead(lambda: Draft.begin(self.path, workspace))
+        try:
+            values = sum(team.each(lambda: self._write_slabs(draft, slabs)), Moments())
+            self.check_precision(values)
+            header = header_bytes(
+                self._file_shape, np.dtype(self.dtype), self.placement, values, self.labels
+            )
+            team.lead(lambda: draft.write([(0, header)]))
+        except BaseException:
+            if team.leads:
+                draft.discard()
+            raise
+        return draft
+
+    def check_precision(self, values: Moments) -> None:
+        least = max(_FLOAT16_MIN_DEVIATION, abs(values.mean) / _FLOAT16_MAX_OFFSET)
+        if self.dtype == "float16" and values.deviation < least:
+            raise self._unfit(f"mean {values.mean:.3g}, deviation {values.deviation:.3g}")
+
+    @property
+    def _file_shape(self) -> list[int]:
+        return [self.shape[axis] for axis in self.axes.inverse]
+
+    def _write_slabs(self, draft: Draft, slabs: Iterable[tuple[int, Tensor]]) -> Moments:
+        if not await_file(draft.temporary):
+            raise StorageError(f"Not every node sees {self.path.parent}. Choose a shared folder.")
+        values = Moments()
+        writing: Future[Moments] | None = None
+        with ThreadPoolExecutor(1) as writer:
+            for row, slab in slabs:
+                values += writing.result() if writing else Moments()
+                writing = writer.submit(self._write_slab, draft, row, slab)
+                del slab
+        return values + (writing.result() if writing else Moments())
+
+    def _write_slab(self, draft: Draft, row: int, slab: Tensor) -> Moments:
+        block = slab.permute(self.axes.inverse).numpy()
+        values = Moments.of(block)
+        if not math.isfinite(values.squares):
+            raise DdwError(
+                f"{self.path} would hold voxels that are not finite. Try --precision float32, or "
+                "another checkpoint."
+            )
+        if self.dtype == "float16":
+            if max(-values.low, values.high) > float(np.finfo(np.float16).max):
+                raise self._unfit(f"from {values.low:.3g} to {values.high:.3g}")
+            block = block.astype(np.float16)
+            values = Moments.of(block)
+        corner = [row if axis == self.axes.tilt else 0 for axis in range(3)]
+        draft.write((at, run.data) for at, run in byte_ranges(self._file_shape, corner, block))
+        return values
+
+    def _unfit(self, values: str) -> DdwError:
+        return DdwError(
+            f"float16 cannot hold the values of {self.path} ({values}). Use --output-dtype float32."
+        )

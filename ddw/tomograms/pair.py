@@ -1,0 +1,147 @@
+"""A checked pair of halves, and reading it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ddw.errors import InputError
+from ddw.formats.mrc import Moments, MrcFile
+from ddw.parallel.team import Team
+from ddw.physics.ctf import Ctf
+from ddw.physics.fourier import convolved
+from ddw.physics.wedge import Wedge
+from ddw.settings.groups import Halves
+from ddw.storage.remote import fetched
+from ddw.tomograms.acquisition import choose_axes, choose_ctf, stated_wedge, warn_if_contradicted
+from ddw.tomograms.examine import Findings, examine
+from ddw.tomograms.noise import NoiseModel
+from ddw.tomograms.volume import SLAB_VOXELS, Volume, cut
+
+
+@dataclass(frozen=True)
+class Pair:
+    """Two halves, or one whole tomogram. `moments` are there once `measured` has run."""
+
+    name: str
+    volumes: tuple[Volume, ...]
+    stated_wedge: Wedge | None
+    measured_wedge: Wedge | None
+    ctf: Ctf | None
+    findings: Findings
+    moments: tuple[Moments, ...] = ()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.volumes[0].shape
+
+    @property
+    def voxel_size(self) -> float:
+        return self.volumes[0].file.voxel_size
+
+    @property
+    def wedge(self) -> Wedge | None:
+        return self.stated_wedge or self.measured_wedge
+
+    @property
+    def single(self) -> bool:
+        return len(self.volumes) == 1
+
+    @property
+    def mean(self) -> float:
+        return sum(half.mean for half in self.moments) / len(self.moments)
+
+    @property
+    def deviation(self) -> float:
+        """Of a half, about its own mean."""
+        variance = sum(half.deviation**2 for half in self.moments) / len(self.moments)
+        return math.sqrt(variance + (self._noise.variance if self.single else 0))
+
+    @property
+    def half_scales(self) -> list[tuple[float, float]]:
+        """The mean and deviation of each of `halves`."""
+        if self.single:
+            return [(self.mean, self.deviation)] * 2
+        return [(half.mean, half.deviation) for half in self.moments]
+
+    def measured(self, team: Team | None = None) -> "Pair":
+        """With its statistics, streamed by the whole team. Every voxel is checked on the way."""
+        moments = tuple(_moments(volume.file, team or Team()) for volume in self.volumes)
+        return replace(self, moments=moments)
+
+    def read(self, index: int, box: Sequence[range]) -> Tensor:
+        """A zyx box of one of `volumes`, with the CTF's inverse applied if there is one."""
+        if self.ctf is None:
+            return self.volumes[index].read(box)
+        return self._corrected(index, self.volumes[index].read(self._widened(box)))
+
+    def halves(self, box: Sequence[range]) -> Tensor:
+        """(2, z, y, x): both halves, or stand-ins for them."""
+        if not self.single:
+            return torch.stack([self.read(0, box), self.read(1, box)])
+        whole, noise = self.read(0, box), self._noise.read(self._widened(box))
+        if self.ctf:
+            noise = convolved(noise, self._kernel)
+        return torch.stack([whole + noise, whole - noise])
+
+    def _widened(self, box: Sequence[range]) -> tuple[range, ...]:
+        reach = self.ctf.reach if self.ctf else 0
+        return tuple(range(span.start - reach, span.stop + reach) for span in box)
+
+    def _corrected(self, index: int, block: Tensor) -> Tensor:
+        mean = self.moments[index].mean
+        return convolved(block.sub_(mean), self._kernel).add_(mean)
+
+    @cached_property
+    def _kernel(self) -> Tensor:
+        assert self.ctf is not None
+        return self.ctf.kernel()
+
+    @cached_property
+    def _noise(self) -> NoiseModel:
+        return NoiseModel.of(self.volumes[0])
+
+
+def open_files(settings: Halves, index: int, staging: Path) -> list[MrcFile]:
+    locations = settings.tomo0_files[index : index + 1] + settings.tomo1_files[index : index + 1]
+    return [MrcFile.open(fetched(location, staging)) for location in locations]
+
+
+def open_pair(settings: Halves, index: int, staging: Path) -> Pair:
+    """The checks and measurements that take seconds, whatever the size."""
+    name, files = settings.tomo0_files[index], open_files(settings, index, staging)
+    findings = examine(files)
+    if not (findings.shares_signal or settings.allow_uncorrelated):
+        raise InputError(
+            f"{name} and {settings.tomo1_files[index]} share no signal, even at the lowest "
+            "frequencies. Check that they are halves of one tomogram, or give --allow-uncorrelated."
+        )
+    coverage = findings.coverage
+    axes = choose_axes(settings, coverage, name)
+    agrees = coverage and (coverage.beam_axis, coverage.tilt_axis) == (axes.beam, axes.tilt)
+    measured = coverage.wedge if coverage and agrees else None
+    if stated := stated_wedge(settings, index, name, measured, staging):
+        warn_if_contradicted(stated, measured, name)
+    volumes = tuple(Volume(file, axes) for file in files)
+    return Pair(
+        name, volumes, stated, measured, choose_ctf(settings, index, files[0], staging), findings
+    )
+
+
+def _moments(file: MrcFile, team: Team) -> Moments:
+    voxels = SLAB_VOXELS * 4 if file.compressed else SLAB_VOXELS // 4
+    blocks = cut(file.shape[0], max(1, voxels // (file.shape[1] * file.shape[2])))
+
+    def measure(sections: range) -> Moments:
+        return Moments.of(
+            file.read((slice(sections.start, sections.stop), slice(None), slice(None)))
+        )
+
+    total = sum(team.spread(blocks, measure), Moments())
+    if total.low == total.high:
+        raise InputError(f"Every voxel of {file.path} is {total.low:g}. Reconstruct it again.")
+    return total
