@@ -57,7 +57,7 @@ def make_plan(
     voxels = min(batch, folder.counts["fitting"]) * box**3
     if network is None:
         width = settings.width or _width(_affordable(settings, steps, voxels, box, own_batch, team))
-        network = {"width": width, "depth": int(os.environ.get("X_DEPTH", 2))}
+        network = {"width": width, "depth": int(os.environ.get("X_DEPTH", 1))}
 
     origins = folder.manifest.tomograms if folder.manifest else []
     card = ModelCard(
@@ -172,7 +172,7 @@ def _affordable(
 
 
 def _base_step_seconds(box: int, batch: int, precision: str, team: Team) -> float:
-    card = ModelCard(recipe="tuned", network={"width": _BASE_WIDTH, "depth": 2})
+    card = ModelCard(recipe="tuned", network={"width": _BASE_WIDTH, "depth": 1})
     model = Model(card).placed(team.device, precision)
     cubes, seconds = torch.zeros(batch, box, box, box, device=team.device), []
     for _ in range(3):

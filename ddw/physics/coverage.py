@@ -29,7 +29,7 @@ class Coverage:
 
 def mean_power_spectrum(blocks: Iterable[Tensor]) -> Tensor:
     """The full, centred power spectrum of tapered blocks, each of which counts equally."""
-    spectra = []
+    total = torch.tensor(0.0)
     for block in blocks:
         z, y, x = (torch.hann_window(n + 2, periodic=False)[1:-1] for n in block.shape)
         centred = block - block.mean()
@@ -37,21 +37,20 @@ def mean_power_spectrum(blocks: Iterable[Tensor]) -> Tensor:
             centred / centred.abs().max().clamp(min=1e-37) * (z[:, None, None] * y[:, None] * x)
         )
         power = torch.fft.fftn(tapered).abs() ** 2
-        spectra.append(power / power.mean().clamp(min=1e-30))
-        spectra = [sum(spectra[1:], spectra[0])]
-    return torch.fft.fftshift(spectra[0])
+        total = total + power / power.mean().clamp(min=1e-30)
+    return torch.fft.fftshift(total)
 
 
 def find_coverage(power: Tensor) -> Coverage | None:
     """The one empty wedge of a centred power spectrum; None if there is none, or several."""
     if min(power.shape) < MIN_EDGE:
         return None
-    profiles = [_angular_profile(power, axis) for axis in range(3)]
-    depths = [_depth(profile) for profile in profiles]
+    profiles = [_angular_profiles(power, axis) for axis in range(3)]
+    depths = [max(map(_depth, near_and_far)) for near_and_far in profiles]
     tilt_axis = int(np.argmin(depths))
     if not depths[tilt_axis] < min(_MAX_DEPTH, sorted(depths)[1] / 2):
         return None
-    start, stop = _gap(profiles[tilt_axis])
+    start, stop = _gap(profiles[tilt_axis][1])
     if not 10 <= stop - start <= 140:
         return None
     # Angles run from the plane's second axis towards its first; the gap lies around the beam.
@@ -66,13 +65,18 @@ def find_coverage(power: Tensor) -> Coverage | None:
     return Coverage(beam_axis, tilt_axis, Wedge(centre + half - 180, centre - half))
 
 
-def _angular_profile(power: Tensor, axis: int) -> Tensor:
-    """Power by direction in the plane across `axis`, with every radius counting equally.
+def _angular_profiles(power: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+    """Of the planes across `axis` that are near the origin, and of those far from it.
 
-    Planes near the origin are left out: there a dual-axis tomogram looks like a single-axis one.
+    Only the tilt axis of a single-axis tomogram shows a gap in both.
     """
     planes = power.movedim(axis, 0)
-    planes = planes[torch.fft.fftshift(torch.fft.fftfreq(len(planes))).abs() > 0.12]
+    near = torch.fft.fftshift(torch.fft.fftfreq(len(planes))).abs() <= 0.12
+    return _angular_profile(planes[near]), _angular_profile(planes[~near])
+
+
+def _angular_profile(planes: Tensor) -> Tensor:
+    """Power by direction, with every plane and every radius counting alike."""
     plane = (planes / planes.mean((1, 2), keepdim=True).clamp(min=1e-30)).mean(0)
     radius = torch.linspace(0.1, 0.45, 71)[:, None]
     angle = torch.deg2rad(_ANGLES)
