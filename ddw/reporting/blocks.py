@@ -1,0 +1,91 @@
+"""Where in a tomogram the model is tested."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+Box = tuple[range, ...]
+
+_MAX_CANDIDATES = 32  # along an axis
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """The (n, 3) corners of the cubes that were cut from a tomogram."""
+
+    fitting: np.ndarray
+    val: np.ndarray
+    edge: int
+
+    def touches(self, box: Box, shape: Sequence[int]) -> bool:
+        """Whether a fitting cube holds a voxel of the box, be it reflected at the far end."""
+        stops = self.fitting + self.edge
+        starts = np.minimum(self.fitting, 2 * np.array(shape) - 1 - stops)
+        low, high = np.array([(span.start, span.stop) for span in box]).T
+        return bool(((starts < high) & (stops > low)).all(axis=1).any())
+
+
+def central_box(shape: Sequence[int], edges: Sequence[int]) -> Box:
+    return _box([(n - edge) // 2 for n, edge in zip(shape, edges, strict=True)], edges, shape)
+
+
+def spread_boxes(
+    shape: Sequence[int], edge: int, count: int, wanted: Callable[[Box], bool]
+) -> list[Box]:
+    """Boxes halfway up the volume and spread over its area; `wanted` ones if there are any."""
+    ys, xs = (_tile_starts(length, edge) for length in shape[1:])
+    tiles = _scattered(
+        [_box(((shape[0] - edge) // 2, y, x), [edge] * 3, shape) for y in ys for x in xs]
+    )
+    return _apart(tiles, count, wanted) or tiles[:count]
+
+
+def unseen_boxes(
+    shape: Sequence[int], edge: int, count: int, footprint: Footprint, wanted: Callable[[Box], bool]
+) -> list[Box]:
+    """Boxes that share no voxel with a fitting cube: whole ones first, then validation cubes."""
+    ys, xs = (
+        np.linspace(0, max(n - edge, 0), min(4 * n // edge + 1, _MAX_CANDIDATES), dtype=int)
+        for n in shape[1:]
+    )
+    anywhere = _scattered([((shape[0] - edge) // 2, y, x) for y in ys for x in xs])
+    val = footprint.val.tolist()
+    candidates = [_box(corner, [edge] * 3, shape) for corner in val + anywhere]
+    candidates += [_box(corner, [min(footprint.edge, edge)] * 3, shape) for corner in val]
+    clear = [box for box in candidates if not footprint.touches(box, shape)]
+    return _apart(clear, count, wanted) or _apart(clear, count, lambda _: True)
+
+
+def _tile_starts(length: int, edge: int) -> list[int]:
+    count = min(max(length // edge, 1), _MAX_CANDIDATES)
+    return [(2 * index + 1) * length // (2 * count) - edge // 2 for index in range(count)]
+
+
+def _box(corner: Sequence[int], edges: Sequence[int], shape: Sequence[int]) -> Box:
+    """Moved, and if need be cut, to lie inside the volume."""
+    spans = []
+    for start, edge, length in zip(corner, edges, shape, strict=True):
+        first = max(min(int(start), length - edge), 0)
+        spans.append(range(first, min(first + edge, length)))
+    return tuple(spans)
+
+
+def _scattered(items: list) -> list:
+    """In an order in which any first few are far apart."""
+    golden = (math.sqrt(5) - 1) / 2
+    order = sorted(range(len(items)), key=lambda index: (index * golden + 0.5) % 1)
+    return [items[index] for index in order]
+
+
+def _apart(candidates: Sequence[Box], count: int, wanted: Callable[[Box], bool]) -> list[Box]:
+    chosen: list[Box] = []
+    for box in candidates:
+        if len(chosen) < count and not any(_meet(box, other) for other in chosen) and wanted(box):
+            chosen.append(box)
+    return chosen
+
+
+def _meet(first: Box, second: Box) -> bool:
+    return all(a.start < b.stop and b.start < a.stop for a, b in zip(first, second, strict=True))

@@ -1,0 +1,155 @@
+"""The content of report.json. The page shows the same, with pictures."""
+
+import platform
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from datetime import UTC, datetime
+from importlib import metadata
+from typing import Any
+
+from ddw.reporting.assessment import Assessment
+from ddw.reporting.course import Standing
+from ddw.reporting.evidence import shell_frequencies
+from ddw.reporting.project import Fitted
+from ddw.reporting.subjects import Listing
+from ddw.reporting.verdict import Verdict, doubt
+from ddw.version import VERSION
+
+REPORT_FORMAT = 1
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Entry:
+    """All that was found of a tomogram. One that cannot be read has only the first two."""
+
+    listing: Listing
+    assessment: Assessment
+    shape: Sequence[int] | None = None
+    voxel_size: float = 0.0
+    pictures: Json | None = None
+    mask: str | None = None
+    disagreement_map: str | None = None
+
+    @property
+    def trust(self) -> tuple[bool, float]:
+        """Sorts the doubtful first, and then by the wedge's score."""
+        filling = self.assessment.filling
+        return doubt(self.assessment) is None, filling.score if filling else -1.0
+
+
+def compose(
+    verdict: Verdict, fitted: Fitted, course: Sequence[Standing], entries: Sequence[Entry]
+) -> Json:
+    packages = ("torch", "pytorch-lightning", "numpy")
+    return {
+        "ddw_report_format": REPORT_FORMAT,
+        "verdict": verdict.kind,
+        "checked": verdict.checked,
+        "headline": verdict.headline,
+        "reason": verdict.reason,
+        "better_checkpoint": verdict.better_checkpoint,
+        "notes": _notes(fitted, entries),
+        "shell_frequencies": shell_frequencies(),
+        "tomograms": [_tomogram(entry) for entry in entries],
+        "fit": _fit(fitted, course),
+        "versions": {"ddw": VERSION, "python": platform.python_version()}
+        | {name: metadata.version(name) for name in packages},
+        "written": datetime.now(UTC).isoformat(timespec="seconds"),
+    }
+
+
+def _notes(fitted: Fitted, entries: Sequence[Entry]) -> list[str]:
+    notes = []
+    results = [entry.listing.result for entry in entries if entry.listing.result]
+    if entries and not results:
+        notes.append("Nothing is refined yet. The pictures show what the model gives now.")
+    if stale := sum(r.checkpoint_digest != fitted.checkpoint.digest for r in results):
+        notes.append(
+            f"{stale} tomogram(s) were refined with another checkpoint than the one measured here, "
+            "so their pictures and their scores are of different models."
+        )
+    if fitted.version is None:
+        notes.append("The model was not fitted in this project, so its fit's length is not judged.")
+    if fitted.version is None and fitted.cubes is None:
+        notes.append("Its cubes were not found. The scores assume that it never saw this data.")
+    return notes
+
+
+def _tomogram(entry: Entry) -> Json:
+    listing, found = entry.listing, entry.assessment
+    return {
+        "name": listing.name,
+        "files": listing.files,
+        "output": listing.result and listing.result.output,
+        "refining_seconds": listing.result and listing.result.seconds,
+        "shape": entry.shape and list(entry.shape),
+        "axes": str(listing.axes),
+        "voxel_size_angstrom": entry.voxel_size or None,
+        "tilt_range": listing.wedge and list(listing.wedge.limits),
+        "defocus_um": listing.ctf and listing.ctf.defocus_um,
+        "fitted_on": found.fitted_on,
+        "doubt": doubt(found),
+        "denoising": _denoising(found),
+        "wedge": _wedge(found, entry.voxel_size),
+        "mask": entry.mask,
+        "disagreement_map": entry.disagreement_map,
+    }
+
+
+def _denoising(found: Assessment) -> Json:
+    denoising = found.denoising
+    if denoising is None or not denoising.tally.shared:
+        why = found.why_no_denoising or "the halves share no signal where the fit did not see them"
+        return {"measured": False, "summary": f"Denoising was not measured: {why}."}
+    curves = denoising.curves()
+    scores = {name: denoising.score(name) for name in curves}
+    summary = (
+        f"On unseen data, the model recovers {scores['model']:.0%} of the signal from one half; "
+        f"the best linear filter recovers {scores['linear_filter']:.0%}."
+    )
+    return {"measured": True, "summary": summary, "scores": scores, "by_shell": curves}
+
+
+def _wedge(found: Assessment, voxel_size: float) -> Json:
+    filling = found.filling
+    if filling is None or not filling.tally.shared:
+        why = found.why_no_filling or "the halves share no signal"
+        return {"measured": False, "summary": f"Wedge filling was not measured: {why}."}
+    voxels = filling.limit and 1 / filling.limit
+    angstrom = voxels * voxel_size if voxels and voxel_size else None
+    summary = "The filled wedge does not agree with the data at any resolution."
+    if voxels:
+        size = f"{angstrom:.0f} Å" if angstrom else f"{voxels:.1f} voxels"
+        summary = f"The filled wedge agrees with the data down to {size}."
+    return {
+        "measured": True,
+        "summary": summary,
+        "score": filling.score,
+        "agrees_down_to_angstrom": angstrom,
+        "agrees_down_to_voxels": voxels,
+        "by_shell": filling.curve(),
+    }
+
+
+def _fit(fitted: Fitted, course: Sequence[Standing]) -> Json:
+    checkpoint, history = fitted.checkpoint, fitted.history
+    plan = checkpoint.fit["plan"] if checkpoint.fit else {}
+    updates = [row["step"] for row in history[1:] if "normalization/loc" in row]
+    return {
+        "checkpoint": fitted.location,
+        "finished": fitted.finished,
+        "epochs": checkpoint.epoch,
+        "steps": checkpoint.step,
+        "seconds": checkpoint.fit and checkpoint.fit["state"]["seconds"],
+        "cubes": fitted.cubes and dict(fitted.cubes.counts),
+        "settings": checkpoint.card.model_dump(mode="json")
+        | {name: value for name, value in plan.items() if name != "card"},
+        "losses": {
+            name: [[row["step"], row[name]] for row in history if name in row]
+            for name in ("fitting_loss", "val_loss")
+        },
+        "wedge_updates": sorted(set(updates)),
+        "compared": [asdict(standing) for standing in course],
+    }

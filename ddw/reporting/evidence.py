@@ -1,0 +1,213 @@
+"""Testing a model against the half that it was not shown.
+
+The halves a and b hold one signal s and independent noise. So for any p made from a alone,
+<p, b> estimates <p, s>, and <a, b> estimates <s, s>: p is compared with a truth that nobody has.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from ddw import pulse
+from ddw.inference.model import Model
+from ddw.physics.ctf import Ctf
+from ddw.physics.fourier import filtered, frequencies, multiplicity, radii, spectrum
+from ddw.physics.wedge import Wedge, wedge_mask
+
+SHELLS = 16  # up to Nyquist
+SIGNIFICANT = 3.0  # standard errors
+AGREEING = 0.5  # the usual limit for a shell correlation against a noise-free reference
+
+_CONES = 6  # about the tilt axis: back-projected noise depends on that angle as well
+# Quarter turns about the beam and about X, as (plane of `rot90`, R of `wedge_mask`). A turn about
+# the tilt axis would hide a second whole wedge, and so set a much harder task than the real one.
+_TURNS = (
+    ((2, 3), ((1.0, 0.0, 0.0), (0.0, 0.0, -1.0), (0.0, 1.0, 0.0))),
+    ((1, 2), ((0.0, -1.0, 0.0), (1.0, 0.0, 0.0), (0.0, 0.0, 1.0))),
+)
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Standardized (2, z, y, x) blocks of one tomogram's halves, which share no voxel."""
+
+    blocks: Sequence[Tensor]
+    wedge: Wedge | None
+    ctf: Ctf | None
+
+
+@dataclass(frozen=True)
+class Tally:
+    """Sums over Fourier coefficients, by shell and cone. Each half takes a turn as a."""
+
+    match: Tensor  # <p, b>
+    power: Tensor  # <p, p>
+    signal: Tensor  # <a, b>
+    total: Tensor  # <a, a>
+    match_variance: Tensor
+    signal_variance: Tensor
+
+    @classmethod
+    def of(cls, predictions: Tensor, halves: Tensor, region: Tensor) -> Self:
+        """Over the frequencies where `region` is 1.
+
+        Cutting out the region comes before the taper. The other way round, the taper would smear
+        what the model was shown into the region, and copying the input would count as a match.
+        """
+        taper = _taper(halves.shape[1:], halves.device)
+        p, a = (spectrum(filtered(cubes, region) * taper) for cubes in (predictions, halves))
+        terms = [
+            (x * y.conj()).real.mean(0).double()
+            for x, y in ((p, a.flip(0)), (p, p), (a, a.flip(0)), (a, a))
+        ]
+        # Conjugate coefficients are one observation, and a taper makes neighbours alike.
+        redundancy = 2 * taper.pow(4).mean() / taper.pow(2).mean() ** 2
+        terms += [redundancy * terms[0] ** 2, redundancy * terms[2] ** 2]
+        weighted = torch.stack(terms) * multiplicity(halves.shape[-1], halves.device)
+        sums = torch.zeros(len(terms), (SHELLS + 1) * _CONES, dtype=torch.float64)
+        sums.index_add_(1, _cells(halves.shape[1:]), weighted.flatten(1).cpu())
+        # The first shell holds the background's gradients, and the last the spectrum's corners.
+        return cls(*sums.unflatten(1, (SHELLS + 1, _CONES))[:, 1:SHELLS])
+
+    def __add__(self, other: "Tally") -> "Tally":
+        return Tally(*(own + vars(other)[name] for name, own in vars(self).items()))
+
+    @property
+    def informative(self) -> Tensor:
+        """The shells in which the halves share signal. In the others, nothing can be checked."""
+        return self.signal.sum(1) > SIGNIFICANT * self.signal_variance.sum(1).sqrt()
+
+    @property
+    def shared(self) -> float:
+        """The signal's power; 0 unless it stands out in two shells, as one may by chance."""
+        return float(self.signal[self.informative].sum()) if self.informative.sum() > 1 else 0.0
+
+    def curve(self, values: Tensor) -> list[float | None]:
+        known = (self.informative & (self.shared > 0)).tolist()
+        return [v if ok else None for v, ok in zip(values.tolist(), known, strict=True)]
+
+
+def shell_frequencies() -> list[float]:
+    """The middle of each shell of a `Tally`, in cycles a voxel."""
+    return [(shell + 0.5) / (2 * SHELLS) for shell in range(1, SHELLS)]
+
+
+@dataclass(frozen=True)
+class Denoising:
+    """1 − |p − s|² / |s|² over the measured frequencies: 1 is perfect, 0 as good as a blank."""
+
+    tally: Tally
+
+    @property
+    def _gains(self) -> dict[str, Tensor]:
+        t = self.tally
+        return {
+            "model": (2 * t.match - t.power).sum(1),
+            "linear_filter": (t.signal.clamp(min=0) ** 2 / t.total.clamp(min=1e-30)).sum(1),
+            "raw_half": (2 * t.signal - t.total).sum(1),
+        }
+
+    def score(self, predictor: str = "model") -> float:
+        """Over the informative shells."""
+        gain = float(self._gains[predictor][self.tally.informative].sum())
+        return gain / self.tally.shared if self.tally.shared else 0.0
+
+    def curves(self) -> dict[str, list[float | None]]:
+        signal = self.tally.signal.sum(1)
+        return {name: self.tally.curve(gain / signal) for name, gain in self._gains.items()}
+
+
+@dataclass(frozen=True)
+class Filling:
+    """The correlation of p with s, over a sector that was hidden from the model."""
+
+    tally: Tally
+
+    @property
+    def score(self) -> float:
+        t = self.tally
+        norm = math.sqrt(float(t.power.sum()) * t.shared)
+        return max(-1.0, min(float(t.match[t.informative].sum()) / norm, 1.0)) if norm else 0.0
+
+    def curve(self) -> list[float | None]:
+        t = self.tally
+        norm = (t.power.sum(1) * t.signal.sum(1)).clamp(min=1e-60).sqrt()
+        return t.curve((t.match.sum(1) / norm).clamp(-1, 1))
+
+    @property
+    def limit(self) -> float | None:
+        """The frequency at which the first run of agreeing shells ends, in cycles a voxel."""
+        t, curve, limit = self.tally, self.curve(), None
+        beyond_chance = t.match.sum(1) > SIGNIFICANT * t.match_variance.sum(1).sqrt()
+        for shell, (frequency, value) in enumerate(zip(shell_frequencies(), curve, strict=True)):
+            if value is not None and value >= AGREEING and (limit or beyond_chance[shell]):
+                limit = frequency
+            elif limit:
+                last = curve[shell - 1]
+                assert last is not None
+                share = (last - AGREEING) / (last - value) if (value or 1) < AGREEING else 0.0
+                return limit + share / (2 * SHELLS)
+        return limit
+
+
+def measure_denoising(model: Model, sample: Sample) -> Denoising:
+    tallies = []
+    for block in sample.blocks:
+        halves = block.to(model.device)
+        measured = _measured(sample.wedge, halves)
+        shown = filtered(halves, measured) if model.card.recipe == "paper" else halves
+        predictions = _as_recorded(answers(model, shown), sample.ctf)
+        tallies.append(Tally.of(predictions, halves, (measured == 1).float()))
+    return Denoising(sum(tallies[1:], tallies[0]))
+
+
+def measure_filling(model: Model, sample: Sample) -> Filling:
+    """Turn each half, cut the wedge out of it anew, and let the model put that sector back."""
+    assert sample.wedge is not None
+    tallies = []
+    for block in sample.blocks:
+        for plane, rotation in _TURNS:
+            halves = block.to(model.device).rot90(1, plane)
+            kept = _measured(sample.wedge, halves)
+            tilts = halves.new_tensor(sample.wedge.limits)
+            known = wedge_mask(tilts, halves.shape, halves.new_tensor(rotation))
+            predictions = _as_recorded(answers(model, filtered(halves, kept)), sample.ctf)
+            tallies.append(Tally.of(predictions, halves, ((known == 1) & (kept == 0)).float()))
+    return Filling(sum(tallies[1:], tallies[0]))
+
+
+@torch.no_grad()
+def answers(model: Model, volumes: Tensor) -> Tensor:
+    """One volume at a time, to bound the memory."""
+    pulse.beat()
+    return torch.cat([model.on_any_size(volume[None]) for volume in volumes])
+
+
+def _as_recorded(volumes: Tensor, ctf: Ctf | None) -> Tensor:
+    if ctf is None:
+        return volumes
+    return filtered(volumes, ctf.remainder(radii(volumes.shape, volumes.device)))
+
+
+def _measured(wedge: Wedge | None, volumes: Tensor) -> Tensor:
+    return wedge.mask(volumes.shape, volumes.device) if wedge else volumes.new_ones(())
+
+
+def _taper(shape: Sequence[int], device: torch.device) -> Tensor:
+    """Flat in the middle, and zero at the faces, whose jumps both halves share."""
+    z, y, x = (
+        (2 * torch.hann_window(n + 2, periodic=False, device=device)[1:-1]).clamp(max=1)
+        for n in shape
+    )
+    return z[:, None, None] * y[:, None] * x
+
+
+def _cells(shape: Sequence[int]) -> Tensor:
+    radius = radii(shape)
+    along_y = frequencies(tuple(shape))[..., 1].abs() / radius.clamp(min=1e-9)
+    shell = (radius * 2 * SHELLS).long().clamp(max=SHELLS)
+    return (shell * _CONES + (along_y * _CONES).long().clamp(max=_CONES - 1)).flatten()

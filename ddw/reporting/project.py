@@ -1,0 +1,159 @@
+"""Finding a project's model, the fit that made it, and the cubes that it has seen."""
+
+import csv
+import io
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ddw.errors import InputError
+from ddw.formats.text import read_text
+from ddw.inference.checkpoint import Checkpoint, read_checkpoint
+from ddw.inference.results import Result
+from ddw.inference.versions import RESUME_STATE, Version, versions
+from ddw.settings.workflows import ReportSettings
+from ddw.storage.remote import Destination, fetched
+from ddw.subtomos.folder import CubeFolder
+
+Row = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """`version` is None for a model from elsewhere; `cubes`, if its cubes are not found."""
+
+    location: str
+    checkpoint: Checkpoint
+    version: Version | None
+    cubes: CubeFolder | None
+    history: list[Row]
+    finished: bool
+
+
+def read_config(project: Path) -> str:
+    path = project / "config.yaml"
+    return read_text(path) if path.is_file() else ""
+
+
+def find_fit(settings: ReportSettings, results: list[Result]) -> Fitted:
+    config = read_config(Path(settings.project_dir))
+    logdir = settings.logdir or _configured(config, "fit_model", "logdir") or settings.logs_folder
+    logs = Destination.at(logdir, settings.staging_dir)
+    fits = list(versions(logs).values())
+    newest = next(((v, file) for v in fits if (file := _newest_state(v))), None)
+    version: Version | None
+    if given := settings.model_checkpoint_file or _reused(config, settings, results, bool(newest)):
+        path = fetched(given, settings.staging_dir)
+        location, checkpoint = given, load(path)
+        version = next((v for v in fits if _made(v, given, checkpoint)), None)
+    elif newest:
+        version, file = newest
+        location, path, checkpoint = str(file), file.local, load(file.local)
+    else:
+        raise InputError(
+            f"{logs} holds no checkpoint yet. Wait for the fit's first, check --project-dir and "
+            "--logdir, or give --model-checkpoint-file."
+        )
+    record = version.record() if version else None
+    return Fitted(
+        location,
+        checkpoint,
+        version,
+        _cubes_of(checkpoint, settings, version or _version_around(path)),
+        checkpoint.fit["state"]["history"] if checkpoint.fit else _logged_history(version),
+        record is None or record.final_checkpoint is not None,
+    )
+
+
+def load(path: Path) -> Checkpoint:
+    """Without what only a resumed fit needs."""
+    checkpoint = read_checkpoint(path)
+    fit = checkpoint.fit and {name: checkpoint.fit[name] for name in ("plan", "state", "cubes")}
+    return replace(checkpoint, optimizers=[], fit=fit)
+
+
+def _configured(config: str, section: str, name: str) -> str | None:
+    with suppress(yaml.YAMLError, AttributeError):
+        sections: Any = yaml.safe_load(config)
+        value = sections.get(section, {}).get(name) or sections.get("shared", {}).get(name)
+        return value if isinstance(value, str) else None
+    return None
+
+
+def _reused(
+    config: str, settings: ReportSettings, results: list[Result], has_fit: bool
+) -> str | None:
+    """The model of `ddw run --model`, unless the project has a fit and was not refined with it."""
+    location = _configured(config, "refine_tomogram", "model_checkpoint_file")
+    if not (location and has_fit):
+        return location
+    with suppress(InputError):
+        digest = load(fetched(location, settings.staging_dir)).digest
+        if any(result.checkpoint_digest == digest for result in results):
+            return location
+    return None
+
+
+def _newest_state(version: Version) -> Destination | None:
+    if (final := version.final_checkpoint()) and final.retrieve():
+        return final
+    state = version.folder / RESUME_STATE
+    return state if state.retrieve(fresh=True) else None
+
+
+def _made(version: Version, location: str, checkpoint: Checkpoint) -> bool:
+    """Whether the checkpoint lies in the version's folder, or is a copy of its last one."""
+    if location.startswith(f"{version.folder}/"):
+        return True
+    if Path(location).resolve().is_relative_to(version.folder.local.resolve()):
+        return True
+    with suppress(InputError):
+        final = version.final_checkpoint()
+        return bool(final and final.retrieve() and load(final.local).digest == checkpoint.digest)
+    return False
+
+
+def _version_around(checkpoint: Path) -> Version | None:
+    around = (Version(Destination(folder)) for folder in checkpoint.resolve().parents[:3])
+    return next((version for version in around if version.record()), None)
+
+
+def _cubes_of(
+    checkpoint: Checkpoint, settings: ReportSettings, version: Version | None
+) -> CubeFolder | None:
+    """DeepDeWedge's checkpoints do not name their cubes, so the project's are taken for them."""
+
+    def are_its_own(cubes: CubeFolder) -> bool:
+        return not checkpoint.fit or checkpoint.fit["cubes"] == cubes.identity
+
+    if settings.subtomo_dir:
+        cubes = CubeFolder.open(Path(settings.subtomo_dir))
+        if are_its_own(cubes):
+            return cubes
+        raise InputError(
+            f"The model was not fitted on the cubes in {cubes.root}. Leave out --subtomo-dir."
+        )
+    record = version.record() if version else None
+    roots = [
+        Path(settings.project_dir, "subtomos"),
+        *([Path(record.subtomo_dir)] if record else []),
+    ]
+    for root in roots:
+        with suppress(InputError):
+            if are_its_own(cubes := CubeFolder.open(root)):
+                return cubes
+    return None
+
+
+def _logged_history(version: Version | None) -> list[Row]:
+    """DeepDeWedge's metrics.csv, which its ranks may have garbled."""
+    rows: list[Row] = []
+    if version and (file := version.folder / "metrics.csv").retrieve():
+        with suppress(InputError, csv.Error):
+            for line in csv.DictReader(io.StringIO(read_text(file.local))):
+                with suppress(TypeError, ValueError):
+                    rows.append({name: float(value) for name, value in line.items() if value})
+    return [row for row in rows if "step" in row]

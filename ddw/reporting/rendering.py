@@ -1,0 +1,50 @@
+"""report.html: one file, with its style, script and pictures inside."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+import jinja2
+import yaml
+from markupsafe import Markup
+
+from ddw.reporting import charts
+from ddw.reporting.document import Json
+
+_PAGE = Path(__file__).parent / "page"
+
+
+def render(document: Json, pictures: Sequence[Json | None], project: Path, config: str) -> bytes:
+    """`pictures` go with the document's tomograms. Every value is escaped by the template."""
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_PAGE),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals |= {"charts": charts, "duration": _duration, "tilt_line": _tilt_line}
+    page = environment.get_template("report.html").render(
+        report=document,
+        tomograms=list(zip(document["tomograms"], pictures, strict=True)),
+        project=project.resolve().name,
+        config=config,
+        settings=yaml.safe_dump(document["fit"]["settings"], sort_keys=False),
+        style=Markup((_PAGE / "report.css").read_text("utf-8")),
+        script=Markup((_PAGE / "report.js").read_text("utf-8")),
+    )
+    return page.encode("utf-8", "backslashreplace")  # a file's name need not be valid text
+
+
+def _duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "not recorded"
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
+def _tilt_line(tilt: float) -> str:
+    """The SVG path of a tilt's plane across a spectrum from -1 to 1, with kz upwards."""
+    x, z = 2 * math.cos(math.radians(tilt)), 2 * math.sin(math.radians(tilt))
+    return f"M{-x:.3f} {z:.3f}L{x:.3f} {-z:.3f}"
