@@ -31,10 +31,21 @@ setup(
         "tensorboard>=2.16",
         "matplotlib>=3.8",
         "Jinja2>=3.1",
+        "pillow>=10",
     ],
     extras_require={
         "s3": ["fsspec", "s3fs>=2025.1"],
-        "test": ["pytest", "pytest-xdist", "hypothesis", "scipy", "moto[server]", "playwright"],
+        "test": [
+            "pytest",
+            "pytest-xdist",
+            "pytest-timeout",
+            "hypothesis",
+            "scipy",
+            "moto[server]",
+            "playwright",
+            "torch-ctf",
+            "setuptools>=71",
+        ],
         "lint": ["ruff", "mypy", "import-linter", "types-PyYAML", "types-tqdm"],
     },
 )

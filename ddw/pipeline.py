@@ -20,7 +20,7 @@ from ddw.settings.workflows import ReportSettings, RunSettings
 from ddw.storage.atomic import check_space, write_file
 from ddw.storage.lease import leased
 from ddw.storage.remote import fetched
-from ddw.surveying.inventory import Entry, take_inventory
+from ddw.surveying.inventory import Entry, Inventory, take_inventory
 from ddw.surveying.mask import write_mask
 from ddw.surveying.proposal import cube_options, disk_bytes, spread_evenly
 
@@ -35,16 +35,20 @@ def run(settings: RunSettings, team: Team) -> list[str]:
     """Returns where the restored tomograms are."""
     project = Path(settings.project_dir).absolute()
     inventory = take_inventory(settings, settings.staging_dir, team)
-    entries = inventory.entries
-    if team.leads:
-        _describe(entries, inventory.skipped)
     with team.holding(lambda: leased(project / ".ddw" / "run", str(project))):
+        earlier = team.lead(lambda: _read_record(project))
+        fitted = [] if settings.model else _chosen(inventory, earlier, settings.fit_on, team)
+        entries = inventory.entries
+        if team.leads:
+            _describe(entries, inventory.skipped)
         sections = _common_sections(settings, project, entries)
         if settings.model:
             checkpoint = settings.model
             team.lead(lambda: _write_config(project, sections))
         else:
-            checkpoint = _prepare_and_fit(settings, project, entries, sections, team)
+            checkpoint = _prepare_and_fit(
+                settings, project, fitted, sections, team, again=bool(earlier)
+            )
         refining = _options(sections, "refine_tomogram", RefineSettings) | {
             "model_checkpoint_file": checkpoint
         }
@@ -62,12 +66,15 @@ def run(settings: RunSettings, team: Team) -> list[str]:
 
 
 def _prepare_and_fit(
-    settings: RunSettings, project: Path, entries: list[Entry], sections: Sections, team: Team
+    settings: RunSettings,
+    project: Path,
+    fitted: list[Entry],
+    sections: Sections,
+    team: Team,
+    again: bool,
 ) -> str:
-    earlier = team.lead(lambda: _read_record(project))
-    fitted = _chosen(entries, earlier, settings.fit_on)
     cubes = cube_options(fitted, team.device.type, settings.subtomo_size)
-    if earlier is None:
+    if not again:
         team.lead(
             lambda: check_space(project, disk_bytes(fitted, [], cubes), "the cubes and masks")
         )
@@ -76,9 +83,9 @@ def _prepare_and_fit(
         "fit_on": settings.fit_on,
         "fitted": [entry.options.tomo0_files[0] for entry in fitted],
     }
-    if len(entries) > 1:
-        note(f"Fitting on {', '.join(entry.name for entry in fitted)}.")
-    note(f"Chose {', '.join(f'{name} {value}' for name, value in cubes.items())}.")
+    note(
+        f"Fitting on {', '.join(entry.name for entry in fitted)}, with {', '.join(f'{name} {value}' for name, value in cubes.items())}."
+    )
 
     preparing = sections["prepare_data"] = _halves_options(fitted) | cubes
     sections["fit_model"] = {"recipe": "tuned", "resume": True} | _only(
@@ -90,12 +97,12 @@ def _prepare_and_fit(
         team.spread(fitted, lambda entry: write_mask(entry.pair, masks[entry.name]))
         preparing["mask_files"] = [str(path) for path in masks.values()]
     try:
-        _prepare(sections, team, may_replace=earlier is not None)
+        _prepare(sections, team, may_replace=again)
     except NoCubesLeft:
         if not preparing.pop("mask_files", None):
             raise
         note("The masks leave no cubes, so the whole volumes are used.")
-        _prepare(sections, team, may_replace=earlier is not None)
+        _prepare(sections, team, may_replace=again)
     team.lead(lambda: write_file(project / _RECORD, json.dumps(record).encode()))
     team.lead(lambda: _write_config(project, sections))
     return fit_model(checked(FitSettings, _options(sections, "fit_model", FitSettings)), team)
@@ -115,17 +122,20 @@ def _prepare(sections: Sections, team: Team, may_replace: bool) -> None:
         prepare(checked(PrepareSettings, options | {"overwrite": True}), team)
 
 
-def _chosen(entries: list[Entry], earlier: dict[str, Any] | None, count: int) -> list[Entry]:
-    """The tomograms that an earlier run fitted on, if all are still there; so additions need no fit."""
+def _chosen(
+    inventory: Inventory, earlier: dict[str, Any] | None, count: int, team: Team
+) -> list[Entry]:
+    """Those that an earlier run fitted on, if all are still there; so additions need no fit."""
     if earlier and earlier["fit_on"] == count:
-        again = [entry for entry in entries if entry.options.tomo0_files[0] in earlier["fitted"]]
+        again = [e for e in inventory.entries if e.options.tomo0_files[0] in earlier["fitted"]]
         if len(again) == len(earlier["fitted"]) and all(entry.pair.wedge for entry in again):
             return again
-    if chosen := spread_evenly(entries, count):
-        return chosen
+    while chosen := spread_evenly(inventory.entries, count):
+        if inventory.all_sound(chosen, team):
+            return chosen
     raise InputError(
-        f"The data of {entries[0].name} shows no single missing wedge: it may be dual-axis, or "
-        "filled already. If it has one, give --tilt-range."
+        f"The data of {inventory.entries[0].name} shows no single missing wedge: it may be "
+        "dual-axis, or filled already. If it has one, give --tilt-range."
     )
 
 

@@ -1,12 +1,47 @@
 import os
 from pathlib import Path
 
+# Before torch is imported, here and in every process that a test starts.
+os.environ["OMP_NUM_THREADS"] = "1"
+
 import pytest
+from hypothesis import settings
+
+import ddw
+from tests.support import RECIPES, TINY_CUBES, halves_in, tiny_fit
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("quick")
 
 
 @pytest.fixture(scope="session")
-def shared_data() -> Path:
+def shared_data():
     folder = os.environ.get("DDW_TEST_DATA")
-    if not folder:
-        pytest.skip("set DDW_TEST_DATA to the folder of real samples")
-    return Path(folder)
+    if not folder or not Path(folder).is_dir():
+        pytest.skip("DDW_TEST_DATA does not name the folder of real test data")
+    return Path(folder).absolute()
+
+
+@pytest.fixture(scope="session")
+def phantom(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("phantom")
+    ddw.simulate(folder, shape=[32, 48, 56], snr=2, seed=1, verbose=False)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def cubes(phantom, tmp_path_factory):
+    """Seven fitting cubes and two for validation, which no test may change."""
+    folder = tmp_path_factory.mktemp("cubes")
+    ddw.prepare_data(**halves_in(phantom), **TINY_CUBES, subtomo_dir=folder, verbose=False)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def models(cubes, tmp_path_factory):
+    """A briefly fitted checkpoint of each recipe."""
+    logs = tmp_path_factory.mktemp("models")
+    return {
+        recipe: ddw.fit_model(subtomo_dir=cubes, logdir=logs, **tiny_fit(recipe, num_epochs=4))
+        for recipe in RECIPES
+    }

@@ -79,7 +79,9 @@ class Fit:
 
     def go_on(self) -> None:
         """Rebuild what a checkpoint does not hold. That time is not counted."""
-        self._save_if(bool(self.state.checkpoints_due))
+        if self.journal and self.state.checkpoints_due:
+            self.state.checkpoints_due = self.journal.missing(self.state.checkpoints_due)
+            self._save_if(True)
         if self.filling_weights is not None and not self.state.finished:
             filler = model_from(self.model.card, self.filling_weights)
             self._fill(filler.placed(self.team.device, self.precision), self.state.generation)

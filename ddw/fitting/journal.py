@@ -31,6 +31,7 @@ class Journal:
         self, version: Version, lease: Lease, settings: FitSettings, first_step: int
     ) -> None:
         self.version, self._lease, self._settings = version, lease, settings
+        self._checkpoints = version.folder / "checkpoints"
         self._kept = {
             "fitting_loss": settings.save_n_models_with_lowest_fitting_loss,
             "val_loss": settings.save_n_models_with_lowest_val_loss,
@@ -92,6 +93,12 @@ class Journal:
                 names.append(f"{kind}/epoch={row['epoch']}-{kind}={row[kind]:.5f}.ckpt")
         return names
 
+    def missing(self, names: Sequence[str]) -> list[str]:
+        kept = (file for kind in ("epoch", *self._kept) for file in self.version.checkpoints(kind))
+        return sorted(
+            set(names) - {str(file.local.relative_to(self._checkpoints.local)) for file in kept}
+        )
+
     @property
     def save_is_due(self) -> bool:
         now = time.monotonic()
@@ -109,8 +116,8 @@ class Journal:
         self._write_metrics(history)
         self.save_seconds = time.monotonic() - began
         for name in names:
-            self._write(self.version.folder / "checkpoints" / name, content)
-        for kind in self._kept if names else ():
+            self._write(self._checkpoints / name, content)
+        for kind in self._kept:
             for _, beaten in self._ranked(kind)[self._kept[kind] :]:
                 beaten.remove()
         self._saved_at = time.monotonic()

@@ -91,6 +91,7 @@ def run_steps(fit: Fit, backend: str) -> None:
         logging.getLogger(name).setLevel(logging.ERROR)
     with warnings.catch_warnings(), torch.enable_grad():
         warnings.filterwarnings("ignore", module="pytorch_lightning|lightning_fabric")
+        warnings.filterwarnings("ignore", "Grad strides")  # they differ only along axes of length 1
         trainer = pl.Trainer(
             accelerator=team.device.type,
             devices=[team.device.index] if team.device.type == "cuda" else 1,

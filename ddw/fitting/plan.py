@@ -19,7 +19,6 @@ class Plan(BaseModel, frozen=True):
     time_limit: float | None
     every: dict[Chore, int | None]  # epochs between chores; None: spaced by steps
     adam: dict[str, Any]
-    muon_rate: float = 0.0
 
     @property
     def subtomo_size(self) -> int:

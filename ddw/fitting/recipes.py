@@ -16,6 +16,7 @@ from ddw.fitting.muon import Muon
 from ddw.fitting.plan import Plan
 from ddw.fitting.samples import Sample, as_recorded
 from ddw.inference.model import Model
+from ddw.networks.outliers import near_outliers
 from ddw.physics.fourier import filtered, from_spectrum, mean_power, radii, spectrum
 from ddw.physics.rotation import permuted, random_rotation, rotated
 from ddw.physics.wedge import wedge_mask
@@ -126,6 +127,7 @@ class Tuned(Recipe):
     _ADDED_NOISE = float(os.environ.get("X_ALPHA", 0.5))
     _EXACT_SHARE = 0.25  # of rotations are symmetries of the cube, which need no interpolation
     _WARM_UP_STEPS = 15
+    KERNEL_RATE = float(os.environ.get("X_LR", 0.02))
 
     def examples(self, samples: Sequence[Sample], rngs: Generators) -> Examples:
         cubes, matrices = zip(*map(self._posed, samples, rngs), strict=True)
@@ -144,9 +146,9 @@ class Tuned(Recipe):
 
     def _posed(self, sample: Sample, rng: np.random.Generator) -> tuple[Tensor, np.ndarray]:
         """m and ±d, turned, perhaps mirrored, and cut from anywhere that the stored cube allows."""
-        first, second = sample.halves
-        mean = (first + second) / 2 if sample.filled is None else sample.filled
-        cube = torch.stack([mean, (first - second) * rng.choice([-0.5, 0.5])])
+        mean, difference = _mean_and_difference(sample)
+        mean = mean if sample.filled is None else sample.filled
+        cube = torch.stack([mean, difference * rng.choice([-1, 1])])
         size, edge = self.plan.subtomo_size, len(mean)
         if rng.random() < self._EXACT_SHARE:
             symmetry = np.eye(3)[rng.permutation(3)] * rng.choice([-1, 1], 3)
@@ -158,20 +160,27 @@ class Tuned(Recipe):
         return rotated(cube[None], cube.new_tensor(matrix[None]), size, shifts)[0], matrix
 
     def cube_to_fill(self, sample: Sample, mask: Tensor) -> tuple[Tensor, Tensor]:
-        mean = sample.halves.mean(0)
+        mean, _ = _mean_and_difference(sample)
         return mean, mean
 
     def optimizers(self, model: Model) -> list[torch.optim.Optimizer]:
         kernels = [p for p in model.parameters() if p.ndim > 1]
         biases = [p for p in model.parameters() if p.ndim == 1]
         dtype = torch.bfloat16 if model.dtype == torch.bfloat16 else torch.float32
-        muon = Muon(kernels, self.plan.muon_rate, float(os.environ.get("X_WD", 0.05)), dtype)
+        muon = Muon(kernels, self.KERNEL_RATE, float(os.environ.get("X_WD", 0.05)), dtype)
         return [muon, torch.optim.Adam(biases, **self.plan.adam)]
 
     def rates(self, step: int, progress: float) -> list[float]:
         """Up quickly, level for the first half, then straight down to zero."""
         factor = min((step + 1) / self._WARM_UP_STEPS, 1.0) * min(2 * max(1 - progress, 0), 1.0)
-        return [factor * self.plan.muon_rate, factor * self.plan.adam["lr"]]
+        return [factor * self.KERNEL_RATE, factor * self.plan.adam["lr"]]
+
+
+def _mean_and_difference(sample: Sample) -> tuple[Tensor, Tensor]:
+    first, second = sample.halves
+    mean = (first + second) / 2
+    erased = near_outliers(mean)
+    return mean.masked_fill(erased, 0), (first - mean).masked_fill_(erased, 0)
 
 
 def recipe_for(plan: Plan) -> Recipe:

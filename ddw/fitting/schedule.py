@@ -34,7 +34,7 @@ class State(BaseModel):
     finished: bool = False
     last_done: dict[Chore, float] = {}  # the progress at which each chore last ran
     checkpoints_due: list[str] = []  # the files that this very state belongs in
-    history: list[dict[str, float]] = []
+    history: list[dict[str, int | float]] = []
 
 
 @dataclass(frozen=True)

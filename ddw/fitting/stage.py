@@ -14,7 +14,7 @@ from ddw.fitting.generations import workspace
 from ddw.fitting.journal import Journal
 from ddw.fitting.lightning import run_steps
 from ddw.fitting.plan import Plan
-from ddw.fitting.planning import make_plan
+from ddw.fitting.planning import Planner
 from ddw.fitting.recipes import recipe_for
 from ddw.fitting.samples import Dataset, wedges_of
 from ddw.fitting.schedule import Schedule, State
@@ -53,7 +53,7 @@ def _fit(settings: FitSettings, team: Team, stack: ExitStack, stop: signals.Stop
     start = team.lead(
         lambda: read_checkpoint(fetched(source, settings.staging_dir)) if source else None
     )
-    plan = team.lead(lambda: make_plan(settings, folder, wedges, team, start))
+    plan = team.lead(Planner(settings, folder, wedges, team, start).plan)
     request = request_of(settings, folder, wedges, start)
 
     claim = stack.enter_context(team.holding(lambda: claimed(settings, request, team.size)))
@@ -189,7 +189,9 @@ def _announce(settings: FitSettings, fit: Fit, where: str) -> None:
     if plan.card.recipe == "paper" and settings.recipe is None and settings.unet_params_dict:
         note("Hint: --recipe tuned gives a better tomogram in a fraction of the time.")
     if plan.card.recipe == "tuned" and settings.unet_params_dict and team.leads:
-        warn("The tuned recipe has its own network, and ignores --unet-params-dict.")
+        warn(
+            "The tuned recipe has its own network, and ignores --unet-params-dict and --adam-params-dict."
+        )
     if not fit.schedule.folder.counts["val"]:
         note("There are no validation cubes, so there is no validation.")
     if team.leads and team.device.type == "cpu" and torch.cuda.is_available():

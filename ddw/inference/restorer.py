@@ -40,7 +40,7 @@ class Restorer:
     overlap: int = 0
     tile_size: int | None = None
     batch_size: int | None = None
-    _shrunk: int = 1
+    _too_much: int = 0  # voxels at once that have run out of memory
 
     @property
     def _tuned(self) -> bool:
@@ -101,21 +101,18 @@ class Restorer:
         box = self.source_box(shape, rows)
         while True:
             windows = self._windows(shape, rows)
-            tile = math.prod(max(len(window.source) for window in axis) for axis in windows)
-            batch = max(1, (self.batch_size or self._automatic_batch(tile)) // self._shrunk)
+            tile = _largest(windows)
+            if self._too_much and tile >= self._too_much:
+                fix = "Free it" if self._tuned else "Free it, or lower --subtomo-size"
+                raise DdwError(f"{self.model.device} has too little memory for one tile. {fix}.")
+            batch = self._batch(tile)
             try:
                 with torch.no_grad():
                     return tiling.run_tiles(self._network, block, box, windows, batch, on_tiles)
             except (RuntimeError, MemoryError) as error:
                 if not out_of_memory(error):
                     raise
-                smallest = not self._tuned or all(len(axis[0].kept) <= 8 for axis in windows)
-                if batch == 1 and smallest:
-                    raise DdwError(
-                        "The device has too little free memory for one tile. Free it"
-                        + ("." if self._tuned else ", or lower --subtomo-size.")
-                    ) from error
-            self._shrunk *= 2
+            self._too_much = batch * tile
             torch.cuda.empty_cache()
             note("Out of memory; going on with half as much at once.")
 
@@ -164,25 +161,33 @@ class Restorer:
                 [part for window in axis if (part := window.within(span)).kept]
                 for axis, span in zip(whole, box, strict=True)
             ]
-        if self.tile_size and self._shrunk <= (self.batch_size or 1):
-            cores: Sequence[int] = [self.tile_size] * 3
-        else:
-            voxels = self._tile_voxels // max(self.batch_size or 1, self._shrunk)
-            cores = tiling.best_cores(box, shape, self.halo, stride, voxels)
-        return [
-            tiling.halo_windows(span, length, core, self.halo, stride)
-            for span, length, core in zip(box, shape, cores, strict=True)
-        ]
+
+        def with_halos(cores: Sequence[int]) -> list[list[Window]]:
+            axes = zip(box, shape, cores, strict=True)
+            return [tiling.halo_windows(*axis, self.halo, stride) for axis in axes]
+
+        if self.tile_size:
+            windows = with_halos([self.tile_size] * 3)
+            if not self._too_much or _largest(windows) < self._too_much:
+                return windows
+        voxels = self._voxels_at_once // (1 if self._too_much else self.batch_size or 1)
+        return with_halos(tiling.best_cores(box, shape, self.halo, stride, voxels))
 
     @property
-    def _tile_voxels(self) -> int:
+    def _voxels_at_once(self) -> int:
         floats = self.model.unet.floats_per_voxel
-        fitting = self.allowance.tiles // (floats * self.model.dtype.itemsize + 16)
-        return min(fitting, _MAX_TILE_ELEMENTS // floats)
+        allowed = self.allowance.tiles // (floats * self.model.dtype.itemsize + 16)
+        return min(allowed, _MAX_TILE_ELEMENTS // floats, self._too_much // 2 or allowed)
 
-    def _automatic_batch(self, tile_voxels: int) -> int:
-        on_gpu = self.model.device.type == "cuda"
-        return min(self._tile_voxels // tile_voxels, 16) if on_gpu and not self._tuned else 1
+    def _batch(self, tile: int) -> int:
+        if self.batch_size and not self._too_much:
+            return self.batch_size
+        gains = self.model.device.type == "cuda" and not self._tuned
+        return max(1, min(self._voxels_at_once // tile, self.batch_size or (16 if gains else 1)))
+
+
+def _largest(windows: Sequence[Sequence[Window]]) -> int:
+    return math.prod(max(len(window.source) for window in axis) for axis in windows)
 
 
 def pooled(scales: Scales) -> tuple[float, float]:

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ddw.networks.outliers import near_outliers
+
 _SLOPE = 0.1
 _NOTCH = (1 / 64, -6 / 64, 15 / 64, 44 / 64)  # the outer taps and the centre of 1 - sin⁶(π k)
 
@@ -24,7 +26,7 @@ class TunedNet(nn.Module):
 
     It has no normalization layers, so an output voxel depends only on the input within `reach`.
     A constant input gives a constant output: features are upsampled by repetition, and the last
-    filter has a zero at Nyquist. That is what rules out a checkerboard.
+    filter has a zero at Nyquist. That is what rules out a checkerboard. Outliers pass around it.
     """
 
     stride = 4
@@ -44,9 +46,11 @@ class TunedNet(nn.Module):
         self.to(memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
 
     def forward(self, volumes: Tensor) -> Tensor:
-        features = self.encoder(self.stem(_folded(volumes)))
+        untouched = near_outliers(volumes)
+        features = self.encoder(self.stem(_folded(volumes.masked_fill(untouched, 0))))
         features = _added_to_each_cell(features, self.up(self.coarse(self.down(features))))
-        return _without_nyquist(_unfolded(self.head(self.decoder(features))).float())
+        output = _without_nyquist(_unfolded(self.head(self.decoder(features))).float())
+        return torch.where(untouched, volumes, output)
 
 
 def _folded(volumes: Tensor) -> Tensor:

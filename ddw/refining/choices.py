@@ -73,9 +73,12 @@ def suited_to(pair: Pair, card: ModelCard) -> Pair:
 def scales_for(pair: Pair, settings: RefineSettings, model: Model) -> Scales:
     """The mean and deviation that bring each half to what the network expects."""
     if settings.recompute_normalization:
-        return pair.half_scales
+        plain = [
+            (half.mean, half.deviation) for half in pair.moments
+        ]  # as the paper's fit takes them
+        return plain if model.card.recipe == "paper" else pair.half_scales
     if settings.standardize_full_tomos or model.card.standardized:
-        return [(mean + model.loc * unit, model.scale * unit) for mean, unit in pair.half_scales]
+        return [(m.mean + model.loc * m.deviation, model.scale * m.deviation) for m in pair.moments]
     if not 0.2 < pair.deviation / model.scale < 5 or abs(pair.mean - model.loc) > 3 * model.scale:
         raise SettingsError(
             f"{pair.name} has mean {pair.mean:.3g} and deviation {pair.deviation:.3g}, but the fitted "

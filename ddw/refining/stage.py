@@ -38,6 +38,7 @@ class Outcome:
     status: str  # "refined", "up to date", "skipped" or "failed"
     detail: str  # the output, or the error
     volume: np.ndarray | None = None
+    error: DdwError | None = None
 
 
 def refine_tomogram(settings: RefineSettings, team: Team) -> list[Tensor] | None:
@@ -53,7 +54,7 @@ def raise_failures(outcomes: list[Outcome]) -> None:
     rows = table([("tomogram", "status", ""), *((o.name, o.status, o.detail) for o in outcomes)])
     failed = [outcome for outcome in outcomes if outcome.status == "failed"]
     if failed and len(outcomes) == 1:
-        raise InputError(failed[0].detail)
+        raise failed[0].error or InputError(failed[0].detail)
     if failed:
         raise InputError(f"{len(failed)} of {len(outcomes)} tomograms failed.\n{rows}")
     note(rows if outcomes else "This shard has no tomograms.")
@@ -85,7 +86,7 @@ def refine_all(settings: RefineSettings, team: Team) -> list[Outcome]:
         except Interrupted:
             raise
         except DdwError as error:
-            outcomes.append(Outcome(settings.tomo0_files[index], "failed", str(error)))
+            outcomes.append(Outcome(settings.tomo0_files[index], "failed", str(error), error=error))
             if team.leads and len(names) > 1:
                 warn(f"{error} Going on with the others.")
     if folder and team.leads:

@@ -28,6 +28,28 @@ class Inventory:
     entries: list[Entry]
     skipped: list[tuple[str, str]]  # a name, and why
 
+    def all_sound(self, chosen: list[Entry], team: Team) -> bool:
+        """Read these entries whole, and move those that fail to `skipped`."""
+
+        def fault(entry: Entry) -> str | None:
+            try:
+                entry.pair.measured()
+            except InputError as error:
+                return str(error)
+            return None
+
+        faults = {
+            e.name: why for e, why in zip(chosen, team.spread(chosen, fault), strict=True) if why
+        }
+        self.entries[:] = [entry for entry in self.entries if entry.name not in faults]
+        self.skipped.extend(faults.items())
+        self.require_any()
+        return not faults
+
+    def require_any(self) -> None:
+        if not self.entries:
+            raise InputError("\n".join(reason for _, reason in self.skipped))
+
 
 def take_inventory(settings: Inputs, staging: Path, team: Team) -> Inventory:
     """Raises only if nothing can be used."""
@@ -45,9 +67,9 @@ def take_inventory(settings: Inputs, staging: Path, team: Team) -> Inventory:
         results = team.spread(range(len(candidates)), attempt)
     entries = [result for result in results if isinstance(result, Entry)]
     skipped = [result for result in results if isinstance(result, tuple)] + skipped
-    if not entries:
-        raise InputError("\n".join(reason for _, reason in skipped))
-    return Inventory(entries, skipped)
+    inventory = Inventory(entries, skipped)
+    inventory.require_any()
+    return inventory
 
 
 def _candidates(settings: Inputs) -> tuple[list[tuple[str, Halves]], list[tuple[str, str]]]:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from ddw.settings.defaults import DEFAULT_BOX, MAX_CUBES
+from ddw.settings.defaults import DEFAULTS
 from ddw.settings.stages import enlarged
 from ddw.surveying.inventory import Entry
 
@@ -22,7 +22,7 @@ def spread_evenly(entries: Sequence[Entry], count: int) -> list[Entry]:
 def cube_options(entries: Sequence[Entry], device_type: str, box: int | None) -> dict[str, Any]:
     """Cubes that overlap by about half and reach both ends of the smallest tomogram."""
     shape = [min(lengths) for lengths in zip(*(entry.pair.shape for entry in entries), strict=True)]
-    sizes = range(_SMALLEST_BOX, DEFAULT_BOX[device_type] + 1, 4)
+    sizes = range(_SMALLEST_BOX, DEFAULTS[device_type].subtomo_size + 1, 4)
     box = box or max(
         (size for size in sizes if enlarged(size) <= min(shape)), default=_SMALLEST_BOX
     )
@@ -35,7 +35,7 @@ def cube_options(entries: Sequence[Entry], device_type: str, box: int | None) ->
             for length, count in zip(shape, steps, strict=True)
         ],
         "pad_before_subtomo_extraction": edge > min(shape),
-        "max_subtomos": MAX_CUBES[device_type],
+        "max_subtomos": DEFAULTS[device_type].max_subtomos,
         "val_split": "region",
     }
 

@@ -40,9 +40,9 @@ class NoiseModel:
         return cls(power.sqrt().float(), volume.shape)
 
     @property
-    def variance(self) -> float:
+    def deviation(self) -> float:
         amplitude = self.amplitude.double()
-        return float(mean_power(amplitude + 0j, torch.tensor(1.0), self.shape[2]))
+        return float(mean_power(amplitude + 0j, torch.tensor(1.0), self.shape[2])) ** 0.5
 
     def read(self, box: tuple[range, ...]) -> Tensor:
         """Noise for a zyx box: the same for a voxel whichever box asks for it."""

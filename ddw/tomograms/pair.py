@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,10 +23,12 @@ from ddw.tomograms.examine import Findings, examine
 from ddw.tomograms.noise import NoiseModel
 from ddw.tomograms.volume import SLAB_VOXELS, Volume, cut
 
+_SAMPLED_VOXELS = 2**21
+
 
 @dataclass(frozen=True)
 class Pair:
-    """Two halves, or one whole tomogram. `moments` are there once `measured` has run."""
+    """Two halves, or one whole tomogram. Its statistics are there once `measured` has run."""
 
     name: str
     volumes: tuple[Volume, ...]
@@ -34,6 +37,7 @@ class Pair:
     ctf: Ctf | None
     findings: Findings
     moments: tuple[Moments, ...] = ()
+    half_scales: tuple[tuple[float, float], ...] = ()  # each half's mean and `_bulk_deviation`
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -57,21 +61,17 @@ class Pair:
 
     @property
     def deviation(self) -> float:
-        """Of a half, about its own mean."""
-        variance = sum(half.deviation**2 for half in self.moments) / len(self.moments)
-        return math.sqrt(variance + (self._noise.variance if self.single else 0))
-
-    @property
-    def half_scales(self) -> list[tuple[float, float]]:
-        """The mean and deviation of each of `halves`."""
-        if self.single:
-            return [(self.mean, self.deviation)] * 2
-        return [(half.mean, half.deviation) for half in self.moments]
+        """Of the bulk of a half, about its own mean."""
+        return math.hypot(*(deviation for _, deviation in self.half_scales)) / math.sqrt(2)
 
     def measured(self, team: Team | None = None) -> "Pair":
         """With its statistics, streamed by the whole team. Every voxel is checked on the way."""
-        moments = tuple(_moments(volume.file, team or Team()) for volume in self.volumes)
-        return replace(self, moments=moments)
+        found = [_statistics(volume.file, team or Team()) for volume in self.volumes]
+        scales = [(moments.mean, deviation) for moments, deviation in found]
+        if self.single:
+            scales = [(mean, math.hypot(unit, self._noise.deviation)) for mean, unit in scales] * 2
+        moments = tuple(moments for moments, _ in found)
+        return replace(self, moments=moments, half_scales=tuple(scales))
 
     def read(self, index: int, box: Sequence[range]) -> Tensor:
         """A zyx box of one of `volumes`, with the CTF's inverse applied if there is one."""
@@ -132,16 +132,22 @@ def open_pair(settings: Halves, index: int, staging: Path) -> Pair:
     )
 
 
-def _moments(file: MrcFile, team: Team) -> Moments:
+def _statistics(file: MrcFile, team: Team) -> tuple[Moments, float]:
     voxels = SLAB_VOXELS * 4 if file.compressed else SLAB_VOXELS // 4
     blocks = cut(file.shape[0], max(1, voxels // (file.shape[1] * file.shape[2])))
+    step = math.prod(file.shape) // _SAMPLED_VOXELS | 1
 
-    def measure(sections: range) -> Moments:
-        return Moments.of(
-            file.read((slice(sections.start, sections.stop), slice(None), slice(None)))
-        )
+    def measure(sections: range) -> tuple[Moments, np.ndarray]:
+        block = file.read((slice(sections.start, sections.stop), slice(None), slice(None)))
+        return Moments.of(block), block.ravel()[::step].astype(np.float64)
 
-    total = sum(team.spread(blocks, measure), Moments())
+    moments, samples = zip(*team.spread(blocks, measure), strict=True)
+    total = sum(moments, Moments())
     if total.low == total.high:
         raise InputError(f"Every voxel of {file.path} is {total.low:g}. Reconstruct it again.")
-    return total
+    return total, _bulk_deviation(np.concatenate(samples) - total.mean, total.deviation)
+
+
+def _bulk_deviation(centred: np.ndarray, deviation: float) -> float:
+    """The deviation of a Gaussian with the same 99.5th percentile, which beads do not move."""
+    return max(float(np.quantile(np.abs(centred), 0.995)) / 2.807, deviation / 20)

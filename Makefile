@@ -1,0 +1,44 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+PIP = $(BIN)/pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test lint benchmark chaos gpu-check docs
+
+demo: $(VENV)/.installed
+	$(BIN)/python -m benchmarks.demo
+
+test: $(VENV)/.developer
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+lint: $(VENV)/.developer
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# make benchmark PEER='restore.sh {even} {odd} {out}'
+export PEER
+benchmark: $(VENV)/.installed
+	$(BIN)/python -m benchmarks.quality $(if $(PEER),--peer "$$PEER")
+
+chaos: $(VENV)/.installed
+	$(BIN)/python -m benchmarks.chaos --recipe paper
+	$(BIN)/python -m benchmarks.chaos --recipe tuned
+
+# Installs nothing, so that it works with no network: it uses $(VENV) if that exists, or $(PYTHON).
+gpu-check:
+	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu
+
+docs: $(VENV)/.installed
+	$(BIN)/python -m ddw.reference > docs/options.md
+
+$(VENV)/.installed: setup.py constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) torch
+	$(PIP) --editable .
+	touch $@
+
+$(VENV)/.developer: $(VENV)/.installed
+	$(PIP) --editable '.[s3,test,lint]'
+	touch $@

@@ -1,0 +1,155 @@
+"""Kill a fit again and again, resume it, and check that it ends as an unbroken one does.
+
+python -m benchmarks.chaos --recipe tuned --kills 50
+"""
+
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import torch
+import typer
+
+import ddw
+from ddw.inference.checkpoint import read_checkpoint
+from ddw.subtomos.folder import read_cube
+
+GONE_WITHIN_SECONDS = 30
+HANG_SECONDS = 300
+NETWORKS = {
+    "paper": ["--unet-params-dict", "{'chans': 4, 'num_downsample_layers': 2}"],
+    "tuned": ["--width", "8"],
+}
+
+
+class Chaos:
+    def __init__(self, folder: Path, recipe: str, ranks: int, seed: int) -> None:
+        self.folder, self.recipe, self.ranks = folder, recipe, ranks
+        self.random = random.Random(seed)
+        self.moments: Counter[str] = Counter()
+        self.slowest_end = 0.0
+        ddw.simulate(folder, shape=[32, 48, 56], snr=2, seed=seed, verbose=False)
+        ddw.prepare_data(
+            tomo0_files=folder / "even.mrc",
+            tomo1_files=folder / "odd.mrc",
+            project_dir=folder,
+            subtomo_size=16,
+            subtomo_extraction_strides=[24, 12, 16],
+            mw_angle=60,
+            seed=seed,
+            verbose=False,
+        )
+
+    def survive(self, kills: int) -> int:
+        """The number of kills, if every check has held."""
+        epochs = 8 + 3 * kills
+        for _ in range(kills):
+            self._kill_once(self._start("broken", epochs))
+            self._check_files()
+        for logs in ("broken", "unbroken"):
+            fit = self._start(logs, epochs)
+            assert fit.wait(HANG_SECONDS + epochs) == 0, (self.folder / "output").read_text()
+        first, second = (self.folder / logs / "version_0" for logs in ("broken", "unbroken"))
+        ours, theirs = (
+            read_checkpoint(v / f"checkpoints/epoch/epoch={epochs - 1}.ckpt").weights
+            for v in (first, second)
+        )
+        assert all(torch.equal(ours[name], theirs[name]) for name in ours), "the weights differ"
+        assert (first / "metrics.csv").read_text() == (second / "metrics.csv").read_text(), (
+            "the metrics differ"
+        )
+        names = [sorted(path.relative_to(v) for path in v.rglob("*")) for v in (first, second)]
+        assert names[0] == names[1], "the log folders differ"
+        assert not (self.folder / "subtomos" / ".ddw").exists(), "leftovers were not reclaimed"
+        return self.moments.total()
+
+    def _start(self, logs: str, epochs: int) -> subprocess.Popen:
+        options = (
+            f"--num-epochs {epochs} --num-processes {self.ranks} --batch-size 1 --seed 1 --resume "
+            "--update-subtomo-missing-wedges-every-n-epochs 1 --check-val-every-n-epochs 1 "
+            f"--save-model-every-n-epochs 2 --logger csv --project-dir . --logdir {logs}"
+        )
+        command = [
+            sys.executable,
+            "-m",
+            "ddw",
+            "fit-model",
+            *options.split(),
+            *NETWORKS[self.recipe],
+        ]
+        environ = os.environ | {"OMP_NUM_THREADS": "1", "TMPDIR": str(self.folder)}
+        with (self.folder / "output").open("w") as output:
+            return subprocess.Popen(
+                command, cwd=self.folder, env=environ, stdout=output, stderr=output
+            )
+
+    def _kill_once(self, fit: subprocess.Popen) -> None:
+        _wait(
+            lambda: "recipe" in (self.folder / "output").read_text() or fit.poll() is not None,
+            HANG_SECONDS,
+        )
+        launcher = psutil.Process(fit.pid)
+        ranks = launcher.children(recursive=True)
+        moment = self.random.choice(["any", "update", "checkpoint"])
+        time.sleep(self.random.uniform(0, 0.6))
+        drafts = {
+            "update": "subtomos/.ddw/*/*/generation-*/.*partial",
+            "checkpoint": "broken/*/.lease/.*partial",
+        }
+        if moment in drafts:
+            _wait(lambda: self._holds(drafts[moment]) or fit.poll() is not None, HANG_SECONDS)
+        assert fit.poll() is None, (self.folder / "output").read_text()
+        for victim in self.random.choice(
+            [[launcher, *ranks], [launcher], *([rank] for rank in ranks)]
+        ):
+            with suppress(psutil.NoSuchProcess):
+                victim.kill()
+        began = time.monotonic()
+        _wait(lambda: fit.poll() is not None and not any(map(_lives, ranks)), GONE_WITHIN_SECONDS)
+        assert fit.returncode != 0, "the fit had ended before the kill"
+        self.slowest_end = max(self.slowest_end, time.monotonic() - began)
+        self.moments[moment] += 1
+
+    def _holds(self, pattern: str) -> bool:
+        with suppress(OSError):
+            return any(self.folder.glob(pattern))
+        return False
+
+    def _check_files(self) -> None:
+        for path in self.folder.rglob("*.ckpt"):
+            read_checkpoint(path)
+        for path in self.folder.rglob("*.pt"):
+            read_cube(path)
+
+
+def _lives(process: psutil.Process) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def _wait(condition: Callable[[], bool], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "a process hung or was orphaned"
+        time.sleep(0.0005)
+
+
+def main(recipe: str = "tuned", kills: int = 50, ranks: int = 2, seed: int = 0) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        chaos = Chaos(Path(folder), recipe, ranks, seed)
+        chaos.survive(kills)
+    print(f"{recipe}, {ranks} ranks: the same bits after {kills} kills {dict(chaos.moments)}.")
+    print(f"Every process was gone within {chaos.slowest_end:.1f} s of a kill.")
+
+
+if __name__ == "__main__":
+    typer.run(main)

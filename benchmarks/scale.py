@@ -1,0 +1,158 @@
+"""Memory and time on large inputs: `memory`, `refining`, `ranks` or `cubes`."""
+
+import json
+import math
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import torch
+import typer
+
+import ddw
+from ddw.formats.mrc import Placement
+from ddw.inference.checkpoint import Checkpoint, network_arguments, weights_of
+from ddw.inference.model import Model, ModelCard
+from ddw.parallel.team import Team
+from ddw.settings.stages import UnetParams
+from ddw.tomograms.output import VolumeOutput
+from ddw.tomograms.volume import Axes, slabs
+
+app = typer.Typer()
+HALVES = ["--tomo0-files", "even.mrc", "--tomo1-files", "odd.mrc", "--mw-angle", "60"]
+REFINE = [
+    "refine-tomogram",
+    *HALVES,
+    "--output-dir",
+    "out",
+    "--model-checkpoint-file",
+    "model.ckpt",
+]
+
+
+def write_pair(folder: Path, shape: tuple[int, int, int]) -> None:
+    """Noise, part of which the halves share. Cost does not depend on what a volume shows."""
+    for half, name in enumerate(("even", "odd"), 1):
+        block = (shape[0], len(slabs(shape)[0]), shape[2])
+        values = sum(
+            torch.randn(block, generator=torch.Generator().manual_seed(s)) for s in (0, half)
+        )
+        output = VolumeOutput(folder / f"{name}.mrc", shape, Axes(), Placement((10.0,) * 3), [])
+        output.write(
+            ((rows.start, values[:, : len(rows)]) for rows in slabs(shape)), Team()
+        ).commit()
+
+
+def write_model(folder: Path, width: int) -> None:
+    card = ModelCard(recipe="tuned", network={"width": width, "depth": 1})
+    (folder / "model.ckpt").write_bytes(
+        Checkpoint(card, weights_of(Model(card)), 1, 1, [], None).to_bytes()
+    )
+
+
+def measured(folder: Path, *words: str) -> tuple[float, float]:
+    """Seconds, and the peak resident GiB of the largest process, with one thread each."""
+    began, environ = time.monotonic(), os.environ | {"OMP_NUM_THREADS": "1"}
+    # A small process in between: a child starts with its parent's peak as its own.
+    report = (
+        "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True); "
+        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    )
+    command = [sys.executable, "-c", report, sys.executable, "-m", "ddw", *words, "--no-verbose"]
+    kilobytes = int(subprocess.check_output(command, cwd=folder, env=environ))
+    return time.monotonic() - began, kilobytes / 2**20
+
+
+@app.command()
+def memory(width: int = 8) -> None:
+    """Prepare and refine two sizes, of which one has ten times the voxels."""
+    for shape in ((150, 450, 450), (300, 1000, 1000)):
+        with tempfile.TemporaryDirectory() as name:
+            write_pair(Path(name), shape)
+            write_model(Path(name), width)
+            for words in (
+                ["prepare-data", *HALVES, "--project-dir", ".", "--subtomo-size", "32"],
+                REFINE,
+            ):
+                seconds, peak = measured(Path(name), *words)
+                print(f"{shape} {words[0]}: {seconds:.1f} s, {peak:.2f} GiB", flush=True)
+
+
+@app.command()
+def ranks() -> None:
+    """One rank and two on one tomogram, start-up included."""
+    with tempfile.TemporaryDirectory() as name:
+        write_pair(Path(name), (150, 600, 450))
+        write_model(Path(name), 32)
+        one, two = (measured(Path(name), *REFINE, "--num-processes", n)[0] for n in "12")
+    print(f"one rank {one:.1f} s, two ranks {two:.1f} s: {one / two:.2f} times as fast")
+
+
+@app.command()
+def refining(gpu: int | None = None) -> None:
+    """The default tuned model against the passes that DeepDeWedge makes with its default network."""
+    shape, inside, forward = (150, 450, 450), [], Model.forward
+    device = torch.device("cpu" if gpu is None else f"cuda:{gpu}")
+
+    def timed(model: Model, tiles: torch.Tensor) -> torch.Tensor:
+        began = time.monotonic()
+        output = forward(model, tiles)
+        float(output[0, 0, 0, 0])  # waits for the device
+        inside.append(time.monotonic() - began)
+        return output
+
+    with tempfile.TemporaryDirectory() as name, patch.object(Model, "forward", timed):
+        folder = Path(name)
+        write_pair(folder, shape)
+        write_model(folder, 32)
+        began = time.monotonic()
+        ddw.refine_tomogram(
+            tomo0_files=folder / "even.mrc",
+            tomo1_files=folder / "odd.mrc",
+            model_checkpoint_file=folder / "model.ckpt",
+            output_dir=folder,
+            gpu=gpu,
+            verbose=False,
+        )
+        ours, network = time.monotonic() - began, sum(inside)
+        paper = Model(ModelCard(recipe="paper", network=network_arguments(UnetParams()))).to(device)
+        with torch.no_grad():
+            for _ in range(3):
+                paper(torch.randn(1, 96, 96, 96, device=device))
+    cubes = 2 * math.prod((length - 96) // 64 + 2 for length in shape)
+    theirs = cubes * min(inside[-3:])
+    print(f"tuned: {ours:.1f} s, {network / ours:.0%} of it in the network")
+    print(
+        f"{cubes} cubes of 96³ through the paper's network: {theirs:.0f} s, {theirs / ours:.1f} times as long"
+    )
+
+
+@app.command()
+def cubes() -> None:
+    """A fit of 3 s on 200 cubes and on 20,000, which are links to the same few files."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        write_pair(folder, (46, 92, 92))
+        measured(folder, "prepare-data", *HALVES, "--project-dir", ".", "--subtomo-size", "32")
+        manifest = json.loads((folder / "subtomos/manifest.json").read_text())
+        for count in (200, 20_000):
+            for split, total in (("fitting", count * 9 // 10), ("val", count // 10)):
+                for number, half in np.ndindex(total, 2):
+                    path = folder / f"subtomos/{split}_subtomos/subtomo{half}/{number}.pt"
+                    if not path.exists():
+                        path.hardlink_to(path.with_name("0.pt"))
+                manifest["cubes"][split] = manifest["cubes"][split][:1] * total
+            (folder / "subtomos/manifest.json").write_text(json.dumps(manifest))
+            seconds, peak = measured(
+                folder, "fit-model", "--project-dir", ".", "--time-limit", "3s"
+            )
+            print(f"{count} cubes: {seconds:.1f} s, {peak:.2f} GiB")
+
+
+if __name__ == "__main__":
+    app()

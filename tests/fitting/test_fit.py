@@ -1,0 +1,256 @@
+import os
+import pickle
+import re
+import shutil
+import signal
+from pathlib import Path
+
+import mrcfile
+import numpy as np
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import ddw
+from ddw.errors import DdwError, InputError, Interrupted, SettingsError
+from ddw.fitting import fit, recipes
+from ddw.fitting.plan import Plan
+from ddw.fitting.samples import Sample
+from ddw.inference.checkpoint import read_checkpoint
+from ddw.inference.model import Model
+from ddw.physics.ctf import Ctf
+from ddw.physics.wedge import Wedge
+from tests.support import (
+    RECIPES,
+    TINY_CUBES,
+    assert_same_model,
+    correlation,
+    halves_in,
+    metrics,
+    rewritten,
+    same_weights,
+    tiny_fit,
+)
+
+
+@pytest.fixture
+def run(cubes, tmp_path):
+    def fit_with(recipe="tuned", logs="logs", **changes):
+        return ddw.fit_model(
+            **tiny_fit(recipe, subtomo_dir=cubes, logdir=tmp_path / logs) | changes
+        )
+
+    return fit_with
+
+
+def signal_at(monkeypatch, owner, name, call):
+    real, calls = getattr(owner, name), iter(range(10**6))
+
+    def signalling(*arguments):
+        if next(calls) == call:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return real(*arguments)
+
+    monkeypatch.setattr(owner, name, signalling)
+
+
+def test_the_log_folder_is_as_deepdewedges_scripts_expect(run, tmp_path):
+    run(
+        "paper",
+        num_epochs=5,
+        save_model_every_n_epochs=2,
+        save_n_models_with_lowest_val_loss=2,
+        logger="tensorboard",
+    )
+    version = tmp_path / "logs/version_0"
+    kept = {
+        folder.name: sorted(os.listdir(folder)) for folder in (version / "checkpoints").iterdir()
+    }
+    assert kept["epoch"] == ["epoch=1.ckpt", "epoch=3.ckpt", "epoch=4.ckpt"]
+    assert all(
+        re.fullmatch(r"epoch=\d-fitting_loss=\d\.\d{5}\.ckpt", name)
+        for name in kept["fitting_loss"]
+    )
+    rows = metrics(version)
+    best = sorted(rows[1:], key=lambda row: row["val_loss"])[:2]
+    assert kept["val_loss"] == sorted(
+        f"epoch={r['epoch']:.0f}-val_loss={r['val_loss']:.5f}.ckpt" for r in best
+    )
+    assert rows[0].keys() == {
+        "epoch",
+        "step",
+        "val_loss",
+        "normalization/loc",
+        "normalization/scale",
+    }
+    assert (version / "hparams.yaml").exists()
+    events = EventAccumulator(str(version)).Reload()
+    assert len(events.Scalars("fitting_loss")) == 5
+    assert events.Tags()["images"]
+
+
+def test_a_short_tuned_fit_beats_its_input_and_is_found_by_refine(phantom, tmp_path):
+    ddw.prepare_data(**halves_in(phantom), **TINY_CUBES, project_dir=tmp_path)
+    ddw.fit_model(project_dir=tmp_path, num_epochs=40, width=16, seed=0)
+    (restored,) = ddw.refine_tomogram(**halves_in(phantom), project_dir=tmp_path, return_tomos=True)
+    truth, even, odd = (mrcfile.read(phantom / f"{name}.mrc") for name in ("truth", "even", "odd"))
+    assert correlation(restored, truth) > correlation(even + odd, truth) + 0.15
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize(("scale", "offset"), [(1e-6, 0), (1000, 1000)])
+def test_a_fit_does_not_depend_on_scale_or_offset(
+    run, models, phantom, tmp_path, recipe, scale, offset
+):
+    moved = rewritten(phantom, tmp_path, lambda v: v * scale + offset)
+    ddw.prepare_data(**halves_in(moved), **TINY_CUBES, project_dir=tmp_path)
+    checkpoint = run(recipe, subtomo_dir=tmp_path / "subtomos", num_epochs=4)
+    assert_same_model(checkpoint, models[recipe])
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize(("where", "call"), [("losses", 9), ("filled", 12)])
+def test_a_stopped_fit_resumes_to_the_same_bits(
+    run, models, tmp_path, monkeypatch, recipe, where, call
+):
+    signal_at(monkeypatch, recipes.Recipe, where, call)
+    with pytest.raises(Interrupted, match="resume=True"):
+        run(recipe, num_epochs=4, resume=True)
+    resumed = run(recipe, num_epochs=4, resume=True)
+    assert same_weights(resumed, models[recipe])
+    assert metrics(tmp_path / "logs/version_0") == metrics(Path(models[recipe]).parents[2])
+
+
+def test_resume_skips_a_finished_fit_and_starts_another_for_other_settings(run):
+    first = run(resume=True, num_epochs=1)
+    written = Path(first).read_bytes()
+    assert run(resume=True, num_epochs=1) == first
+    assert Path(first).read_bytes() == written
+    assert "version_1" in run(resume=True, num_epochs=1, seed=6)
+
+
+def test_a_checkpoint_goes_on_as_if_the_fit_had_been_longer(run, models):
+    longer = run("paper", resume_from_checkpoint=run("paper", num_epochs=2), num_epochs=4)
+    assert same_weights(longer, models["paper"])
+    with pytest.raises(SettingsError, match="Raise --num-epochs"):
+        run("paper", resume_from_checkpoint=longer, num_epochs=4)
+
+
+def test_a_damaged_state_falls_back_on_the_last_whole_one(
+    run, models, tmp_path, monkeypatch, capsys
+):
+    signal_at(monkeypatch, recipes.Recipe, "losses", 15)
+    with pytest.raises(Interrupted):
+        run(num_epochs=4, save_model_every_n_epochs=1)
+    state = tmp_path / "logs/version_0/resume.ckpt"
+    state.write_bytes(state.read_bytes()[:-100])
+    assert same_weights(
+        run(num_epochs=4, save_model_every_n_epochs=1, resume=True), models["tuned"]
+    )
+    assert f"{state} is damaged" in capsys.readouterr().err
+
+
+def test_a_time_limit_ends_the_fit_decayed_and_counts_across_resumes(run, monkeypatch, tmp_path):
+    ticks = iter(range(10**6))
+    monkeypatch.setattr(fit, "time", type("Clock", (), {"monotonic": lambda: next(ticks)}))
+    monkeypatch.setattr("ddw.fitting.stage.time", fit.time)
+    options = {
+        "num_epochs": None,
+        "time_limit": "60s",
+        "resume": True,
+        "update_subtomo_missing_wedges_every_n_epochs": None,
+    }
+    signal_at(monkeypatch, recipes.Recipe, "losses", 40)
+    with pytest.raises(Interrupted):
+        run(**options)
+    checkpoint = read_checkpoint(Path(run(**options)))
+    assert 45 < checkpoint.step < checkpoint.fit["state"]["seconds"] <= 60
+    assert checkpoint.optimizers[0]["param_groups"][0]["lr"] < 0.05 * recipes.Tuned.KERNEL_RATE
+
+
+def test_a_new_fit_starts_from_another_ones_weights(run, models, tmp_path):
+    run(init_from=models["tuned"], num_epochs=1, width=None)
+    assert (
+        metrics(tmp_path / "logs/version_0")[0]["val_loss"]
+        < metrics(Path(models["tuned"]).parents[2])[0]["val_loss"]
+    )
+    with pytest.raises(SettingsError, match="paper recipe"):
+        run(init_from=models["paper"])
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"subtomo_size": 32}, "an edge of 24"),
+        ({"subtomo_size": 18}, "a multiple of 4"),
+        ({"gpu": 99}, "names GPU 99"),
+        ({"subtomo_dir": "/nowhere"}, "Run prepare-data"),
+        ({"adam_params_dict": {"lr": 1e30}}, "not finite"),
+    ],
+)
+def test_what_cannot_work_is_named(run, changes, words):
+    with pytest.raises(DdwError, match=words):
+        run("paper", **changes)
+
+
+def test_running_out_of_memory_names_the_option_to_lower(run, monkeypatch):
+    monkeypatch.setattr(Model, "forward", lambda *_: torch.empty(2**50))
+    with pytest.raises(DdwError, match="Lower --batch-size"):
+        run()
+
+
+@pytest.mark.parametrize("damage", ["flip", "cut", "remove"])
+def test_a_damaged_cube_is_named(run, cubes, tmp_path, damage):
+    cube = shutil.copytree(cubes, tmp_path / "cubes") / "fitting_subtomos/subtomo1/3.pt"
+    content = bytearray(cube.read_bytes())
+    content[9000] ^= 1
+    cube.write_bytes(content if damage == "flip" else content[:500])
+    if damage == "remove":
+        cube.unlink()
+    with pytest.raises(InputError, match=str(cube)):
+        run(subtomo_dir=tmp_path / "cubes")
+
+
+class Trap:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.path),)
+
+
+def test_a_checkpoint_cannot_run_code(run, tmp_path):
+    torch.save(
+        {"state_dict": Trap(tmp_path / "sprung")}, tmp_path / "trap.ckpt", pickle_module=pickle
+    )
+    with pytest.raises(InputError, match=r"trap\.ckpt"):
+        run(init_from=tmp_path / "trap.ckpt")
+    assert not (tmp_path / "sprung").exists()
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_step_makes_no_tensor_on_another_device(models, recipe):
+    checkpoint, device = read_checkpoint(Path(models[recipe])), torch.device("meta")
+    method = recipes.recipe_for(Plan.model_validate(checkpoint.fit["plan"]))
+    model = checkpoint.model().placed(device, "float32")
+    sample = Sample(
+        torch.zeros(2, 24, 24, 24), torch.zeros(24, 24, 24), Wedge(-50, 60), Ctf(3, 10)
+    ).to(device)
+    with OneDevice():
+        method.losses(
+            model, [sample] * 8, [np.random.default_rng(i) for i in range(8)]
+        ).sum().backward()
+        for optimizer in method.optimizers(model):
+            optimizer.step()
+        assert method.filled(model, sample).device == device
+
+
+class OneDevice(TorchDispatchMode):
+    """Meta tensors forgive some mixing that CUDA does not, so every operation is checked."""
+
+    def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
+        tensors = [t for t in tree_leaves((arguments, keywords)) if torch.is_tensor(t) and t.ndim]
+        assert len({tensor.device for tensor in tensors}) <= 1, operation
+        return operation(*arguments, **(keywords or {}))

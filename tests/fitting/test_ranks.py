@@ -1,0 +1,234 @@
+"""Several ranks fit what one does, and never meet in a file."""
+
+import json
+import shutil
+import subprocess
+import sys
+from collections import defaultdict
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+import ddw
+from tests.support import (
+    RECIPES,
+    TINY_CUBES,
+    assert_same_model,
+    contents,
+    finish,
+    halves_in,
+    metrics,
+    run_command,
+    started,
+    tiny_fit,
+    with_hook,
+)
+
+pytestmark = pytest.mark.slow
+
+
+def assert_same_fit(first, second):
+    assert_same_model(first, second)
+    rows = [metrics(Path(checkpoint).parents[2]) for checkpoint in (first, second)]
+    for one, other in zip(*rows, strict=True):
+        assert one == pytest.approx(other, rel=1e-3, abs=1e-5)
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_f2_ranks_fit_what_one_does_though_they_do_not_divide_the_cubes(
+    cubes, tmp_path, recipe, ranks
+):
+    where = {"subtomo_dir": cubes, "logdir": tmp_path}
+    one = ddw.fit_model(**tiny_fit(recipe, batch_size=6), **where)
+    several = ddw.fit_model(**tiny_fit(recipe, batch_size=6 // ranks, num_processes=ranks), **where)
+    assert_same_fit(one, several)
+
+
+def test_f2_without_the_empty_step_the_ranks_fall_out_of_step(cubes, tmp_path):
+    skip_empty_steps = """
+from ddw.fitting.fit import Fit
+batches = Fit.batches
+Fit.batches = lambda fit: (batch for batch in batches(fit) if batch.weight)
+"""
+    options = tiny_fit(
+        "tuned",
+        batch_size=3,
+        num_processes=2,
+        stall_timeout=10,
+        subtomo_dir=shutil.copytree(cubes, tmp_path / "cubes"),
+        logdir=tmp_path,
+    )
+    code, output = run_command(
+        "fit-model", options, environ=with_hook(tmp_path / "hook", skip_empty_steps)
+    )
+    assert code != 0
+    assert "Fitting in" in output
+
+
+def test_a_script_with_no_main_guard_fits_one_cube_on_two_ranks_without_validation(
+    phantom, tmp_path
+):
+    one_cube = TINY_CUBES | {"max_subtomos": 1, "val_fraction": 0, "project_dir": "p"}
+    files = {name: [str(path) for path in paths] for name, paths in halves_in(phantom).items()}
+    script = f"""
+import ddw
+print("the script runs")
+ddw.prepare_data(**{files | one_cube!r})
+ddw.fit_model(project_dir="p", **{tiny_fit("paper", num_processes=2)!r})
+"""
+    (tmp_path / "script.py").write_text(script)
+    result = subprocess.run(
+        [sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert (result.returncode, result.stdout) == (0, "the script runs\n"), result.stderr
+    assert (tmp_path / "p/logs/version_0/checkpoints/epoch/epoch=2.ckpt").exists()
+
+
+# Every open and rename, as the interpreter reports it. Rank 1 is slow to write its cubes.
+RECORDER = """
+import json, os, sys, time
+from ddw.fitting import generations
+from ddw.fitting.fit import Fit
+from ddw.parallel.team import Team
+log, epoch = os.open(os.environ["LOG"], os.O_WRONLY | os.O_APPEND | os.O_CREAT), [None]
+
+def record(kind, path):
+    if str(path).startswith(os.environ["PROJECT"]):
+        os.write(log, (json.dumps([kind, str(path), os.getpid(), epoch[0]]) + "\\n").encode())
+
+def audit(event, arguments):
+    if event == "open":
+        record("write" if arguments[2] & (os.O_WRONLY | os.O_RDWR) else "read", arguments[0])
+    elif event == "os.rename":
+        record("commit", arguments[1])
+
+sys.addaudithook(audit)
+read, end, write = Fit._read, Fit._end_epoch, generations.write_cube
+
+def reading(fit, draws):
+    epoch[0] = fit.state.epoch
+    return read(fit, draws)
+
+def ending(fit):
+    epoch[0] = None
+    end(fit)
+
+def writing(path, cube):
+    time.sleep(0.15 * (sys.orig_argv[-1] == "1"))
+    write(path, cube)
+
+Fit._read, Fit._end_epoch, generations.write_cube = reading, ending, writing
+exists = os.path.exists
+
+def awaiting(path):
+    record("read" if exists(path) else "early", path)
+    return await_file(path)
+
+from ddw.fitting import samples
+await_file, samples.await_file = samples.await_file, awaiting
+"""
+NO_SAMPLER = """
+from ddw.parallel.team import read_ahead
+Team.loader = lambda team, items, read, threads=0: read_ahead(items, read, threads)
+"""
+NO_BARRIER = """
+class Alone:
+    def __init__(self, team): self.team = team
+    def __getattr__(self, name): return getattr(self.team, name)
+    def gather(self, value): return [value]
+    def barrier(self): pass
+from ddw.fitting import fit
+update = fit.update_wedges
+fit.update_wedges = lambda *a: update(*a[:4], Alone(a[4]), *a[5:])
+"""
+
+
+def violations(events):
+    writers, generations_read, found = defaultdict(set), defaultdict(set), set()
+    for kind, path, process, epoch in events:
+        if kind == "commit":
+            writers[path].add(process)
+        if kind == "write" and not path.endswith(".ddw-partial"):
+            found.add("written in place")
+        if kind == "early" or (kind == "read" and path.endswith(".ddw-partial")):
+            found.add("read before it was whole")
+        if kind == "read" and epoch is not None and "generation-" in path:
+            generations_read[epoch].add(Path(path).parent)
+    if any(len(processes) > 1 for processes in writers.values()):
+        found.add("two writers")
+    if any(len(folders) > 1 for folders in generations_read.values()):
+        found.add("two generations")
+    assert (
+        len({p for path, processes in writers.items() if "generation-" in path for p in processes})
+        == 2
+    )
+    assert len(generations_read) == 2
+    return found
+
+
+@pytest.mark.parametrize(
+    ("recipe", "sabotage", "expected"),
+    [
+        pytest.param("paper", "", set(), id="paper"),
+        pytest.param("tuned", "", set(), id="tuned"),
+        pytest.param("paper", NO_SAMPLER, {"two writers"}, id="no sampler"),
+        pytest.param("tuned", NO_BARRIER, {"read before it was whole"}, id="no barrier"),
+    ],
+)
+def test_f1_one_writer_a_file_and_whole_updates(cubes, tmp_path, recipe, sabotage, expected):
+    project = tmp_path / "project"
+    shutil.copytree(cubes, project / "subtomos")
+    environ = with_hook(tmp_path / "hook", RECORDER + sabotage)
+    environ |= {"LOG": str(tmp_path / "log"), "PROJECT": str(project)}
+    code, output = run_command(
+        "fit-model", tiny_fit(recipe, num_processes=2, project_dir=project), environ=environ
+    )
+    assert code == 0, output
+    assert violations(map(json.loads, (tmp_path / "log").read_text().splitlines())) == expected
+    assert contents(project / "subtomos") == contents(cubes)
+
+
+# Both fits list the log folder before either goes on, if nothing keeps them apart.
+RACE = """
+import contextlib, os, time
+from ddw.fitting import claiming
+listing = claiming.versions
+def slowly(logs):
+    found = listing(logs)
+    time.sleep(0.5)
+    return found
+claiming.versions = slowly
+meeting = os.environ["MEETING"]
+open(f"{meeting}/{os.getpid()}", "w").close()
+while len(os.listdir(meeting)) < 2:
+    time.sleep(0.01)
+"""
+NO_CLAIM = """
+def unguarded(logs):
+    folder = logs / f"version_{len(slowly(logs))}"
+    open(f"{meeting}/listed-{os.getpid()}", "w").close()
+    while len(os.listdir(meeting)) < 4:
+        time.sleep(0.01)
+    lease = claiming.Lease(folder.local / f".{os.getpid()}")
+    lease.acquire("it")
+    return claiming.Version(folder), lease
+claiming._new_version = unguarded
+"""
+
+
+@pytest.mark.parametrize("guarded", [True, False])
+def test_f4_two_fits_at_once_get_their_own_versions(cubes, models, tmp_path, guarded):
+    (tmp_path / "meeting").mkdir()
+    environ = with_hook(tmp_path / "hook", RACE + ("" if guarded else NO_CLAIM))
+    environ["MEETING"] = str(tmp_path / "meeting")
+    with ExitStack() as stack:
+        options = [
+            tiny_fit(r, num_epochs=4, subtomo_dir=cubes, logdir=tmp_path / "logs") for r in RECIPES
+        ]
+        fits = [stack.enter_context(started("fit-model", one, environ=environ)) for one in options]
+        outputs = [finish(process)[1] for process in fits]
+    assert len(list((tmp_path / "logs").glob("version_*"))) == (2 if guarded else 1)
+    for recipe, output in zip(RECIPES, outputs, strict=True) if guarded else ():
+        assert_same_fit(output.split()[-1], models[recipe])

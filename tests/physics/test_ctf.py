@@ -1,0 +1,51 @@
+import pytest
+import torch
+from torch_ctf import calculate_ctf_1d
+
+from ddw.physics.ctf import Ctf
+from ddw.physics.projection import back_project, detector_width, project
+
+
+@pytest.mark.parametrize(
+    ("defocus", "voxel", "voltage", "cs", "amplitude"),
+    [(5, 10, 300, 2.7, 0.07), (1.5, 2, 200, 2.0, 0.1), (3, 4, 120, 0, 0.2)],
+)
+def test_the_ctf_agrees_with_torch_ctf(defocus, voxel, voltage, cs, amplitude):
+    theirs = calculate_ctf_1d(
+        defocus=defocus,
+        voltage=voltage,
+        spherical_aberration=cs,
+        amplitude_contrast=amplitude,
+        phase_shift=0,
+        pixel_size=voxel,
+        n_samples=200,
+        oversampling_factor=1,
+    ).flatten()
+    ours = Ctf(defocus, voxel, voltage, cs, amplitude).at(torch.linspace(0, 0.5, 200))
+    assert torch.allclose(ours, theirs * theirs[0].sign(), atol=2e-3)
+
+
+def test_flipped_halves_are_not_flipped_again():
+    k = torch.linspace(0, 0.5, 100)
+    plain, flipped = Ctf(5, 10), Ctf(5, 10, phase_flipped=True)
+    assert plain.inverse(k).min() < -1
+    assert flipped.inverse(k).min() >= 0
+    assert torch.allclose(plain.remainder(k), flipped.remainder(k))
+
+
+def test_the_compact_kernel_has_the_gain_that_the_loss_assumes():
+    ctf = Ctf(5, 10)
+    line = ctf.kernel().sum((0, 1))
+    gain = torch.fft.rfft(torch.nn.functional.pad(line, (0, 128 - len(line))).roll(-ctf.reach)).real
+    k = torch.fft.rfftfreq(128)
+    assert ((gain - ctf.inverse(k)) * ctf.at(k)).abs().mean() < 0.05
+
+
+def test_back_projection_is_the_adjoint_of_projection():
+    generator, tilts = torch.Generator().manual_seed(0), [-50, 0, 33]
+    volume = torch.randn(6, 3, 9, generator=generator)
+    images = torch.randn(3, 3, detector_width(6, 9), generator=generator)
+    forward = (project(volume, tilts, images.shape[-1]) * images).sum()
+    assert forward == pytest.approx(
+        float((volume * back_project(images, tilts, 6, 9)).sum()), abs=1e-3
+    )

@@ -1,0 +1,155 @@
+import inspect
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+import ddw
+from ddw import commands
+from ddw.app import app
+from ddw.errors import SettingsError
+
+DEEPDEWEDGE = """\
+shared:
+  project_dir: project
+  tomo0_files: [a.mrc]
+  tomo1_files: [b.mrc]
+  subtomo_size: 96
+  mw_angle: 70.0
+  gpu: [0,1]
+  num_workers: 10
+prepare_data:
+  mask_files: null
+fit_model:
+  subtomo_size: 64
+  unet_params_dict: {chans: 64}
+  adam_params_dict:
+    lr: 4e-4
+refine_tomogram:
+  model_checkpoint_file: null
+"""
+
+
+@pytest.fixture
+def parse(monkeypatch, tmp_path):
+    """The settings that a command line leads to, or its message."""
+    monkeypatch.chdir(tmp_path)
+    jobs = []
+    monkeypatch.setattr(commands, "launch", lambda job, _: jobs.append(job))
+
+    def run(*words, config=DEEPDEWEDGE):
+        Path("c.yaml").write_bytes(config if isinstance(config, bytes) else config.encode())
+        result = CliRunner().invoke(app, [*words, "--config", "c.yaml"], catch_exceptions=False)
+        run.output = result.output
+        return jobs.pop().settings if result.exit_code == 0 else result.output
+
+    return run
+
+
+def test_a_flag_beats_the_section_which_beats_shared(parse):
+    assert parse("prepare-data").subtomo_size == 96
+    assert parse("fit-model").subtomo_size == 64
+    assert parse("fit-model", "--subtomo-size", "32").subtomo_size == 32
+    assert parse.output == ""
+
+
+def test_a_deepdewedge_config_means_the_paper_recipe(parse):
+    settings = parse("fit-model")
+    assert (settings.asked_recipe, settings.adam_params_dict.lr) == ("paper", 4e-4)
+    assert parse("fit-model", "--recipe", "tuned").asked_recipe == "tuned"
+
+
+@pytest.mark.parametrize(
+    ("words", "name", "value"),
+    [
+        ("fit-model --gpu 0,1,2,3", "gpu", [0, 1, 2, 3]),
+        ("fit-model --gpu 2 --gpu 3", "gpu", [2, 3]),
+        ("fit-model --tilt-range -48 66 --seed 1", "tilt_range", [-48, 66]),
+        ("fit-model --tilt-range=-48,66", "tilt_range", [-48, 66]),
+        ("fit-model --time-limit 1h30m", "time_limit", 5400),
+        ("fit-model --time-limit 0:08:00", "time_limit", 480),
+        ("fit-model --precision bf16-mixed", "precision", "bfloat16"),
+        (
+            "prepare-data --subtomo-extraction-strides 1 2 3",
+            "subtomo_extraction_strides",
+            [1, 2, 3],
+        ),
+        ("prepare-data --tomo0-files x y --tomo1-files z w", "tomo1_files", ["z", "w"]),
+        ("prepare-data --no-verbose", "verbose", False),
+    ],
+)
+def test_values_are_read_as_users_type_them(parse, words, name, value):
+    assert getattr(parse(*words.split()), name) == value
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("fit-model --gpu 0,0", "--gpu"),
+        ("fit-model --mw-angle nan", "--mw-angle"),
+        ("fit-model --num-processes 3", "--num-processes"),
+        ("fit-model --time-limit soon", "90s, 8m or 2h"),
+        ("fit-model --tilt-range 60,-60", "--tilt-range"),
+        ("fit-model --unet-params-dict {'chanz':3}", "Did you mean `chans`"),
+        ("fit-model --unet-params-dict __import__('os')", "Python dict"),
+        ("prepare-data --tomo0-files x y", "names 2 file(s)"),
+        ("prepare-data --mask-files x y", "--mask-files"),
+        ("prepare-data --defocus-um 30000", "µm of underfocus"),
+        ("prepare-data --amplitude-contrast 7", "as a fraction"),
+        ("prepare-data --subtomo-dir s3://a/b", "local path"),
+        ("refine-tomogram --shard 4/4", "counts from 0"),
+    ],
+)
+def test_a_bad_value_names_its_option(parse, words, message):
+    assert message in parse(*words.split())
+
+
+def test_hyphens_are_underscores_and_other_keys_get_a_hint(parse):
+    extra = "  resume-from-checkpoint: x.ckpt\n  num_epoch: 3\nrefine_tomogram:"
+    settings = parse("fit-model", config=DEEPDEWEDGE.replace("refine_tomogram:", extra))
+    assert settings.resume_from_checkpoint == "x.ckpt"
+    assert "Did you mean `num_epochs`" in parse.output
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_saved_on_windows_is_the_same(parse, encoding):
+    saved = DEEPDEWEDGE.replace("\n", " \r\n").replace("  gpu", "\xa0\xa0gpu").encode(encoding)
+    assert parse("fit-model", config=saved) == parse("fit-model")
+
+
+def test_numbers_and_names_stay_as_typed(parse):
+    config = DEEPDEWEDGE.replace(": project", ": 2026-01-02").replace(": 64\n", ": 064\n")
+    settings = parse("fit-model", config=config)
+    assert (settings.project_dir, settings.subtomo_size) == ("2026-01-02", 64)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("  gpu", "\tgpu", "line 7"),
+        ("  num_workers: 10", "  mw_angle: 60", "given twice"),
+        (": project", ": “project”", "curly quotes"),
+        ("shared:", "ddw_format: 99\nshared:", "newer ddw"),
+    ],
+)
+def test_an_ambiguous_config_is_refused(parse, old, new, message):
+    assert message in parse("fit-model", config=DEEPDEWEDGE.replace(old, new))
+
+
+def test_python_functions_check_their_options_and_have_a_signature():
+    with pytest.raises(SettingsError, match="Did you mean `num_epochs`"):
+        ddw.fit_model(project_dir="p", num_epoch=3)
+    assert inspect.signature(ddw.prepare_data).parameters["val_fraction"].default == 0.1
+
+
+@pytest.mark.parametrize(
+    ("words", "code"), [("--help", 0), ("fit-model --help", 0), ("fit-model --seed x", 2)]
+)
+def test_help_and_settings_errors_need_no_torch(words, code):
+    command = [sys.executable, "-X", "importtime", "-m", "ddw.app", *words.split()]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == code
+    assert " torch\n" not in result.stderr
+    assert "Traceback" not in result.stderr

@@ -1,0 +1,36 @@
+import mrcfile
+import numpy as np
+import pytest
+import torch
+
+import ddw
+from ddw.errors import DdwError
+from ddw.physics.projection import detector_width, project
+from tests.support import contents, correlation
+
+
+def test_a_phantom_follows_its_seed_and_is_not_overwritten(phantom, tmp_path):
+    ddw.simulate(tmp_path, shape=[32, 48, 56], snr=2, seed=1)
+    assert contents(tmp_path) == contents(phantom)
+    with pytest.raises(DdwError, match="--overwrite"):
+        ddw.simulate(tmp_path)
+
+
+def test_halves_of_a_tilt_series_show_the_specimen(phantom, tmp_path):
+    truth, tilts = mrcfile.read(phantom / "truth.mrc"), np.loadtxt(phantom / "angles.tlt").tolist()
+    images = project(torch.tensor(truth - truth.mean()), tilts, detector_width(32, 56)).numpy()
+    margin = (images.shape[-1] - 56) // 2
+    mrcfile.write(tmp_path / "stack.mrc", images[..., margin:-margin] + 100, voxel_size=7)
+    ddw.make_halves(
+        tmp_path / "stack.mrc", phantom / "angles.tlt", thickness=32, output_dir=tmp_path
+    )
+    for half in ("even.mrc", "odd.mrc"):
+        with mrcfile.open(tmp_path / half) as file:
+            assert correlation(file.data, truth) > 0.65
+            assert file.voxel_size.item() == (7, 7, 7)
+
+    (tmp_path / "few.tlt").write_text("-30 0 30")
+    with pytest.raises(DdwError, match=r"41 images and .* 3 angles"):
+        ddw.make_halves(
+            tmp_path / "stack.mrc", tmp_path / "few.tlt", thickness=32, output_dir=tmp_path
+        )

@@ -1,0 +1,80 @@
+import itertools
+
+import mrcfile
+import numpy as np
+import pytest
+
+import ddw
+from ddw.errors import InputError
+from tests.support import TINY_CUBES, halves_in, rewritten
+
+
+def inspected(folder):
+    return ddw.inspect(folder / "even.mrc", folder / "odd.mrc", verbose=False)
+
+
+@pytest.mark.parametrize(
+    ("tilts", "snr"),
+    [((-45, 45, 3), 0.1), ((-70, 70, 2), 0.5), ((-48, 66, 3), 0.1), ((-60, 40, 2), 10)],
+)
+def test_axes_and_tilts_are_found_in_every_axis_order(tmp_path, tilts, snr):
+    ddw.simulate(tmp_path, shape=[48, 64, 80], tilts=tilts, snr=snr, seed=7)
+    for order in itertools.permutations(range(3)):
+        found = inspected(
+            rewritten(tmp_path, tmp_path / "turned", lambda v, o=order: v.transpose(o))
+        )
+        assert (found["beam_axis"], found["tilt_axis"]) == tuple(
+            "zyx"[order.index(a)] for a in (0, 1)
+        )
+        assert (found["tilt_min"], found["tilt_max"]) == pytest.approx(tilts[:2], abs=3)
+
+
+def test_the_real_cell_is_measured_from_its_tilt_series(shared_data, tmp_path):
+    cell = shared_data / "cell"
+    ddw.make_halves(
+        cell / "tilt_series.mrc", cell / "angles.tlt", thickness=72, output_dir=tmp_path
+    )
+    found = inspected(tmp_path)
+    assert (found["beam_axis"], found["tilt_axis"], found["shape"]) == ("z", "y", [72, 192, 216])
+    assert (found["tilt_min"], found["tilt_max"]) == pytest.approx((-60, 60), abs=3)
+    assert found["halves_share_signal"]
+
+
+def test_a_dual_axis_or_filled_tomogram_is_not_guessed_at(tmp_path, capsys):
+    for seed in (0, 1):
+        ddw.simulate(tmp_path / str(seed), shape=[48, 64, 64], seed=seed)
+    for half in ("even.mrc", "odd.mrc"):
+        first, second = (mrcfile.read(tmp_path / seed / half) for seed in "01")
+        mrcfile.write(tmp_path / half, first + second.transpose(0, 2, 1))
+    assert inspected(tmp_path)["tilt_min"] is None
+    assert ddw.inspect(tmp_path / "0" / "truth.mrc")["beam_axis"] is None
+    assert "cannot tell" in capsys.readouterr().out
+
+
+def test_a_real_dual_axis_tomogram_is_not_guessed_at(shared_data):
+    assert ddw.inspect(shared_data / "formats" / "imod_bytes_no_map_id.rec")["tilt_min"] is None
+
+
+def test_halves_of_different_tomograms_need_a_flag(phantom, tmp_path):
+    ddw.simulate(tmp_path, shape=[32, 48, 56], snr=2, seed=2)
+    options = TINY_CUBES | halves_in(phantom) | {"tomo1_files": [tmp_path / "odd.mrc"]}
+    with pytest.raises(InputError, match=r"share no signal.*--allow-uncorrelated"):
+        ddw.prepare_data(**options, project_dir=tmp_path)
+    ddw.prepare_data(**options, project_dir=tmp_path, allow_uncorrelated=True)
+    assert (tmp_path / "subtomos" / "manifest.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda even: even * 2 + 1, "same data"),
+        (lambda even: even[:, :-1], "has shape"),
+        (np.ones_like, "Every voxel of .*odd.mrc is 1"),
+    ],
+)
+def test_what_cannot_be_a_second_half_is_refused_before_any_work(phantom, tmp_path, change, words):
+    mrcfile.write(tmp_path / "odd.mrc", change(mrcfile.read(phantom / "even.mrc")))
+    options = TINY_CUBES | halves_in(phantom) | {"tomo1_files": [tmp_path / "odd.mrc"]}
+    with pytest.raises(InputError, match=words):
+        ddw.prepare_data(**options, project_dir=tmp_path)
+    assert not list(tmp_path.rglob("*.pt"))
