@@ -5,21 +5,29 @@ from dataclasses import dataclass, field
 
 from ddw.inference.model import Model
 from ddw.reporting.course import Rival, Skill, Standing
-from ddw.reporting.evidence import Denoising, Filling, Sample, measure_denoising, measure_filling
+from ddw.reporting.evidence import (
+    Denoising,
+    Filling,
+    Sample,
+    measure_denoising,
+    measure_filling,
+    refining_mix,
+)
 from ddw.reporting.project import Fitted
 from ddw.reporting.subjects import Subject
 
-BLOCK_EDGE = 64  # or the network's cube, if that is larger
+_BLOCK_EDGE = 64
 _SMALLEST_EDGE = 16
+_MOST_BLOCKS = 16
 
 _NO_HALVES = "this tomogram has no halves, so there is no independent data to compare with"
 
 
 @dataclass(frozen=True)
 class Assessment:
-    """A measure is None where the text beside it says why."""
+    """Where a measure is missing, the text beside it says why."""
 
-    denoising: Denoising | None = None
+    denoising: dict[str, Denoising] = field(default_factory=dict)  # by input; as refined first
     why_no_denoising: str = ""
     filling: Filling | None = None
     why_no_filling: str = ""
@@ -36,7 +44,6 @@ class Assessor:
     fitted: Fitted
     model: Model
     rivals: Sequence[tuple[Rival, Model]]
-    blocks: int
 
     def assess(self, subject: Subject, with_rivals: bool) -> Assessment:
         """The rivals are also tested, whatever `with_rivals` is, if the fit saw the tomogram."""
@@ -44,24 +51,37 @@ class Assessor:
             return Assessment.impossible(_NO_HALVES)
         if min(subject.pair.shape) < _SMALLEST_EDGE:
             return Assessment.impossible(f"this tomogram is under {_SMALLEST_EDGE} voxels thick")
-        edge = max(BLOCK_EDGE, self.model.card.subtomo_size or 0)
+        edge, count = self._blocks()
         cubes = self.fitted.cubes
         traced = bool(cubes and cubes.manifest)
-        anywhere = subject.anywhere(edge, self.blocks)
-        unseen = subject.unseen(edge, self.blocks) if subject.footprint else anywhere
+        anywhere = subject.anywhere(edge, count)
+        unseen = subject.unseen(edge, count) if subject.footprint else anywhere
         if cubes and not traced:
             unseen = Sample([], anywhere.wedge, anywhere.ctf)
         why_no_denoising = self._why_not_held_out(subject, unseen)
         filling = measure_filling(self.model, anywhere) if anywhere.wedge else None
         compared = self.rivals and (with_rivals or subject.footprint)
         return Assessment(
-            None if why_no_denoising else measure_denoising(self.model, unseen),
+            {} if why_no_denoising else self._denoising(unseen),
             why_no_denoising,
             filling,
             "" if filling else "the missing wedge is not known. Give --tilt-range when refining",
             subject.footprint is not None if traced else None,
             self._standings(anywhere, unseen, filling) if compared and filling else [],
         )
+
+    def _denoising(self, unseen: Sample) -> dict[str, Denoising]:
+        mix = refining_mix(self.model)
+        mixes = ({"both_halves": mix} if mix < 1 else {}) | {"one_half": 1.0}
+        return {name: measure_denoising(self.model, unseen, x) for name, x in mixes.items()}
+
+    def _blocks(self) -> tuple[int, int]:
+        """Their edge and number. The paper's network is slow, and normalizes over what it sees."""
+        size = self.model.card.subtomo_size or _BLOCK_EDGE
+        paper = self.model.card.recipe == "paper"
+        edge = max(size, _BLOCK_EDGE // 2 if paper else _BLOCK_EDGE)
+        voxels = 2**23 if self.model.device.type == "cuda" else 2**18 if paper else 2**20
+        return edge, min(max(voxels // edge**3, 1), _MOST_BLOCKS)
 
     def _why_not_held_out(self, subject: Subject, unseen: Sample) -> str:
         cubes = self.fitted.cubes

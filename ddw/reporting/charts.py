@@ -29,7 +29,7 @@ class Chart:
 
 def denoising_chart(curves: Mapping[str, Sequence[float | None]], voxel_size: float) -> Chart:
     named = {name.replace("_", " "): curve for name, curve in curves.items()}
-    return _by_shell(named, voxel_size, "share of the signal recovered", -1.0, 0.0)
+    return _by_shell(named, voxel_size, "signal recovered", -1.0, 0.0)
 
 
 def wedge_chart(curve: Sequence[float | None], voxel_size: float) -> Chart:

@@ -11,11 +11,12 @@ from ddw.inference.memory import Allowance
 from ddw.inference.model import Model
 from ddw.inference.restorer import Restorer
 from ddw.parallel.team import Team
-from ddw.reporting.assessment import BLOCK_EDGE
 from ddw.storage.atomic import check_space
 from ddw.tomograms.output import VolumeOutput
 from ddw.tomograms.pair import Pair
 from ddw.version import VERSION
+
+_CUBE = 64  # for a checkpoint of DeepDeWedge's, which does not hold its own
 
 
 def write_disagreement(pair: Pair, model: Model, allowance: Allowance, folder: Path) -> Path:
@@ -25,7 +26,7 @@ def write_disagreement(pair: Pair, model: Model, allowance: Allowance, folder: P
     label = f"ddw {VERSION}, disagreement of the halves"
     output = VolumeOutput(path, pair.shape, source.axes, source.file.placement, [label])
     check_space(folder, output.size, path.name)
-    cube = model.card.subtomo_size or max(BLOCK_EDGE, model.unet.stride)
+    cube = model.card.subtomo_size or max(_CUBE, model.unet.stride)
     shared = replace(allowance, slabs=allowance.slabs // 2)
     restorer = Restorer(model, shared, cube, math.ceil(cube / 3))
     output.write(_differences(pair, restorer), Team()).commit()

@@ -99,17 +99,23 @@ def _tomogram(entry: Entry) -> Json:
 
 
 def _denoising(found: Assessment) -> Json:
-    denoising = found.denoising
-    if denoising is None or not denoising.tally.shared:
+    inputs = {
+        name: {
+            "scores": {predictor: denoising.score(predictor) for predictor in denoising.curves()},
+            "by_shell": denoising.curves(),
+        }
+        for name, denoising in found.denoising.items()
+        if denoising.tally.shared
+    }
+    if not inputs:
         why = found.why_no_denoising or "the halves share no signal where the fit did not see them"
         return {"measured": False, "summary": f"Denoising was not measured: {why}."}
-    curves = denoising.curves()
-    scores = {name: denoising.score(name) for name in curves}
+    name, first = next(iter(inputs.items()))
     summary = (
-        f"On unseen data, the model recovers {scores['model']:.0%} of the signal from one half; "
-        f"the best linear filter recovers {scores['linear_filter']:.0%}."
+        f"On unseen data, the model recovers {first['scores']['model']:.0%} of the signal from "
+        f"{name.replace('_', ' ')}; the best linear filter, {first['scores']['linear_filter']:.0%}."
     )
-    return {"measured": True, "summary": summary, "scores": scores, "by_shell": curves}
+    return {"measured": True, "summary": summary, "inputs": inputs}
 
 
 def _wedge(found: Assessment, voxel_size: float) -> Json:

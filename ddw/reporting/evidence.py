@@ -2,6 +2,9 @@
 
 The halves a and b hold one signal s and independent noise. So for any p made from a alone,
 <p, b> estimates <p, s>, and <a, b> estimates <s, s>: p is compared with a truth that nobody has.
+
+With m the halves' mean and d half their difference, a = m + x d and b = m − d / x are such a pair
+for any mix x. At 1 they are the halves themselves; at a small x, a is nearly their mean.
 """
 
 import math
@@ -22,6 +25,8 @@ SHELLS = 16  # up to Nyquist
 SIGNIFICANT = 3.0  # standard errors
 AGREEING = 0.5  # the usual limit for a shell correlation against a noise-free reference
 
+# The tuned recipe refines the mean. A half is noisier than anything that it was fitted on.
+_NEAR_THE_MEAN = 0.25
 _CONES = 6  # about the tilt axis: back-projected noise depends on that angle as well
 # Quarter turns about the beam and about X, as (plane of `rot90`, R of `wedge_mask`). A turn about
 # the tilt axis would hide a second whole wedge, and so set a much harder task than the real one.
@@ -42,7 +47,7 @@ class Sample:
 
 @dataclass(frozen=True)
 class Tally:
-    """Sums over Fourier coefficients, by shell and cone. Each half takes a turn as a."""
+    """Sums over Fourier coefficients, by shell and cone. They are means over both signs of d."""
 
     match: Tensor  # <p, b>
     power: Tensor  # <p, p>
@@ -52,18 +57,16 @@ class Tally:
     signal_variance: Tensor
 
     @classmethod
-    def of(cls, predictions: Tensor, halves: Tensor, region: Tensor) -> Self:
+    def of(cls, predictions: Tensor, halves: Tensor, mix: float, region: Tensor) -> Self:
         """Over the frequencies where `region` is 1.
 
         Cutting out the region comes before the taper. The other way round, the taper would smear
         what the model was shown into the region, and copying the input would count as a match.
         """
         taper = _taper(halves.shape[1:], halves.device)
-        p, a = (spectrum(filtered(cubes, region) * taper) for cubes in (predictions, halves))
-        terms = [
-            (x * y.conj()).real.mean(0).double()
-            for x, y in ((p, a.flip(0)), (p, p), (a, a.flip(0)), (a, a))
-        ]
+        p, both = (spectrum(filtered(cubes, region) * taper) for cubes in (predictions, halves))
+        a, b = _mixed(both, mix), _mixed(both, -1 / mix)
+        terms = [(x * y.conj()).real.mean(0).double() for x, y in ((p, b), (p, p), (a, b), (a, a))]
         # Conjugate coefficients are one observation, and a taper makes neighbours alike.
         redundancy = 2 * taper.pow(4).mean() / taper.pow(2).mean() ** 2
         terms += [redundancy * terms[0] ** 2, redundancy * terms[2] ** 2]
@@ -78,16 +81,22 @@ class Tally:
 
     @property
     def informative(self) -> Tensor:
-        """The shells in which the halves share signal. In the others, nothing can be checked."""
-        return self.signal.sum(1) > SIGNIFICANT * self.signal_variance.sum(1).sqrt()
+        """The first run of shells in which the halves share signal, if it has two or more.
+
+        One shell may stand out by chance. What halves share past a gap can be an artefact that
+        their reconstructions have in common.
+        """
+        clear = self.signal.sum(1) > SIGNIFICANT * self.signal_variance.sum(1).sqrt()
+        begun = (clear & torch.cat([clear[1:], clear.new_zeros(1)])).cumsum(0) > 0
+        return begun & ((begun & ~clear).cumsum(0) == 0)
 
     @property
     def shared(self) -> float:
-        """The signal's power; 0 unless it stands out in two shells, as one may by chance."""
-        return float(self.signal[self.informative].sum()) if self.informative.sum() > 1 else 0.0
+        """The signal's power in the informative shells."""
+        return float(self.signal[self.informative].sum())
 
     def curve(self, values: Tensor) -> list[float | None]:
-        known = (self.informative & (self.shared > 0)).tolist()
+        known = self.informative.tolist()
         return [v if ok else None for v, ok in zip(values.tolist(), known, strict=True)]
 
 
@@ -108,7 +117,7 @@ class Denoising:
         return {
             "model": (2 * t.match - t.power).sum(1),
             "linear_filter": (t.signal.clamp(min=0) ** 2 / t.total.clamp(min=1e-30)).sum(1),
-            "raw_half": (2 * t.signal - t.total).sum(1),
+            "raw": (2 * t.signal - t.total).sum(1),
         }
 
     def score(self, predictor: str = "model") -> float:
@@ -149,34 +158,40 @@ class Filling:
             elif limit:
                 last = curve[shell - 1]
                 assert last is not None
-                share = (last - AGREEING) / (last - value) if (value or 1) < AGREEING else 0.0
+                share = 0.0 if value is None else (last - AGREEING) / (last - value)
                 return limit + share / (2 * SHELLS)
         return limit
 
 
-def measure_denoising(model: Model, sample: Sample) -> Denoising:
-    tallies = []
+def refining_mix(model: Model) -> float:
+    """The mix that gives a model what it is given when it refines."""
+    return _NEAR_THE_MEAN if model.card.recipe == "tuned" else 1.0
+
+
+def measure_denoising(model: Model, sample: Sample, mix: float | None = None) -> Denoising:
+    mix, tallies = mix or refining_mix(model), []
     for block in sample.blocks:
         halves = block.to(model.device)
         measured = _measured(sample.wedge, halves)
         shown = filtered(halves, measured) if model.card.recipe == "paper" else halves
-        predictions = _as_recorded(answers(model, shown), sample.ctf)
-        tallies.append(Tally.of(predictions, halves, (measured == 1).float()))
+        predictions = _as_recorded(answers(model, _mixed(shown, mix)), sample.ctf)
+        tallies.append(Tally.of(predictions, halves, mix, (measured == 1).float()))
     return Denoising(sum(tallies[1:], tallies[0]))
 
 
 def measure_filling(model: Model, sample: Sample) -> Filling:
     """Turn each half, cut the wedge out of it anew, and let the model put that sector back."""
     assert sample.wedge is not None
-    tallies = []
+    mix, tallies = refining_mix(model), []
     for block in sample.blocks:
         for plane, rotation in _TURNS:
             halves = block.to(model.device).rot90(1, plane)
             kept = _measured(sample.wedge, halves)
             tilts = halves.new_tensor(sample.wedge.limits)
             known = wedge_mask(tilts, halves.shape, halves.new_tensor(rotation))
-            predictions = _as_recorded(answers(model, filtered(halves, kept)), sample.ctf)
-            tallies.append(Tally.of(predictions, halves, ((known == 1) & (kept == 0)).float()))
+            shown, hidden = filtered(_mixed(halves, mix), kept), (known == 1) & (kept == 0)
+            predictions = _as_recorded(answers(model, shown), sample.ctf)
+            tallies.append(Tally.of(predictions, halves, mix, hidden.float()))
     return Filling(sum(tallies[1:], tallies[0]))
 
 
@@ -185,6 +200,11 @@ def answers(model: Model, volumes: Tensor) -> Tensor:
     """One volume at a time, to bound the memory."""
     pulse.beat()
     return torch.cat([model.on_any_size(volume[None]) for volume in volumes])
+
+
+def _mixed(halves: Tensor, mix: float) -> Tensor:
+    """m + x d and m − x d."""
+    return (1 + mix) / 2 * halves + (1 - mix) / 2 * halves.flip(0)
 
 
 def _as_recorded(volumes: Tensor, ctf: Ctf | None) -> Tensor:

@@ -24,7 +24,6 @@ from ddw.reporting.verdict import judge
 from ddw.settings.workflows import ReportSettings
 from ddw.storage.atomic import check_space, write_file
 
-_BLOCKS = {"cpu": 4, "cuda": 16}  # of each tomogram, for each measure
 _SUMMARIZED = 3  # with more tomograms than this, the terminal gets only the verdict
 
 
@@ -40,7 +39,6 @@ def report(settings: ReportSettings, team: Team) -> Json:
         fitted,
         placed(fitted.checkpoint),
         [(rival, placed(rival.checkpoint)) for rival in rivals],
-        _BLOCKS[team.device.type],
     )
     examiner = _Examiner(settings, assessor, Detail.for_count(len(listings)), Allowance.of(team))
     with Progress("Reporting") as progress:

@@ -14,6 +14,7 @@ from torch import Tensor
 from ddw.errors import InputError
 from ddw.formats.mrc import MrcFile
 from ddw.inference.results import Result
+from ddw.networks.outliers import near_outliers
 from ddw.physics.ctf import Ctf
 from ddw.physics.wedge import Wedge
 from ddw.reporting.blocks import Box, Footprint, spread_boxes, unseen_boxes
@@ -122,7 +123,10 @@ class Subject:
         )
 
     def _sample(self, boxes: Sequence[Box]) -> Sample:
-        return Sample([self.standardized(box) for box in boxes], self.pair.wedge, self.pair.ctf)
+        """Without gold beads, whose power would outweigh the specimen's."""
+        blocks = map(self.standardized, boxes)
+        erased = [block.masked_fill_(near_outliers(block.mean(0)), 0) for block in blocks]
+        return Sample(erased, self.pair.wedge, self.pair.ctf)
 
     def _in_mask(self, box: Box) -> bool:
         return self.mask is None or float(self.mask.read(box).mean()) >= _LEAST_MASK

@@ -40,7 +40,7 @@ class Verdict:
 
 def doubt(found: Assessment) -> str | None:
     """What speaks against a tomogram's restoration."""
-    denoising, filling = found.denoising, found.filling
+    denoising, filling = next(iter(found.denoising.values()), None), found.filling
     if (widest := filling or denoising) is None:
         return f"Nothing was measured: {found.why_no_filling}."
     if not widest.tally.shared:
@@ -48,7 +48,10 @@ def doubt(found: Assessment) -> str | None:
     if denoising and denoising.score() < denoising.score("linear_filter") / 2:
         return "The model recovers less than half of the signal that a linear filter does."
     if filling and filling.limit is None:
-        return f"In no shell does the filled wedge reach a correlation of {AGREEING} with the data."
+        return (
+            f"In no shell does the filled wedge reach a correlation of {AGREEING} with the data, "
+            "so do not rely on what was filled in."
+        )
     return None
 
 
@@ -61,7 +64,10 @@ def judge(fitted: Fitted, tomograms: Sequence[Assessment], course: Sequence[Stan
         return Verdict("unsupported", _NO_SIGNAL)
     if not fitted.checkpoint.step:
         return Verdict("unsupported", "The model has not been fitted for a single step.")
-    if verdict := _overfitted(course) or _cut_short(fitted, course, bool(doubts), bool(failing)):
+    # Cubes that were seen only a few times cannot have been learned by heart.
+    if fitted.checkpoint.epoch > _FEW_EPOCHS and (verdict := _overfitted(course)):
+        return verdict
+    if verdict := _cut_short(fitted, course, bool(doubts), bool(failing)):
         return verdict
     if not doubts:
         why = tomograms[0].why_no_filling if tomograms else "no tomogram has been refined yet"
@@ -100,25 +106,27 @@ def _cut_short(
         reason = f"The fit has not ended (step {checkpoint.step}). Let it run on, or resume it."
         return Verdict("fit_longer", reason)
     trend = sorted((s for s in course if s.anywhere), key=lambda standing: standing.step)
-    if len(trend) == 2 and (rising := _rising(*trend, failing)):
+    brief = checkpoint.epoch <= _FEW_EPOCHS
+    if len(trend) == 2 and (rising := _rising(trend, 0.0 if brief else _STILL_RISING, failing)):
         if trend[1] is course[0]:
             return Verdict("fit_longer", f"{rising} {_LONGER}")
         return Verdict("fit_longer", f"{rising} Refine with {trend[1].location}", trend[1].location)
-    if measured and checkpoint.epoch <= _FEW_EPOCHS and (failing or len(trend) < 2):
+    if measured and brief and (failing or len(trend) < 2):
         reason = f"The fit ended after {checkpoint.step} steps, too soon to level off. {_LONGER}"
         return Verdict("fit_longer", reason)
     return None
 
 
-def _rising(first: Standing, second: Standing, failing: bool) -> str | None:
+def _rising(trend: Sequence[Standing], share: float, failing: bool) -> str | None:
     """Denoising is learned long before filling, so it only counts while the model still fails."""
+    first, second = trend
     assert first.anywhere and second.anywhere
     scores = {"wedge": (first.anywhere.filling, second.anywhere.filling)}
     if failing:
         scores["denoising"] = first.anywhere.denoising, second.anywhere.denoising
     doublings = min(math.log2(second.step / first.step), 1.0)
     for name, (before, after) in scores.items():
-        if after - before > max(_NOTICEABLE, _STILL_RISING * abs(after) * doublings):
+        if after - before > max(_NOTICEABLE, share * abs(after) * doublings):
             return (
                 f"The {name} score was still rising: {before:.2f} at step {first.step}, "
                 f"{after:.2f} at step {second.step}."
