@@ -45,16 +45,16 @@ def spread_boxes(
 def unseen_boxes(
     shape: Sequence[int], edge: int, count: int, footprint: Footprint, wanted: Callable[[Box], bool]
 ) -> list[Box]:
-    """Boxes that share no voxel with a fitting cube: whole ones first, then validation cubes."""
-    ys, xs = (
-        np.linspace(0, max(n - edge, 0), min(4 * n // edge + 1, _MAX_CANDIDATES), dtype=int)
-        for n in shape[1:]
-    )
-    anywhere = _scattered([((shape[0] - edge) // 2, y, x) for y in ys for x in xs])
-    val = footprint.val.tolist()
-    candidates = [_box(corner, [edge] * 3, shape) for corner in val + anywhere]
-    candidates += [_box(corner, [min(footprint.edge, edge)] * 3, shape) for corner in val]
-    clear = [box for box in candidates if not footprint.touches(box, shape)]
+    """Boxes that share no voxel with a fitting cube, as large as there is room for."""
+    val, clear = footprint.val.tolist(), []
+    for size in sorted({edge, 3 * edge // 4, edge // 2, min(footprint.edge, edge)}, reverse=True):
+        ys, xs = (
+            np.linspace(0, max(n - size, 0), min(4 * n // size + 1, _MAX_CANDIDATES), dtype=int)
+            for n in shape[1:]
+        )
+        anywhere = _scattered([((shape[0] - size) // 2, y, x) for y in ys for x in xs])
+        boxes = (_box(corner, [size] * 3, shape) for corner in val + anywhere)
+        clear += [box for box in boxes if not footprint.touches(box, shape)]
     return _apart(clear, count, wanted) or _apart(clear, count, lambda _: True)
 
 

@@ -33,8 +33,12 @@ class Skill:
     filling: float
 
     @classmethod
-    def of(cls, model: Model, sample: Sample) -> "Skill":
-        return cls(measure_denoising(model, sample).score(), measure_filling(model, sample).score)
+    def of(cls, model: Model, sample: Sample) -> "Skill | None":
+        """None if the blocks hold no signal."""
+        denoising = measure_denoising(model, sample)
+        if not denoising.tally.shared:
+            return None
+        return cls(denoising.score(), measure_filling(model, sample).score)
 
     @property
     def overall(self) -> float:

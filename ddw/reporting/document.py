@@ -99,7 +99,7 @@ def _tomogram(entry: Entry) -> Json:
 
 
 def _denoising(found: Assessment) -> Json:
-    inputs = {
+    inputs: Json = {
         name: {
             "scores": {predictor: denoising.score(predictor) for predictor in denoising.curves()},
             "by_shell": denoising.curves(),

@@ -31,8 +31,8 @@ _CONES = 6  # about the tilt axis: back-projected noise depends on that angle as
 # Quarter turns about the beam and about X, as (plane of `rot90`, R of `wedge_mask`). A turn about
 # the tilt axis would hide a second whole wedge, and so set a much harder task than the real one.
 _TURNS = (
-    ((2, 3), ((1.0, 0.0, 0.0), (0.0, 0.0, -1.0), (0.0, 1.0, 0.0))),
-    ((1, 2), ((0.0, -1.0, 0.0), (1.0, 0.0, 0.0), (0.0, 0.0, 1.0))),
+    ((2, 3), ((1.0, 0.0, 0.0), (0.0, 0.0, 1.0), (0.0, -1.0, 0.0))),
+    ((1, 2), ((0.0, 1.0, 0.0), (-1.0, 0.0, 0.0), (0.0, 0.0, 1.0))),
 )
 
 

@@ -48,7 +48,7 @@ def draw(subject: Subject, model: Model, detail: Detail) -> dict[str, Any]:
     pair, mask = subject.pair, subject.mask
     box: Box = tuple(map(range, pair.shape))
     if subject.output:
-        after = subject.output.read
+        after: Reader = subject.output.read
     else:
         box = central_box(pair.shape, [_PREVIEW_EDGE[model.card.recipe]] * 3)
         after = _preview(subject, model, box)

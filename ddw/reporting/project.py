@@ -2,6 +2,7 @@
 
 import csv
 import io
+import math
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -156,4 +157,4 @@ def _logged_history(version: Version | None) -> list[Row]:
             for line in csv.DictReader(io.StringIO(read_text(file.local))):
                 with suppress(TypeError, ValueError):
                     rows.append({name: float(value) for name, value in line.items() if value})
-    return [row for row in rows if "step" in row]
+    return [row for row in rows if "step" in row and all(map(math.isfinite, row.values()))]

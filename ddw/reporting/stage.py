@@ -110,15 +110,15 @@ def _write(project: Path, fitted: Fitted, entries: list[Entry], began: float) ->
     assessments = [entry.assessment for entry in entries]
     course = pooled([found.standings for found in assessments])
     verdict = judge(fitted, assessments, course)
-    document = compose(verdict, fitted, course, entries) | {"seconds": time.monotonic() - began}
+    document = compose(verdict, fitted, course, entries)
+    document["seconds"] = time.monotonic() - began
     page = render(document, [entry.pictures for entry in entries], project, read_config(project))
     write_file(project / "report.html", page)
     write_file(project / "report.json", json.dumps(document, indent=1, allow_nan=False).encode())
 
     (note if verdict.kind == "fine" else warn)(f"{verdict.headline}. {verdict.reason}")
-    for tomogram in (
-        document["tomograms"] if len(entries) <= _SUMMARIZED and verdict.checked else []
-    ):
+    summarized = verdict.checked and len(entries) <= _SUMMARIZED
+    for tomogram in document["tomograms"] if summarized else []:
         summaries = (tomogram[part]["summary"] for part in ("wedge", "denoising"))
         note(f"{tomogram['name']}: {' '.join(summaries)}")
     note(f"The report is {project / 'report.html'}")

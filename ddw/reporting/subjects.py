@@ -82,8 +82,8 @@ class Subject:
         mask = _mask_of(files, project)
         return cls(
             pair.measured(),
-            output and Volume(output, listing.axes),
-            mask and Volume(mask, listing.axes),
+            Volume(output, listing.axes) if output else None,
+            Volume(mask, listing.axes) if mask else None,
             cubes,
         )
 
