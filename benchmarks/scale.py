@@ -95,7 +95,7 @@ def ranks() -> None:
 
 @app.command()
 def refining(gpu: int | None = None) -> None:
-    """The default tuned model against the passes that DeepDeWedge makes with its default network."""
+    """The default tuned model against DeepDeWedge's passes through its default network."""
     shape, inside, forward = (150, 450, 450), [], Model.forward
     device = torch.device("cpu" if gpu is None else f"cuda:{gpu}")
 
@@ -127,9 +127,7 @@ def refining(gpu: int | None = None) -> None:
     cubes = 2 * math.prod((length - 96) // 64 + 2 for length in shape)
     theirs = cubes * min(inside[-3:])
     print(f"tuned: {ours:.1f} s, {network / ours:.0%} of it in the network")
-    print(
-        f"{cubes} cubes of 96³ through the paper's network: {theirs:.0f} s, {theirs / ours:.1f} times as long"
-    )
+    print(f"paper, {cubes} cubes of 96³: {theirs:.0f} s, {theirs / ours:.1f} times as long")
 
 
 @app.command()

@@ -12,8 +12,8 @@ from typer.core import TyperCommand
 from ddw import console
 from ddw.commands import COMMANDS, CONFIG_HELP, Command
 from ddw.errors import DdwError, Interrupted
-from ddw.settings.groups import flag
 from ddw.settings.describing import default_text, is_list, is_switch, value_name
+from ddw.settings.groups import flag
 from ddw.version import VERSION
 
 app = typer.Typer(

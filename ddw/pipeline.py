@@ -83,9 +83,8 @@ def _prepare_and_fit(
         "fit_on": settings.fit_on,
         "fitted": [entry.options.tomo0_files[0] for entry in fitted],
     }
-    note(
-        f"Fitting on {', '.join(entry.name for entry in fitted)}, with {', '.join(f'{name} {value}' for name, value in cubes.items())}."
-    )
+    choices = ", ".join(f"{name} {value}" for name, value in cubes.items())
+    note(f"Fitting on {', '.join(entry.name for entry in fitted)}, with {choices}.")
 
     preparing = sections["prepare_data"] = _halves_options(fitted) | cubes
     sections["fit_model"] = {"recipe": "tuned", "resume": True} | _only(
@@ -116,7 +115,8 @@ def _prepare(sections: Sections, team: Team, may_replace: bool) -> None:
     except OtherCubes:
         if not may_replace:
             raise InputError(
-                f"{options['project_dir']} holds cubes that `ddw run` did not make. Choose another --project-dir."
+                f"{options['project_dir']} holds cubes that `ddw run` did not make. "
+                "Choose another --project-dir."
             ) from None
         note("The inputs or settings have changed, so the cubes and the fit are made anew.")
         prepare(checked(PrepareSettings, options | {"overwrite": True}), team)

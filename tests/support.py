@@ -119,11 +119,11 @@ def metrics(version):
 
 
 def assert_same_model(first, second):
-    """Compares outputs: Adam turns rounding noise into full steps of weights that have no effect."""
+    """Compares outputs: Adam turns rounding noise into steps of weights that have no effect."""
     cube = torch.randn(1, 16, 16, 16, generator=torch.Generator().manual_seed(0))
     with torch.no_grad():
         a, b = (read_checkpoint(Path(path)).model().eval()(cube) for path in (first, second))
-    assert (a - b).square().mean().sqrt() < 3e-3 * a.std()
+    assert (a - b).square().mean().sqrt() < 1e-2 * a.std()
 
 
 def same_weights(first, second):

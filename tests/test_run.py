@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 from pathlib import Path
 
 import mrcfile
@@ -138,3 +139,37 @@ def test_inspect_prints_json(phantom, capsys):
     assert json.loads(capsys.readouterr().out) == found
     assert found["settings"]["subtomo_size"] == 20
     assert min(found["disk_bytes"], found["memory_bytes"]) > 10**6
+
+
+def test_wiped_cubes_come_back_the_same_so_the_fit_is_kept(run, phantom, tmp_path):
+    (tmp_path / "project").mkdir()
+    (tmp_path / "project/subtomos").symlink_to(tmp_path / "scratch/cubes")
+    for _ in range(2):
+        run(phantom / "even.mrc", phantom / "odd.mrc", seed=None)
+        shutil.rmtree(tmp_path / "scratch")
+    assert fits(tmp_path / "project") == ["version_0"]
+
+
+def test_warps_halves_are_not_flipped_twice_in_silence(run, phantom, shared_data, tmp_path):
+    add_to_warp_folder(phantom, tmp_path / "reconstruction", "a")
+    with pytest.raises(DdwError, match="--phase-flipped"):
+        run(tmp_path / "reconstruction", defocus_um=3)
+    shutil.copy(shared_data / "formats/warp.xml", tmp_path / "a.xml")
+    run(tmp_path / "reconstruction", defocus_um=3)
+    ctf = json.loads((tmp_path / "project/subtomos/manifest.json").read_text())["tomograms"][0][
+        "ctf"
+    ]
+    assert (ctf["defocus_um"], ctf["phase_flipped"]) == (3, True)
+
+
+def test_angle_files_go_to_their_tomograms_by_name(phantom, tmp_path):
+    for name, limit in (("TS_1", 57), ("TS_10", 58), ("TS_2", 59)):
+        add_to_warp_folder(phantom, tmp_path / "halves", name)
+        (tmp_path / f"{name}.tlt").write_text(f"{-limit}\n{limit}\n")
+    files = [tmp_path / f"TS_{number}.tlt" for number in (1, 2, 10)]
+    found = ddw.inspect(tmp_path / "halves", tilt_files=files)["tomograms"]
+    assert {one["name"]: one["stated_tilts"][1] for one in found} == {
+        "TS_1": 57,
+        "TS_10": 58,
+        "TS_2": 59,
+    }

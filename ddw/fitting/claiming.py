@@ -32,6 +32,7 @@ _NO_EFFECT_ON_MODEL = {
 class Claim:
     version: Version
     lease: Lease
+    request: str
     state: Checkpoint | None  # to go on from
 
 
@@ -59,7 +60,7 @@ def claimed(settings: FitSettings, request: str, ranks: int) -> Iterator[Claim]:
         version, lease = _new_version(logs)
     try:
         sweep_drafts(version.folder.local)
-        yield Claim(version, lease, _newest_state(version))
+        yield Claim(version, lease, request, _newest_state(version))
     finally:
         lease.release()
 

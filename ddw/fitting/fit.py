@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -15,13 +15,14 @@ from ddw.errors import Interrupted
 from ddw.fitting import measures
 from ddw.fitting.generations import diverged, update_wedges
 from ddw.fitting.journal import Journal
-from ddw.fitting.recipes import Recipe
+from ddw.fitting.recipes import recipe_for
 from ddw.fitting.samples import Dataset, Sample
 from ddw.fitting.schedule import Draw, Schedule, State
 from ddw.inference.checkpoint import Checkpoint, model_from, weights_of
 from ddw.inference.model import Model
 from ddw.parallel.signals import StopRequest
 from ddw.parallel.team import Team, read_ahead
+from ddw.settings.stages import FitSettings
 
 _ROUGH_CUBES = 32
 
@@ -39,22 +40,19 @@ class Batch:
 @dataclass
 class Fit:
     schedule: Schedule
-    recipe: Recipe
     model: Model
     dataset: Dataset
     state: State
     team: Team
-    journal: Journal | None  # rank 0's
     workspace: Path
-    threads: int
-    precision: str
-    stop: StopRequest
-    clock_zero: float
+    journal: Journal | None  # rank 0's
+    settings: FitSettings
     filling_weights: dict[str, Tensor] | None = None  # those that made the current generation
-    optimizers: list[torch.optim.Optimizer] = field(init=False)
-    scaler: torch.amp.GradScaler = field(init=False)
 
     def __post_init__(self) -> None:
+        self.recipe, self.stop = recipe_for(self.schedule.plan), StopRequest()
+        self.threads = self.settings.num_workers
+        self.clock_zero = time.monotonic()
         self.optimizers = self.recipe.optimizers(self.model)
         self.scaler = torch.amp.GradScaler(
             self.team.device.type, enabled=self.model.dtype == torch.float16
@@ -62,17 +60,19 @@ class Fit:
 
     def begin(self, has_weights: bool) -> None:
         """Statistics and a first validation. A network that is already fitted fills at once."""
-        draws = self.schedule.fixed_draws("fitting", _ROUGH_CUBES)
-        self._normalize(
-            *measures.statistics(
-                lambda s, _: s.halves, self.dataset, draws, self.team, self.threads
+        draws, where = self.schedule.fixed_draws("fitting", _ROUGH_CUBES), (self.team, self.threads)
+        self._normalize(0.0, 1.0)
+        if self._scales_each_pair:
+            self._normalize(*measures.pooled_scales(self.dataset, draws, self.team))
+        else:
+            self._normalize(
+                *measures.statistics(lambda s, _: s.halves, self.dataset, draws, *where)
             )
-        )
         if not self.recipe.scales_each_pair:
             self._renormalize()
         began = time.monotonic()
         row = {"epoch": 0, "step": 0} | self._validation()
-        self.state.closing_seconds = self.team.lead(lambda: 1.5 * (time.monotonic() - began) + 0.5)
+        self.state.validation_seconds = self.team.lead(lambda: time.monotonic() - began)
         self._record(row)
         if has_weights:
             self._update()
@@ -84,7 +84,9 @@ class Fit:
             self._save_if(True)
         if self.filling_weights is not None and not self.state.finished:
             filler = model_from(self.model.card, self.filling_weights)
-            self._fill(filler.placed(self.team.device, self.precision), self.state.generation)
+            self._fill(
+                filler.placed(self.team.device, self.settings.precision), self.state.generation
+            )
         self._normalize(self.model.loc, self.model.scale)
         self.clock_zero = time.monotonic() - self.state.seconds
 
@@ -122,16 +124,21 @@ class Fit:
         for optimizer, rate in zip(self.optimizers, rates, strict=True):
             optimizer.param_groups[0]["lr"] = rate
             self.scaler.unscale_(optimizer)
+        overflowed = False
         if self.recipe.gradient_limit:
-            torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.recipe.gradient_limit)
+            norm = torch.nn.utils.clip_grad_norm_(
+                self.model.parameters(), self.recipe.gradient_limit
+            )
+            overflowed = self.scaler.is_enabled() and not norm.isfinite()  # clipping has spread it
         for optimizer in self.optimizers:
-            self.scaler.step(optimizer)
+            if not overflowed:
+                self.scaler.step(optimizer)
             optimizer.zero_grad()
         self.scaler.update()
 
         state.step, state.samples = state.step + 1, state.samples + batch.count
         state.position, state.loss_sum = state.position + batch.count, state.loss_sum + loss
-        state.seconds, state.closing_seconds = seconds, max(state.closing_seconds, closing)
+        state.seconds, state.closing_seconds = seconds, closing
         state.checkpoints_due = []
         pulse.beat()
         self._save_if(bool(stopping or (self.journal and self.journal.save_is_due)))
@@ -142,7 +149,9 @@ class Fit:
         if self.journal is None:
             return [0.0, 0.0]
         step_seconds = elapsed / max(self.state.step, 10)
-        return [elapsed, 3 * step_seconds + 5 * self.journal.save_seconds]
+        closing = 3 * step_seconds + 1.5 * self.state.validation_seconds + 0.5
+        limit = self.schedule.plan.time_limit or 0.0
+        return [elapsed, min(closing + 5 * self.journal.save_seconds, 0.2 * limit)]
 
     def _read(self, draws: list[Draw]) -> Batch:
         own = self.team.share(draws)
@@ -233,9 +242,13 @@ class Fit:
         self.model.loc, self.model.scale = loc, scale
         self.dataset = replace(self.dataset, scales=self._scales(loc, scale))
 
+    @property
+    def _scales_each_pair(self) -> bool:
+        return self.recipe.scales_each_pair and self.dataset.folder.manifest is not None
+
     def _scales(self, loc: float, scale: float) -> list[tuple[float, float]]:
         manifest = self.dataset.folder.manifest
-        if manifest and self.recipe.scales_each_pair:
+        if manifest and self._scales_each_pair:
             return [(origin.mean, origin.deviation) for origin in manifest.tomograms]
         return [(loc, scale)] * len(self.dataset.wedges)
 

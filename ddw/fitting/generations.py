@@ -1,4 +1,4 @@
-"""The wedge update. Prepared cubes never change: each update is a new folder, private to its run."""
+"""The wedge update. Prepared cubes never change: each update is a new, private folder."""
 
 import secrets
 import shutil

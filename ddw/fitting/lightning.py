@@ -78,14 +78,14 @@ class _Ranks(LightningEnvironment):
         """Leaves the launcher's environment as it is."""
 
 
-def run_steps(fit: Fit, backend: str) -> None:
+def run_steps(fit: Fit) -> None:
     team = fit.team
     strategy: Strategy = SingleDeviceStrategy(team.device)
     if team.size > 1:
         strategy = DDPStrategy(
             parallel_devices=[team.device],
             process_group_backend="gloo",
-            process_group=team.gradient_group(backend),
+            process_group=team.gradient_group(fit.settings.distributed_backend),
         )
     for name in ("pytorch_lightning", "lightning_fabric"):
         logging.getLogger(name).setLevel(logging.ERROR)
@@ -98,6 +98,7 @@ def run_steps(fit: Fit, backend: str) -> None:
             num_nodes=team.size,
             strategy=strategy,
             plugins=[_Ranks(team)],
+            default_root_dir=fit.workspace,  # under SLURM it loads any hpc_ckpt file found there
             max_epochs=1,
             use_distributed_sampler=False,
             barebones=True,

@@ -39,3 +39,10 @@ def statistics(
     if not variance > 0:
         raise InputError(f"The cubes in {dataset.folder.root} are flat. Give prepare-data a mask.")
     return loc, math.sqrt(variance)
+
+
+def pooled_scales(dataset: Dataset, draws: Sequence[Draw], team: Team) -> tuple[float, float]:
+    """One mean and deviation for cubes that are each standardized by their own tomogram's."""
+    own = [dataset.scale_of(draw.cube) for draw in team.share(draws)]
+    means, variances = team.sum([sum(mean for mean, _ in own), sum(unit**2 for _, unit in own)])
+    return means / len(draws), math.sqrt(variances / len(draws))

@@ -14,6 +14,7 @@ class Plan(BaseModel, frozen=True):
 
     card: ModelCard
     seed: int
+    batch_size: int | None  # on each device, as it was asked for
     global_batch: int
     max_steps: int | None
     time_limit: float | None

@@ -31,7 +31,7 @@ _BASE_NETWORK = {"width": 32, "depth": 1}
 _BASE_VOXELS = 2**16
 # The least budget, in steps of the base network on _BASE_VOXELS, at which each width is chosen.
 # docs/benchmarks.md has the measurements.
-_WIDTHS = {64: 40_000, 48: 8_000, 32: 0}
+_WIDTHS = {64: 25_000, 48: 7_000, 32: 700, 16: 0}
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,7 @@ class Planner:
         return Plan(
             card=card,
             seed=secrets.randbits(32) if seed is None else seed,
+            batch_size=settings.batch_size,
             global_batch=self._global_batch,
             max_steps=self._length[0],
             time_limit=self._length[1],
@@ -132,7 +133,7 @@ class Planner:
 
     @cached_property
     def _global_batch(self) -> int:
-        if self._earlier:
+        if self._earlier and self.settings.batch_size in (None, self._earlier.batch_size):
             return self._earlier.global_batch
         filling = round(DEFAULTS[self.team.device.type].voxels_per_step / self._box**3)
         default = _PAPER_BATCH if self._paper else min(max(filling, 1), 4)
@@ -163,7 +164,13 @@ class Planner:
 
     def _adam(self) -> dict[str, Any]:
         params = self.settings.adam_params_dict
-        given = params.model_dump(exclude_none=True, exclude={"capturable"}) if params else {}
+        given = (
+            params.model_dump(
+                exclude_none=True, exclude={"capturable", "differentiable", "foreach"}
+            )
+            if params
+            else {}
+        )
         if self._earlier:
             return self._earlier.adam | given
         if not self._paper:
@@ -182,7 +189,9 @@ class Planner:
         affordable = min(steps or math.inf, seconds / self._step_seconds() if seconds else math.inf)
         batch = min(self._global_batch, self.folder.counts["fitting"])
         budget = affordable * batch * self._box**3 / _BASE_VOXELS
-        return _BASE_NETWORK | {"width": max(w for w, least in _WIDTHS.items() if budget >= least)}
+        width = max(width for width, least in _WIDTHS.items() if budget >= least)
+        # A narrow network wins only by taking more steps, which a fixed count rules out.
+        return _BASE_NETWORK | {"width": width if seconds else max(width, _BASE_NETWORK["width"])}
 
     def _step_seconds(self) -> float:
         """Of the base network on this device."""

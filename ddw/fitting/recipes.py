@@ -3,7 +3,6 @@
 M is a sample's wedge mask, and M_R that mask after the sample's rotation R.
 """
 
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -120,14 +119,15 @@ class Tuned(Recipe):
     shows nothing, so there the target is m.
     """
 
-    wedge_weight = float(os.environ.get("X_WW", 3.0))
+    wedge_weight = 3.0
     gradient_limit = 1.0
     scales_each_pair = True
 
-    _ADDED_NOISE = float(os.environ.get("X_ALPHA", 0.5))
+    _ADDED_NOISE = 0.5
     _EXACT_SHARE = 0.25  # of rotations are symmetries of the cube, which need no interpolation
     _WARM_UP_STEPS = 15
-    KERNEL_RATE = float(os.environ.get("X_LR", 0.02))
+    _WEIGHT_DECAY = 0.05
+    KERNEL_RATE = 0.02
 
     def examples(self, samples: Sequence[Sample], rngs: Generators) -> Examples:
         cubes, matrices = zip(*map(self._posed, samples, rngs), strict=True)
@@ -140,7 +140,7 @@ class Tuned(Recipe):
         )
 
     def emphasis(self, device: torch.device) -> Tensor:
-        """Error power is weighted by frequency, or the few coarse shells would take all the effort."""
+        """Error power is weighted by frequency, or the coarse shells would take all the effort."""
         radius = radii((self.plan.subtomo_size,) * 3, device)
         return (radius.clamp(min=0.08) / 0.2).sqrt()
 
@@ -167,7 +167,7 @@ class Tuned(Recipe):
         kernels = [p for p in model.parameters() if p.ndim > 1]
         biases = [p for p in model.parameters() if p.ndim == 1]
         dtype = torch.bfloat16 if model.dtype == torch.bfloat16 else torch.float32
-        muon = Muon(kernels, self.KERNEL_RATE, float(os.environ.get("X_WD", 0.05)), dtype)
+        muon = Muon(kernels, self.KERNEL_RATE, self._WEIGHT_DECAY, dtype)
         return [muon, torch.optim.Adam(biases, **self.plan.adam)]
 
     def rates(self, step: int, progress: float) -> list[float]:

@@ -40,7 +40,7 @@ class Dataset:
 
     folder: CubeFolder
     wedges: Sequence[Wedge]
-    scales: Sequence[tuple[float, float]]  # each tomogram's mean and deviation
+    scales: Sequence[tuple[float, float]] = ()  # each tomogram's mean and deviation
     generation: Path | None = None
 
     def scale_of(self, cube: Cube) -> tuple[float, float]:

@@ -28,6 +28,7 @@ class State(BaseModel):
     step: int = 0
     samples: int = 0
     seconds: float = 0.0  # by rank 0's clock, across resumes
+    validation_seconds: float = 0.0
     closing_seconds: float = 0.0  # what to keep back for the last step, validation and checkpoint
     loss_sum: float = 0.0
     generation: int = 0
@@ -74,6 +75,13 @@ class Schedule:
 
     def cubes_in_use(self) -> list[Cube]:
         return self.folder.cubes("fitting") + self.folder.cubes("val", MAX_MEASURED_CUBES)
+
+    def periodic_checkpoints(self) -> int:
+        """How many the fit will write, as far as that is known beforehand."""
+        every, steps = self.plan.every["checkpoint"], self.plan.max_steps
+        if every and steps and not self.plan.time_limit:
+            return 1 + steps // math.ceil(self.epoch_size / self.plan.global_batch) // every
+        return 1 + _SPACING["checkpoint"][0]
 
     def progress(self, state: State) -> float:
         by_steps = state.step / self.plan.max_steps if self.plan.max_steps else 0.0

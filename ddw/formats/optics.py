@@ -15,6 +15,7 @@ from ddw.formats.star import Row, Table, parse_star
 from ddw.formats.text import read_text
 from ddw.formats.tomogram_list import SERIES, TomogramList, angle_label, tilt_table
 from ddw.formats.warp import WarpSeries
+from ddw.settings.groups import OPTICS_LIMITS
 
 CENTRAL_TILTS = 5
 MAX_PHASE_SHIFT_DEGREES = 5.0
@@ -22,12 +23,6 @@ MAX_PHASE_SHIFT_DEGREES = 5.0
 _ANGSTROM_PER_UM = 1e4
 _ISONET_DEFAULT_DEFOCUS = 10000.0
 _FIX = "Give Warp's NAME.xml, AreTomo3's NAME_CTF.txt or a tomograms.star."
-_PLAUSIBLE = {
-    "defocus_um": ("defocus", 0.05, 50.0, " µm"),
-    "voltage_kv": ("voltage", 20.0, 1500.0, " kV"),
-    "cs_mm": ("spherical aberration", 0.0, 10.0, " mm"),
-    "amplitude_contrast": ("amplitude contrast", 0.0, 1.0, ""),
-}
 
 
 @dataclass(frozen=True)
@@ -139,7 +134,7 @@ def _check_phase(path: Path, degrees: Sequence[float]) -> None:
 
 
 def _check_plausible(path: Path, optics: Optics) -> None:
-    for field, (title, low, high, unit) in _PLAUSIBLE.items():
+    for field, (title, low, high, unit) in OPTICS_LIMITS.items():
         value = getattr(optics, field)
         if value is not None and not low <= value <= high:
             raise InputError(

@@ -16,7 +16,7 @@ _CPU_TILE_BYTES = 384 * 2**20
 _CPU_SLAB_BYTES = 640 * 2**20
 _GPU_SLAB_BYTES = 4 * 2**30
 _PROGRAM_BYTES = 600 * 2**20
-_LEAST_ROWS_HELD = 4 * (32 + 36)  # by the default network; see `Restorer.slab_rows`
+_LEAST_ROWS_HELD = 4 * (32 + 24)  # by the default network; see `Restorer.slab_rows`
 
 
 def peak_host_bytes(shape: Sequence[int], device_type: str) -> int:

@@ -1,12 +1,14 @@
 """A network, with what is known of the data that it was fitted on."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from pydantic import BaseModel
 from torch import Tensor, nn
 
-from ddw.errors import SettingsError
+from ddw.errors import DdwError, SettingsError
 from ddw.networks.resnet import TunedNet
 from ddw.networks.unet import PaperUnet
 from ddw.physics.wedge import Wedge
@@ -65,7 +67,7 @@ class Model(nn.Module):
 
 
 def compute_dtype(device: torch.device, precision: str) -> torch.dtype:
-    """`auto` is a 16-bit format only where the hardware has it; emulation is slower than float32."""
+    """`auto` is a 16-bit format only where the hardware has it, since emulation is slow."""
     if precision == "float16" and device.type == "cpu":
         raise SettingsError("--precision float16 is for GPUs. On the CPU, use auto or bfloat16.")
     if precision != "auto":
@@ -80,5 +82,16 @@ def compute_dtype(device: torch.device, precision: str) -> torch.dtype:
 
 
 def out_of_memory(error: BaseException) -> bool:
-    refused = isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
+    words = ("can't allocate memory", "out of memory", "ALLOC_FAILED")
+    refused = isinstance(error, RuntimeError) and any(word in str(error) for word in words)
     return refused or isinstance(error, torch.OutOfMemoryError | MemoryError)
+
+
+@contextmanager
+def memory_advice(device: torch.device, fix: str) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if out_of_memory(error):
+            raise DdwError(f"{device} ran out of memory. {fix}.") from error
+        raise

@@ -64,7 +64,7 @@ class Restorer:
     def restored(
         self, pair: Pair, scales: Scales, team: Team, threads: int, on_progress: OnProgress
     ) -> Iterator[tuple[int, Tensor]]:
-        """This rank's (first row, slab)s. `scales` standardize the halves and map the result back."""
+        """This rank's (first row, slab)s. `scales` standardize the halves, and undo that after."""
         all_rows = self.slab_rows(pair.shape, team.size)
         share, done = max(len(team.share(all_rows)), 1), 0.0
 

@@ -47,6 +47,10 @@ class Version:
         write_file((self.folder / _RECORD).local, record.model_dump_json(indent=2).encode())
         (self.folder / _RECORD).publish()
 
+    def mark_finished(self, final_checkpoint: str) -> None:
+        if record := self.record():
+            self.write_record(record.model_copy(update={"final_checkpoint": final_checkpoint}))
+
     def checkpoints(self, kind: str) -> list[Destination]:
         """Those of `epoch`, `fitting_loss` or `val_loss`, oldest first."""
         folder = self.folder / "checkpoints" / kind

@@ -33,14 +33,12 @@ def _supervise(job: Job, places: list[Seat]) -> Any:
 
     def forward(number: int) -> None:
         if not workers:
-            signals.interrupt(number)
+            raise signals.stopped_by(number)
         for worker in workers:
             worker.send_signal(number)
 
     # -P and this path: the workers import what the caller does, wherever they start.
     environ = os.environ | {"PYTHONPATH": os.pathsep.join(path or "." for path in sys.path)}
-    if places[0].address is None and sys.platform == "linux":
-        environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     with tempfile.TemporaryDirectory(prefix="ddw-") as folder, signals.handled(forward):
         meeting = Path(folder)
         write_file(meeting / "job", pickle.dumps((job, places)))
@@ -65,6 +63,6 @@ def _failure(meeting: Path, places: list[Seat], codes: list[int | None]) -> DdwE
         return failures.decoded((meeting / "failure").read_bytes())
     seat, code = next((seat, code) for seat, code in zip(places, codes, strict=True) if code)
     if -code in signals.STOP_SIGNALS:
-        signals.interrupt(-code)
+        return signals.stopped_by(-code)
     how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
     return failures.vanished(seat.rank, how)

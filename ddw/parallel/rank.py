@@ -13,6 +13,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, NoReturn
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -36,14 +37,14 @@ class Rank:
     def run(self, abort: Abort | None) -> Any:
         """The stage's result. With `abort`, a stall or a peer's failure ends the process."""
         module, _, name = self.job.stage.partition(":")
-        with signals.handled(signals.interrupt):
+        with signals.interruptible():
             stage: Callable[[Any, Team], Any] = getattr(import_module(module), name)
             quiet = self.seat.rank > 0 or not self.job.settings.verbose
             with self._joined() as team, console.command(quiet), self._watched(team, abort):
-                if self.job.exclusive:
-                    _require_own_gpus(team)
                 try:
-                    return stage(self.job.settings, team)
+                    with signals.interruptible():
+                        _require_one_job(self.job, team)
+                        return stage(self.job.settings, team)
                 except Interrupted as error:
                     raise Interrupted(f"{error} {self.job.again}") from None
 
@@ -53,7 +54,8 @@ class Rank:
             yield
             return
         address = self.seat.address or "127.0.0.1"
-        lifeline = Lifeline.connect(team, address, self.job.settings.stall_timeout, abort)
+        with self._meeting():
+            lifeline = Lifeline.connect(team, address, self.job.settings.stall_timeout, abort)
         try:
             yield
             team.barrier()
@@ -72,51 +74,74 @@ class Rank:
         if seat.size == 1:
             yield team
             return
-        if "OMP_NUM_THREADS" not in os.environ:
+        if (
+            "OMP_NUM_THREADS" not in os.environ
+        ):  # without it, Lightning would give each rank all cores
+            os.environ["OMP_NUM_THREADS"] = str(_threads(seat))
             torch.set_num_threads(_threads(seat))
-        dist.init_process_group(
-            "gloo",
-            store=self._store(),
-            rank=seat.rank,
-            world_size=seat.size,
-            timeout=COLLECTIVE_TIMEOUT,
-        )
+        with self._meeting():
+            if interface := _interface(seat):
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+            dist.init_process_group(
+                "gloo",
+                store=self._store(),
+                rank=seat.rank,
+                world_size=seat.size,
+                timeout=COLLECTIVE_TIMEOUT,
+            )
         try:
             yield team
         finally:
             dist.destroy_process_group()
 
+    @contextmanager
+    def _meeting(self) -> Iterator[None]:
+        try:
+            yield
+        except (RuntimeError, OSError) as error:
+            raise failures.RankCrashed(
+                f"The {self.seat.size} ranks could not meet on {self.seat.address or 'this node'} "
+                f"({str(error).partition(chr(10))[0]}). Check that all were started, or set "
+                "MASTER_ADDR, MASTER_PORT and GLOO_SOCKET_IFNAME."
+            ) from error
+
     def _store(self) -> dist.Store:
-        """Where the ranks meet. Returns once all are there, so a missing one cannot hang the rest."""
+        """Returns once all ranks are there, so that a missing one cannot hang the rest."""
         seat = self.seat
         patience = timedelta(seconds=max(self.job.settings.stall_timeout, _MIN_JOIN_SECONDS))
         store: dist.Store
-        try:
-            if seat.address is None:
-                store = dist.FileStore(f"{self.meeting}/store", seat.size)
-            else:
-                hosts = seat.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-                store = dist.TCPStore(
-                    seat.address,
-                    seat.port,
-                    None,
-                    hosts,
-                    patience,
-                    wait_for_workers=False,
-                    multi_tenant=True,
-                )
-            attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-            meetings = store.add(f"ddw/{attempt}/meetings/{seat.rank}", 1)
-            store = dist.PrefixStore(f"ddw/{attempt}/{meetings}", store)
-            store.set(f"here/{seat.rank}", "1")
-            store.wait([f"here/{rank}" for rank in range(seat.size)], patience)
-        except RuntimeError as error:
-            raise failures.RankCrashed(
-                f"The {seat.size} ranks could not meet at {seat.address}:{seat.port} "
-                f"({str(error).splitlines()[0]}). Check that all were started, or set "
-                "MASTER_ADDR and MASTER_PORT."
-            ) from error
+        if seat.address is None:
+            store = dist.FileStore(f"{self.meeting}/store", seat.size)
+        else:
+            hosts = seat.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+            store = dist.TCPStore(
+                seat.address,
+                seat.port,
+                None,
+                hosts,
+                patience,
+                wait_for_workers=False,
+                multi_tenant=True,
+            )
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        meetings = store.add(f"ddw/{attempt}/meetings/{seat.rank}", 1)
+        store = dist.PrefixStore(f"ddw/{attempt}/{meetings}", store)
+        store.set(f"here/{seat.rank}", "1")
+        store.wait([f"here/{rank}" for rank in range(seat.size)], patience)
         return store
+
+
+def _interface(seat: Seat) -> str | None:
+    """The network that leads to rank 0. Left to itself, gloo takes that of the host's name."""
+    own = "127.0.0.1"
+    if seat.size > seat.local_size:
+        with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
+            probe.connect((seat.address, seat.port))  # chooses a route, and sends nothing
+            own = probe.getsockname()[0]
+        if own.startswith("127."):
+            return None
+    cards = psutil.net_if_addrs().items()
+    return next((name for name, entries in cards if own in (e.address for e in entries)), None)
 
 
 def _device(gpu: int | None) -> torch.device:
@@ -135,8 +160,13 @@ def _device(gpu: int | None) -> torch.device:
     return torch.device("cuda", gpu)
 
 
-def _require_own_gpus(team: Team) -> None:
-    if team.device.type == "cuda":
+def _require_one_job(job: Job, team: Team) -> None:
+    if len(set(team.gather(job.stage + job.settings.model_dump_json(exclude={"gpu"})))) > 1:
+        raise SettingsError(
+            "The tasks of one srun or torchrun work together, but these were given different "
+            "commands. Give all the same, or start each with its own `srun --ntasks=1`."
+        )
+    if job.exclusive and team.device.type == "cuda":
         cards = team.gather(str(torch.cuda.get_device_properties(team.device).uuid))
         if len(set(cards)) < len(cards):
             raise SettingsError(

@@ -24,8 +24,26 @@ def handled(handler: Callable[[int], None]) -> Iterator[None]:
             signal.signal(stop, signal.SIG_DFL if previous is None else previous)
 
 
-def interrupt(number: int) -> None:
-    raise Interrupted(f"Stopped by {signal.Signals(number).name}.")
+class _Signalled(BaseException):
+    """Not an Exception, so that nothing on its way out takes it for a damaged file."""
+
+
+def stopped_by(number: int) -> Interrupted:
+    return Interrupted(f"Stopped by {signal.Signals(number).name}.")
+
+
+def _interrupt(number: int) -> None:
+    raise _Signalled(number)
+
+
+@contextmanager
+def interruptible() -> Iterator[None]:
+    """A stop signal ends the block with Interrupted."""
+    try:
+        with handled(_interrupt):
+            yield
+    except _Signalled as signalled:
+        raise stopped_by(*signalled.args) from None
 
 
 class StopRequest:
@@ -38,6 +56,6 @@ class StopRequest:
     def set(self, number: int) -> None:
         # One Ctrl-C arrives twice, from the terminal and from the launcher.
         if self.signal and number == signal.SIGINT and time.monotonic() - self._since > 2:
-            interrupt(number)
+            _interrupt(number)
         if not self.signal:
             self.signal, self._since = number, time.monotonic()

@@ -1,6 +1,8 @@
 """The ranks of one command: their shares of the work, and every collective between them."""
 
+import os
 import secrets
+import shutil
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -25,6 +27,7 @@ R = TypeVar("R")
 # The lifeline decides when a job has stalled; a collective may wait for as long as others work.
 COLLECTIVE_TIMEOUT = timedelta(days=7)
 VISIBILITY_SECONDS = 70.0  # NFS may remember for a minute that a file was absent
+_NCCL_SHARED_BYTES = 2**29
 
 
 class Share(DistributedSampler):
@@ -110,25 +113,20 @@ class Team:
             dist.all_gather_object(values, value)
         return values
 
+    def tell(self, value: Any) -> Any:
+        """The leader's value, on every rank."""
+        values = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(values)
+        return values[0]
+
     def each(self, work: Callable[[], T]) -> list[T]:
         """Every rank's result. If one meets a DdwError, all raise it, and so stay in step."""
-        outcome: T | DdwError
-        try:
-            outcome = work()
-        except DdwError as error:
-            if self.size == 1:
-                raise
-            outcome = error
-        results = []
-        for result in self.gather(outcome):
-            if isinstance(result, DdwError):
-                raise result
-            results.append(result)
-        return results
+        return [_unwrapped(outcome) for outcome in self.gather(_outcome(work))]
 
     def lead(self, work: Callable[[], T]) -> T:
         """The leader works, and every rank gets its result or its DdwError."""
-        return self.each(lambda: [work()] if self.leads else [])[0][0]
+        return _unwrapped(self.tell(_outcome(work) if self.leads else None))
 
     def spread(self, items: Sequence[T], work: Callable[[T], R]) -> list[R]:
         """`work` on each item by one rank; all the results, in order, on every rank."""
@@ -174,12 +172,30 @@ class Team:
 
     def gradient_group(self, backend: str) -> Any:
         nccl = self.device.type == "cuda" and backend == "nccl"
-        return dist.new_group(backend="nccl", timeout=COLLECTIVE_TIMEOUT) if nccl else None
+        if not nccl:
+            return None
+        if any(self.gather(shutil.disk_usage("/dev/shm").free < _NCCL_SHARED_BYTES)):
+            os.environ.setdefault("NCCL_SHM_DISABLE", "1")  # Docker gives 64 MB
+        return dist.new_group(backend="nccl", timeout=COLLECTIVE_TIMEOUT)
+
+
+def _outcome(work: Callable[[], T]) -> T | DdwError:
+    try:
+        return work()
+    except DdwError as error:
+        return error
+
+
+def _unwrapped(outcome: T | DdwError) -> T:
+    if isinstance(outcome, DdwError):
+        raise outcome
+    return outcome
 
 
 def _not_shared(folder: Path, option: str) -> StorageError:
     return StorageError(
-        f"The ranks do not all see the same {folder}. Set {option} to a folder that all nodes share."
+        f"The ranks do not all see the same {folder}. "
+        f"Set {option} to a folder that all nodes share."
     )
 
 

@@ -23,7 +23,7 @@ def main(meeting: Path, index: int) -> NoReturn:
 
     threading.Thread(target=_end_with_supervisor, daemon=True).start()
     try:
-        with signals.handled(signals.interrupt):
+        with signals.interruptible():
             from ddw.parallel.rank import Rank
 
             job, seats = pickle.loads((meeting / "job").read_bytes())

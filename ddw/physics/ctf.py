@@ -9,7 +9,7 @@ from torch import Tensor
 from ddw.physics.fourier import radii
 
 # Below about this |CTF|, dividing by it would bring up more noise than signal.
-_FLOOR = float(__import__("os").environ.get("X_FLOOR", 0.3))
+_FLOOR = 0.1
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 import hashlib
 import itertools
 import json
-import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -60,7 +59,7 @@ def prepare(settings: PrepareSettings, team: Team) -> None:
             note(f"{root} already holds these cubes.")
             return
         team.require_shared(root, "--subtomo-dir")
-        seed = team.lead(lambda: secrets.randbits(32) if settings.seed is None else settings.seed)
+        seed = int(request[:8], 16) if settings.seed is None else settings.seed
         with Progress("Checking tomograms") as progress:
 
             def survey(index: int) -> _Candidates:
@@ -147,7 +146,8 @@ def _plan(settings: PrepareSettings, found: list[_Candidates], request: str, see
     }
     if not cubes["fitting"]:
         raise NoCubesLeft(
-            f"Of {sum(kept)} cube(s), none is left for fitting. Lower --subtomo-extraction-strides, "
+            f"Of {sum(kept)} cube(s), none is left for fitting. Lower "
+            "--subtomo-extraction-strides, "
             "--val-fraction or --min-nonzero-mask-fraction-in-subtomo."
         )
     if settings.val_fraction and not cubes["val"]:

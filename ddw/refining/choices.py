@@ -58,7 +58,8 @@ def suited_to(pair: Pair, card: ModelCard) -> Pair:
         )
     if differ_in_voxel_size([pair.voxel_size, card.voxel_size]):
         warn(
-            f"{pair.name} has voxels of {pair.voxel_size:g} Å, but the model was fitted at {card.voxel_size:g} Å."
+            f"{pair.name} has voxels of {pair.voxel_size:g} Å, "
+            f"but the model was fitted at {card.voxel_size:g} Å."
         )
     if card.recipe != "paper" or pair.stated_wedge:
         return pair
@@ -81,7 +82,8 @@ def scales_for(pair: Pair, settings: RefineSettings, model: Model) -> Scales:
         return [(m.mean + model.loc * m.deviation, model.scale * m.deviation) for m in pair.moments]
     if not 0.2 < pair.deviation / model.scale < 5 or abs(pair.mean - model.loc) > 3 * model.scale:
         raise SettingsError(
-            f"{pair.name} has mean {pair.mean:.3g} and deviation {pair.deviation:.3g}, but the fitted "
-            f"data had {model.loc:.3g} and {model.scale:.3g}. Give --recompute-normalization."
+            f"{pair.name} has mean {pair.mean:.3g} and deviation {pair.deviation:.3g}, but the "
+            f"fitted data had {model.loc:.3g} and {model.scale:.3g}. "
+            "Give --recompute-normalization."
         )
     return [(model.loc, model.scale)] * 2

@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 
 from ddw.console import Progress, note, table, warn
-from ddw.errors import DdwError, InputError, Interrupted
+from ddw.errors import DdwError, InputError
 from ddw.formats.mrc import HEADER_BYTES, Moments, MrcFile
 from ddw.inference.memory import Allowance
+from ddw.inference.model import memory_advice
 from ddw.inference.restorer import Restorer
 from ddw.inference.results import Result, record_result
 from ddw.parallel.team import Team
@@ -29,7 +30,7 @@ from ddw.tomograms.output import VolumeOutput
 from ddw.tomograms.pair import Pair, open_pair
 from ddw.version import VERSION
 
-_CLAIMS = ".ddw"
+_CLAIMS = ".ddw-claims"
 
 
 @dataclass(frozen=True)
@@ -63,11 +64,11 @@ def raise_failures(outcomes: list[Outcome]) -> None:
 def refine_all(settings: RefineSettings, team: Team) -> list[Outcome]:
     names = output_names(settings.tomo0_files, settings.tomo1_files)
     checkpoint = team.lead(lambda: choices.load_checkpoint(settings))
-    model = checkpoint.model().placed(team.device, settings.precision).eval()
+    with memory_advice(team.device, "Free it, or choose another --gpu"):
+        model = checkpoint.model().placed(team.device, settings.precision).eval()
+        allowance = Allowance.of(team)
     cube, overlap = choices.cube_and_overlap(settings, model)
-    restorer = Restorer(
-        model, Allowance.of(team), cube, overlap, settings.tile_size, settings.batch_size
-    )
+    restorer = Restorer(model, allowance, cube, overlap, settings.tile_size, settings.batch_size)
     folder = (
         Destination.at(settings.output_folder, settings.staging_dir)
         if settings.writes_files
@@ -83,8 +84,6 @@ def refine_all(settings: RefineSettings, team: Team) -> list[Outcome]:
         job = _Refinement(settings, team, restorer, checkpoint.digest, index)
         try:
             outcomes.append(job.to_file(folder, names[index]) if folder else job.to_memory())
-        except Interrupted:
-            raise
         except DdwError as error:
             outcomes.append(Outcome(settings.tomo0_files[index], "failed", str(error), error=error))
             if team.leads and len(names) > 1:

@@ -57,9 +57,7 @@ def options_in(text: str, source: Path, kind: type[Settings]) -> dict[str, Any]:
     for section, known in (("shared", every_name), (own, set(kind.options()))):
         for key, value in _keyed(document.get(section), source, f"`{section}`").items():
             if key not in known:
-                warn(
-                    f"{source}: `{key}` in `{section}` is unknown, and is ignored.{_hint(key, known)}"
-                )
+                warn(f"{source}: ignoring the unknown `{key}` in `{section}`.{_hint(key, known)}")
             elif key in kind.options():
                 options[key] = None if value in _NO_VALUE else value
     return options

@@ -40,5 +40,8 @@ def default_text(field: FieldInfo) -> str:
         return "Required."
     if default is None or default is False or default == []:
         return ""
-    shown = ",".join(map(str, default)) if isinstance(default, list) else default
-    return f"Default: {'on' if default is True else f'{shown:g}' if isinstance(shown, float) else shown}."
+    if isinstance(default, list):
+        default = ",".join(map(str, default))
+    if isinstance(default, float):
+        default = f"{default:g}"
+    return f"Default: {'on' if default is True else default}."

@@ -157,22 +157,22 @@ class Acquisition(Wedges):
         for name in OPTICS_LIMITS:
             given = getattr(self, name)
             for value in given if isinstance(given, list) else [given]:
-                check_optics(name, value, flag(name))
+                check_optics(name, value)
         return self
 
 
 OPTICS_LIMITS = {
-    "defocus_um": (0.1, 20.0, "µm of underfocus"),
-    "voltage_kv": (60.0, 1250.0, "kV"),
-    "cs_mm": (0.0, 10.0, "mm"),
-    "amplitude_contrast": (0.01, 0.5, "as a fraction"),
+    "defocus_um": ("defocus", 0.1, 20.0, " µm"),
+    "voltage_kv": ("voltage", 60.0, 1250.0, " kV"),
+    "cs_mm": ("spherical aberration", 0.0, 10.0, " mm"),
+    "amplitude_contrast": ("amplitude contrast", 0.0, 0.5, ""),
 }
 
 
-def check_optics(name: str, value: float | None, source: str) -> None:
-    low, high, unit = OPTICS_LIMITS[name]
+def check_optics(name: str, value: float | None) -> None:
+    _, low, high, unit = OPTICS_LIMITS[name]
     if value is not None and not low <= value <= high:
-        raise ValueError(f"{source} is {value:g}: expected {low:g} to {high:g} ({unit})")
+        raise ValueError(f"{flag(name)} is {value:g}: expected {low:g} to {high:g}{unit}")
 
 
 class Halves(Acquisition):

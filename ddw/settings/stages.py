@@ -35,7 +35,9 @@ Edge = Annotated[Positive, Field(ge=4, le=MAX_SUBTOMO_SIZE)]
 
 
 class Seeded(Settings):
-    seed: Count | None = option(None, "Seed of every random choice. Default: a new one.", lt=2**63)
+    seed: Count | None = option(
+        None, "Seed of every random choice. Without it, each fit differs.", lt=2**63
+    )
 
 
 class Cubes(Project):

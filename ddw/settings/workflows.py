@@ -33,6 +33,15 @@ class Inputs(Acquisition):
     )
     correct_ctf: bool = option(False, "Correct the CTF from the metadata beside the tomograms.")
 
+    @model_validator(mode="after")
+    def _one_for_all(self) -> Self:
+        if len(self.tilt_range) > 2 or len(self.defocus_um) > 1:
+            raise ValueError(
+                "Tomograms are found by name here, not in order, so give one --tilt-range or "
+                "--defocus-um for all, or --tilt-files and --ctf-files that are named like them"
+            )
+        return self
+
 
 class InspectSettings(Inputs):
     """Report what the files hold, and what a run would do with them."""
@@ -99,7 +108,7 @@ class SimulateSettings(Settings):
             raise ValueError(
                 f"--shape needs edges of 16 or more, and at most {MAX_PHANTOM_VOXELS:,} voxels"
             )
-        check_optics("defocus_um", self.defocus_um, "--defocus-um")
+        check_optics("defocus_um", self.defocus_um)
         return self
 
 

@@ -32,9 +32,7 @@ def make_halves(settings: HalvesSettings) -> None:
             "Give one angle for each image, and at least four different ones."
         )
     if tilts not in (sorted(tilts), sorted(tilts, reverse=True)):
-        warn(
-            f"The angles in {settings.angles} are not in order. The stack must be in the same order."
-        )
+        warn(f"The angles in {settings.angles} are not sorted. The stack must be in their order.")
     folder, shape = Path(settings.output_dir), (settings.thickness, height, width)
     claim_outputs(folder, _NAMES, settings.thickness * height * width, settings.overwrite)
     by_angle = sorted(range(count), key=tilts.__getitem__)

@@ -75,7 +75,7 @@ def sweep_drafts(folder: Path) -> None:
 
 def make_folder(path: Path) -> Path:
     with writing(path):
-        path.mkdir(parents=True, exist_ok=True)
+        path.resolve().mkdir(parents=True, exist_ok=True)  # a link may lead to wiped scratch space
     return path
 
 

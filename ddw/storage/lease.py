@@ -23,7 +23,7 @@ from ddw.storage.atomic import write_file
 
 HEARTBEAT_SECONDS = 5.0
 STALE_SECONDS = 90.0  # above the 60 s for which NFS may cache a file's date
-_UNSIGNED_SECONDS = 10.0
+_EVICTION_SECONDS = 10.0
 _OWNER = "owner.json"
 
 
@@ -39,7 +39,7 @@ class Lease:
         with writing(self.folder):
             reclaim(self.folder)
             try:
-                self.folder.mkdir(parents=True)
+                self.folder.resolve().mkdir(parents=True)
             except (FileExistsError, FileNotFoundError):  # the latter: its parent was just tidied
                 return False
         owner = {
@@ -117,7 +117,7 @@ def reclaim(folder: Path) -> None:
         try:
             eviction.mkdir()
         except FileExistsError:
-            if _age(eviction) > _UNSIGNED_SECONDS:  # that process died too
+            if _age(eviction, folder) > _EVICTION_SECONDS:  # that process died too
                 eviction.rmdir()
             return
         if _owner(folder) == owner:
@@ -125,17 +125,23 @@ def reclaim(folder: Path) -> None:
 
 
 def _stale(folder: Path, owner: dict) -> bool:
-    with suppress(FileNotFoundError):
+    with suppress(OSError):
         if not owner:
-            return _age(folder) > _UNSIGNED_SECONDS
+            return not (folder / _OWNER).exists() and _age(folder, folder) > STALE_SECONDS
         if owner["machine"] == _machine():
             return _birth(owner["pid"]) != owner["born"]
-        return _age(folder / _OWNER) > STALE_SECONDS
+        return _age(folder / _OWNER, folder) > STALE_SECONDS
     return False
 
 
-def _age(path: Path) -> float:
-    return time.time() - path.stat().st_mtime
+def _age(path: Path, lease: Path) -> float:
+    """By the file system's clock, which need not be this node's."""
+    try:
+        os.utime(lease.parent)
+        now = lease.parent.stat().st_mtime
+    except PermissionError:
+        now = time.time()
+    return now - path.stat().st_mtime
 
 
 def _owner(folder: Path) -> dict:

@@ -44,7 +44,7 @@ def as_writer(root: Path) -> Iterator[Lease]:
             _settle(root)
             try:
                 yield lease
-            except Exception:
+            except BaseException:
                 if not (staging_folder(root) / MANIFEST).exists():
                     lease.check()
                     shutil.rmtree(staging_folder(root), ignore_errors=True)

@@ -1,18 +1,19 @@
 """From what the user pointed at to the tomograms that can be used, each with its own options."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ddw.console import Progress, warn
-from ddw.errors import DdwError, InputError, SettingsError
+from ddw.errors import InputError, SettingsError
 from ddw.formats.tilts import read_tilts
 from ddw.parallel.team import Team
 from ddw.settings.config import checked
-from ddw.settings.groups import Acquisition, Halves, check_per_pair, for_pair
+from ddw.settings.groups import Acquisition, Halves, flag
 from ddw.settings.workflows import Inputs
 from ddw.storage.remote import is_remote
-from ddw.surveying.discovery import discover
+from ddw.surveying.discovery import Found, discover
 from ddw.tomograms.pair import Pair, open_pair
 
 
@@ -75,46 +76,52 @@ def take_inventory(settings: Inputs, staging: Path, team: Team) -> Inventory:
 def _candidates(settings: Inputs) -> tuple[list[tuple[str, Halves]], list[tuple[str, str]]]:
     given = [location for location in (settings.even, settings.odd) if location]
     if any(map(is_remote, given)):
-        return [(Path(given[0]).stem, _options(settings, 0, given, None, None))], []
+        return [(Path(given[0]).stem, _options(settings, given, Found("", Path(), None)))], []
     discovery = discover(*map(Path, given))
-    try:
-        check_per_pair(settings, len(discovery.found))
-    except ValueError as error:
-        raise SettingsError(f"{error}.") from None
     has_halves = any(found.tomo1 for found in discovery.found)
+    reads_ctf = settings.correct_ctf or (
+        settings.defocus_um and any(f.ctf_file for f in discovery.found)
+    )
     candidates, skipped = [], list(discovery.skipped)
-    for index, found in enumerate(discovery.found):
+    for found in discovery.found:
+        files = [str(file.absolute()) for file in (found.tomo0, found.tomo1) if file]
         if has_halves and found.tomo1 is None:
             skipped.append((found.name, f"{found.tomo0} has no halves, unlike the others."))
-        elif settings.correct_ctf and not (
-            found.ctf_file or settings.ctf_files or settings.defocus_um
-        ):
-            skipped.append(
-                (found.name, f"No CTF metadata lies beside {found.tomo0}. Give --defocus-um.")
-            )
+        elif reads_ctf and not (found.ctf_file or settings.ctf_files):
+            fix = "Give --ctf-files, or --defocus-um alone"
+            skipped.append((found.name, f"No CTF metadata lies beside {found.tomo0}. {fix}."))
         else:
-            files = [str(file.absolute()) for file in (found.tomo0, found.tomo1) if file]
-            candidates.append(
-                (found.name, _options(settings, index, files, found.tilt_file, found.ctf_file))
-            )
+            candidates.append((found.name, _options(settings, files, found)))
     return candidates, skipped
 
 
-def _options(
-    settings: Inputs, index: int, files: list[str], tilt_file: Path | None, ctf_file: Path | None
-) -> Halves:
+def _options(settings: Inputs, files: list[str], found: Found) -> Halves:
     options: dict[str, Any] = settings.options_for(Acquisition)
-    for name in options.keys() & {"tilt_files", "ctf_files", "defocus_um"}:
-        options[name] = [for_pair(options[name], index)] if options[name] else []
-    if settings.tilt_range:
-        options["tilt_range"] = [for_pair(settings.tilt_range[end::2], index) for end in (0, 1)]
-    if tilt_file and not (settings.tilt_files or settings.tilt_range or settings.mw_angle):
+    for name in options.keys() & {"tilt_files", "ctf_files"}:
+        options[name] = _named_like(found.name, options[name], name)
+    if found.tilt_file and not (settings.tilt_files or settings.tilt_range or settings.mw_angle):
         try:
-            read_tilts(tilt_file, files[0])
-            options["tilt_files"] = [str(tilt_file.absolute())]
-        except DdwError as error:
+            read_tilts(found.tilt_file, files[0])
+            options["tilt_files"] = [str(found.tilt_file.absolute())]
+        except InputError as error:
             warn(f"{error} Measuring the tilts from the data instead.")
-    if ctf_file and settings.correct_ctf and not settings.ctf_files:
-        options["ctf_files"] = [str(ctf_file.absolute())]
+    if found.ctf_file and (settings.correct_ctf or settings.defocus_um) and not settings.ctf_files:
+        options["ctf_files"] = [str(found.ctf_file.absolute())]
     halves = {"tomo0_files": files[:1], "tomo1_files": files[1:], "single": len(files) == 1}
     return checked(Halves, options | halves)
+
+
+def _named_like(name: str, files: list[str], option: str) -> list[str]:
+    """One file serves all. Of several, a tomogram gets the one whose name its own begins with."""
+    if len(files) < 2:
+        return files
+    own = [
+        file
+        for file in files
+        if re.match(re.escape(Path(file).stem.removesuffix("_CTF")) + r"(?![^\W_])", name)
+    ]
+    if len(own) != 1:
+        raise SettingsError(
+            f"{len(own)} of {flag(option)} are named like {name}. Give exactly one."
+        )
+    return own

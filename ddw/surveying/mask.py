@@ -42,7 +42,7 @@ def specimen_cells(first: Tensor, second: Tensor) -> Tensor:
     first, second = (_detail(half) for half in (first, second))
     covariance = _local_mean(first * second)
     by_chance = _local_mean(first * second.roll([n // 3 for n in second.shape], (0, 1, 2)))
-    # With one tomogram for both, noise adds to the covariance everywhere, as the emptiest parts show.
+    # With one tomogram for both, noise adds to the covariance, as the emptiest parts show.
     floor = _quantile(covariance, 0.05) if torch.equal(first, second) else 0.0
     chance = 1.5 * _quantile(by_chance.abs(), 0.5)
     threshold = floor + max(3 * chance, 0.1 * (_quantile(covariance, 0.98) - floor))

@@ -1,5 +1,6 @@
 """What the user says of a tomogram's acquisition, set against what its data shows."""
 
+import re
 from dataclasses import asdict
 from pathlib import Path
 
@@ -11,27 +12,36 @@ from ddw.formats.tilts import read_tilts
 from ddw.physics.coverage import Coverage
 from ddw.physics.ctf import Ctf
 from ddw.physics.wedge import Wedge
-from ddw.settings.groups import OPTICS_LIMITS, Acquisition, Wedges, check_optics, for_pair
+from ddw.settings.groups import Acquisition, Wedges, for_pair
 from ddw.storage.remote import fetched
 from ddw.tomograms.volume import AXIS_NAMES, Axes
 
 CONTRADICTION_DEGREES = 5.0
+_FLIPPED_BY_DEFAULT = r"(/reconstruction/(even/|odd/)?[^/]+|_Vol\.[^/]+)$"
 
 
-def choose_axes(settings: Acquisition, coverage: Coverage | None, name: str) -> Axes:
-    beam, tilt = (
-        AXIS_NAMES.index(axis) if axis else None
-        for axis in (settings.beam_axis, settings.tilt_axis)
-    )
+def choose_axes(settings: Acquisition, coverage: Coverage | None, half: MrcFile) -> Axes:
+    """As the options say; what they leave open, as the data shows; or else the usual z and y."""
     found = Axes(coverage.beam_axis, coverage.tilt_axis) if coverage else Axes()
-    if beam is None:
-        beam = found.beam if found.beam != tilt else found.tilt
-    axes = Axes(
-        beam,
-        next(axis for axis in (tilt, found.tilt, found.beam) if axis is not None and axis != beam),
+    beams = (
+        [AXIS_NAMES.index(settings.beam_axis)] if settings.beam_axis else [found.beam, found.tilt]
     )
+    tilts = (
+        [AXIS_NAMES.index(settings.tilt_axis)] if settings.tilt_axis else [found.tilt, found.beam]
+    )
+    axes = next(Axes(beam, tilt) for beam in beams for tilt in tilts if beam != tilt)
     if coverage and axes != found:
-        warn(f"{name}: the options say {axes}, but the data shows {found}.")
+        warn(f"{half.path}: the options say {axes}, but the data shows {found}.")
+    if not (coverage or settings.beam_axis):
+        warn(
+            f"{half.path}: the data does not show its axes, so taking {axes}. "
+            + (
+                "z is not its thin axis: "
+                if half.shape[0] > 1.5 * min(half.shape)
+                else "If that is wrong, "
+            )
+            + "give --beam-axis and --tilt-axis."
+        )
     return axes
 
 
@@ -85,11 +95,11 @@ def choose_ctf(settings: Acquisition, index: int, half: MrcFile, staging: Path) 
         if file:
             raise InputError(f"{file} holds no defocus for {half.path}. Give --defocus-um.")
         return None
-    try:
-        for name in OPTICS_LIMITS:
-            check_optics(name, values.get(name), f"{name} in {file}")
-    except ValueError as error:
-        raise InputError(f"{error}. Mend the file, or give that option.") from None
+    if "phase_flipped" not in values and re.search(_FLIPPED_BY_DEFAULT, str(half.path.absolute())):
+        raise SettingsError(
+            f"{half.path} looks like Warp's or AreTomo3's, which flip the phases by default. "
+            "Give --phase-flipped or --no-phase-flipped."
+        )
     if not settings.voxel_size_angstrom and half.voxel_size in (0.0, 1.0):
         raise SettingsError(
             f"The header of {half.path} has no voxel size, which the CTF depends on. "

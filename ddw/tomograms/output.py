@@ -36,7 +36,7 @@ class VolumeOutput:
     def write(
         self, slabs: Iterable[tuple[int, Tensor]], team: Team, workspace: Path | None = None
     ) -> Draft:
-        """Each rank writes its (first row, slab)s to its own bytes. The leader is left to commit."""
+        """Each rank writes its (first row, slab)s to its own bytes. The leader then commits."""
         draft = team.lead(lambda: Draft.begin(self.path, workspace))
         try:
             values = sum(team.each(lambda: self._write_slabs(draft, slabs)), Moments())

@@ -121,7 +121,7 @@ def open_pair(settings: Halves, index: int, staging: Path) -> Pair:
             "frequencies. Check that they are halves of one tomogram, or give --allow-uncorrelated."
         )
     coverage = findings.coverage
-    axes = choose_axes(settings, coverage, name)
+    axes = choose_axes(settings, coverage, files[0])
     agrees = coverage and (coverage.beam_axis, coverage.tilt_axis) == (axes.beam, axes.tilt)
     measured = coverage.wedge if coverage and agrees else None
     if stated := stated_wedge(settings, index, name, measured, staging):

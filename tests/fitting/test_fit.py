@@ -18,6 +18,7 @@ from ddw.errors import DdwError, InputError, Interrupted, SettingsError
 from ddw.fitting import fit, recipes
 from ddw.fitting.plan import Plan
 from ddw.fitting.samples import Sample
+from ddw.inference import checkpoint as checkpoint_module
 from ddw.inference.checkpoint import read_checkpoint
 from ddw.inference.model import Model
 from ddw.physics.ctf import Ctf
@@ -155,7 +156,6 @@ def test_a_damaged_state_falls_back_on_the_last_whole_one(
 def test_a_time_limit_ends_the_fit_decayed_and_counts_across_resumes(run, monkeypatch, tmp_path):
     ticks = iter(range(10**6))
     monkeypatch.setattr(fit, "time", type("Clock", (), {"monotonic": lambda: next(ticks)}))
-    monkeypatch.setattr("ddw.fitting.stage.time", fit.time)
     options = {
         "num_epochs": None,
         "time_limit": "60s",
@@ -254,3 +254,21 @@ class OneDevice(TorchDispatchMode):
         tensors = [t for t in tree_leaves((arguments, keywords)) if torch.is_tensor(t) and t.ndim]
         assert len({tensor.device for tensor in tensors}) <= 1, operation
         return operation(*arguments, **(keywords or {}))
+
+
+def test_a_signal_while_a_checkpoint_is_read_is_not_taken_for_damage(run, models, monkeypatch):
+    signal_at(monkeypatch, checkpoint_module, "verified", 0)
+    with pytest.raises(Interrupted):
+        run(init_from=models["tuned"])
+
+
+def test_lightnings_own_requeue_files_are_left_alone(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("SLURM_NTASKS", "1")
+    torch.save({"state_dict": {}}, "hpc_ckpt_1.ckpt")
+    assert run(num_epochs=1).endswith("epoch=0.ckpt")
+
+
+def test_a_time_limit_that_allows_no_real_fit_gets_a_warning(run, capsys):
+    run(num_epochs=None, time_limit=0.001)
+    assert "too few to trust" in capsys.readouterr().err

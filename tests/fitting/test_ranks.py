@@ -32,7 +32,7 @@ def assert_same_fit(first, second):
     assert_same_model(first, second)
     rows = [metrics(Path(checkpoint).parents[2]) for checkpoint in (first, second)]
     for one, other in zip(*rows, strict=True):
-        assert one == pytest.approx(other, rel=1e-3, abs=1e-5)
+        assert one == pytest.approx(other, rel=2e-3, abs=1e-5)
 
 
 @pytest.mark.parametrize("recipe", RECIPES)

@@ -156,6 +156,17 @@ def test_tasks_that_do_not_share_the_cubes_are_refused(options, tmp_path):
     assert "Set --subtomo-dir to a folder that all nodes share" in output
 
 
+def test_tasks_with_different_commands_are_refused(options):
+    with ExitStack() as stack:
+        tasks = [
+            stack.enter_context(started("fit-model", options | {"seed": seed}, environ=task))
+            for seed, task in enumerate(srun_tasks(2))
+        ]
+        code, output = finish(tasks[0])
+    assert code == 2
+    assert "different commands" in output
+
+
 def test_torchrun_fits_what_one_process_does(options, models, tmp_path):
     code, output = run_command("fit-model", options, launcher=TORCHRUN)
     assert code == 0, output

@@ -114,7 +114,8 @@ from pathlib import Path
 from ddw.storage import remote
 url, folder, guarded = sys.argv[1], Path(sys.argv[2]), sys.argv[3] == "True"
 if not guarded:
-    remote.leased = lambda lease, _: contextlib.nullcontext(types.SimpleNamespace(folder=lease.parent))
+    unowned = lambda lease: types.SimpleNamespace(folder=lease.parent)
+    remote.leased = lambda lease, _: contextlib.nullcontext(unowned(lease))
 remote.Destination.at(url.rpartition("/")[0], folder).names()
 (folder / f"ready-{os.getpid()}").touch()
 while len(list(folder.glob("ready-*"))) < 3:
