@@ -19,6 +19,8 @@ from ddw.reporting.subjects import Subject
 _BLOCK_EDGE = 64
 _SMALLEST_EDGE = 16
 _MOST_BLOCKS = 16
+_FEW_CUBES = 16
+_MANY_EPOCHS = 100
 
 _NO_HALVES = "this tomogram has no halves, so there is no independent data to compare with"
 
@@ -32,6 +34,7 @@ class Assessment:
     filling: Filling | None = None
     why_no_filling: str = ""
     fitted_on: bool | None = None  # None: not known
+    on_fitting_cubes: float | None = None  # the wedge's score there, after a long fit on a few
     standings: list[Standing] = field(default_factory=list)  # the model's own, then its rivals'
 
     @classmethod
@@ -67,6 +70,7 @@ class Assessor:
             filling,
             "" if filling else "the missing wedge is not known. Give --tilt-range when refining",
             subject.footprint is not None if traced else None,
+            self._on_fitting_cubes(subject, filling, count) if filling else None,
             self._standings(anywhere, unseen, filling) if compared and filling else [],
         )
 
@@ -96,6 +100,15 @@ class Assessor:
                 "Give prepare-data --val-split region"
             )
         return "" if unseen.blocks else "the fitting cubes leave no part of this tomogram unseen"
+
+    def _on_fitting_cubes(self, subject: Subject, anywhere: Filling, count: int) -> float | None:
+        """With many cubes, a sample of them would differ from the rest by its specimen alone."""
+        cubes = self.fitted.cubes
+        few = cubes and cubes.counts["fitting"] <= _FEW_CUBES
+        if not (few and self.fitted.checkpoint.epoch >= _MANY_EPOCHS and subject.footprint):
+            return None
+        filling = measure_filling(self.model, subject.fitting_cubes(count))
+        return filling.score_over(anywhere.tally.informative)
 
     def _standings(self, anywhere: Sample, unseen: Sample, filling: Filling) -> list[Standing]:
         if not filling.tally.shared:

@@ -133,6 +133,7 @@ def _wedge(found: Assessment, voxel_size: float) -> Json:
         "measured": True,
         "summary": summary,
         "score": filling.score,
+        "score_on_fitting_cubes": found.on_fitting_cubes,
         "agrees_down_to_angstrom": angstrom,
         "agrees_down_to_voxels": voxels,
         "by_shell": filling.curve(),

@@ -138,9 +138,12 @@ class Filling:
 
     @property
     def score(self) -> float:
+        return self.score_over(self.tally.informative)
+
+    def score_over(self, shells: Tensor) -> float:
         t = self.tally
-        norm = math.sqrt(float(t.power.sum()) * t.shared)
-        return max(-1.0, min(float(t.match[t.informative].sum()) / norm, 1.0)) if norm else 0.0
+        norm = math.sqrt(float(t.power.sum() * t.signal[shells].sum().clamp(min=0)))
+        return max(-1.0, min(float(t.match[shells].sum()) / norm, 1.0)) if norm else 0.0
 
     def curve(self) -> list[float | None]:
         t = self.tally

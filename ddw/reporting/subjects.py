@@ -112,6 +112,11 @@ class Subject:
         shape = self.pair.shape
         return self._sample(unseen_boxes(shape, edge, count, self.footprint, self._in_mask))
 
+    def fitting_cubes(self, count: int) -> Sample:
+        assert self.footprint is not None
+        corners, edge = self.footprint.fitting[:count].tolist(), self.footprint.edge
+        return self._sample([tuple(range(at, at + edge) for at in corner) for corner in corners])
+
     def standardized(self, box: Box) -> Tensor:
         """(volumes, z, y, x), as a network takes them."""
         scales = self.pair.half_scales[: len(self.pair.volumes)]

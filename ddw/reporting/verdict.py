@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Literal
 
 from ddw.reporting.assessment import Assessment
@@ -21,6 +22,7 @@ HEADLINES: dict[Kind, str] = {
 
 _NOTICEABLE = 0.05  # a difference in a score; neighbouring checkpoints differ by less
 _STILL_RISING = 0.15  # the share of a score that was gained in the last doubling of the steps
+_LEARNED_BY_HEART = 3 * _NOTICEABLE  # between different places, whose specimens differ too
 _FEW_EPOCHS = 10
 _NO_SIGNAL = "The halves share no signal, so whatever the result shows was made up."
 _LONGER = "Raise --time-limit or --num-epochs."
@@ -65,7 +67,7 @@ def judge(fitted: Fitted, tomograms: Sequence[Assessment], course: Sequence[Stan
     if not fitted.checkpoint.step:
         return Verdict("unsupported", "The model has not been fitted for a single step.")
     # Cubes that were seen only a few times cannot have been learned by heart.
-    if fitted.checkpoint.epoch > _FEW_EPOCHS and (verdict := _overfitted(course)):
+    if fitted.checkpoint.epoch > _FEW_EPOCHS and (verdict := _overfitted(tomograms, course)):
         return verdict
     if verdict := _cut_short(fitted, course, bool(doubts), bool(failing)):
         return verdict
@@ -80,20 +82,28 @@ def judge(fitted: Fitted, tomograms: Sequence[Assessment], course: Sequence[Stan
     return Verdict("fine", reason)
 
 
-def _overfitted(course: Sequence[Standing]) -> Verdict | None:
+def _overfitted(tomograms: Sequence[Assessment], course: Sequence[Standing]) -> Verdict | None:
+    """Either the fit got worse on unseen data, or it does far better on its own few cubes."""
     if not course or (own := course[0].unseen) is None:
         return None
     earlier = [(s.unseen.overall, s) for s in course if s.unseen and s.step <= course[0].step]
     score, best = max(earlier, key=lambda entry: entry[0])
-    if score - own.overall < _NOTICEABLE or score <= 0:
+    seen = [found.on_fitting_cubes for found in tomograms if found.on_fitting_cubes is not None]
+    elsewhere = max(skill.filling for skill in (own, course[0].anywhere) if skill)
+    if score > 0 and score - own.overall >= _NOTICEABLE:
+        reason = (
+            f"On data that the fit never saw, it did better at step {best.step} (score "
+            f"{score:.2f}) than at step {course[0].step} ({own.overall:.2f})."
+        )
+    elif seen and fmean(seen) - elsewhere >= _LEARNED_BY_HEART:
+        reason = (
+            f"The model has learned its few cubes by heart: its wedge score is {fmean(seen):.2f} "
+            f"on them, and {elsewhere:.2f} elsewhere."
+        )
+    else:
         return None
-    return Verdict(
-        "overfitted",
-        f"On data that the fit never saw, it did better at step {best.step} (score {score:.2f}) "
-        f"than at step {course[0].step} ({own.overall:.2f}). Fit on more cubes, or refine with "
-        f"{best.location}",
-        best.location,
-    )
+    advice = f"Fit on more cubes. Until then, the best checkpoint is {best.location}"
+    return Verdict("overfitted", f"{reason} {advice}", best.location)
 
 
 def _cut_short(

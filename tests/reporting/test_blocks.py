@@ -26,7 +26,9 @@ def test_unseen_boxes_share_no_voxel_with_a_fitting_cube_or_each_other(fitting, 
 
 
 def test_a_validation_cube_serves_where_no_whole_box_is_clear():
-    footprint = Footprint(np.array([[0, 0, 12], [0, 12, 0]]), np.array([[0, 0, 0]]), 12)
+    footprint = Footprint(
+        np.array([[0, 0, 12], [0, 12, 0], [0, 12, 12]]), np.array([[0, 0, 0]]), 12
+    )
     assert unseen_boxes((12, 24, 24), 16, 4, footprint, lambda _: True) == [(range(12),) * 3]
 
 

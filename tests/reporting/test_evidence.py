@@ -93,7 +93,7 @@ def test_denoising_ranks_the_truth_the_wiener_filter_and_the_raw_input(mix):
 
 
 def test_a_prediction_free_of_the_ctf_is_compared_as_it_would_be_recorded():
-    ctf = Ctf(defocus_um=8, voxel_size=5)
+    ctf = Ctf(defocus_um=2, voxel_size=10)
     recorded = filtered(smooth(0), ctf.remainder(radii(SHAPE)))
     aware, unaware = (
         measure_denoising(answering(smooth(0)), sample_of(recorded, known)).score()
