@@ -183,7 +183,7 @@ def _origin(pair: Pair, settings: PrepareSettings, index: int) -> Origin:
         measured_wedge=pair.measured_wedge,
         ctf=pair.ctf,
         mean=0.0 if standardized else pair.mean,
-        deviation=pair.deviation / (pair.moments[0].deviation if standardized else 1.0),
+        deviation=pair.deviation / (pair.plain_scales[0][1] if standardized else 1.0),
     )
 
 
@@ -219,8 +219,8 @@ def _write_cubes(pair: Pair, index: int, manifest: Manifest, root: Path) -> Iter
 
 
 def _standardized(pair: Pair, halves: Tensor) -> Tensor:
-    for half, moments in zip(halves, (pair.moments[0], pair.moments[-1]), strict=True):
-        half.sub_(moments.mean).div_(moments.deviation)
+    for half, (mean, deviation) in zip(halves, pair.plain_scales, strict=True):
+        half.sub_(mean).div_(deviation)
     return halves
 
 

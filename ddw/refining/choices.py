@@ -7,7 +7,7 @@ from ddw.console import note, warn
 from ddw.errors import SettingsError
 from ddw.inference.checkpoint import Checkpoint, read_checkpoint
 from ddw.inference.model import Model, ModelCard
-from ddw.inference.restorer import Scales
+from ddw.inference.restorer import Scales, pooled
 from ddw.inference.versions import newest_finished
 from ddw.settings.stages import RefineSettings
 from ddw.storage.remote import Destination, fetched
@@ -73,16 +73,15 @@ def suited_to(pair: Pair, card: ModelCard) -> Pair:
 
 def scales_for(pair: Pair, settings: RefineSettings, model: Model) -> Scales:
     """The mean and deviation that bring each half to what the network expects."""
+    own = pair.plain_scales if model.card.recipe == "paper" else pair.half_scales
     if settings.recompute_normalization:
-        plain = [
-            (half.mean, half.deviation) for half in pair.moments
-        ]  # as the paper's fit takes them
-        return plain if model.card.recipe == "paper" else pair.half_scales
+        return own
     if settings.standardize_full_tomos or model.card.standardized:
-        return [(m.mean + model.loc * m.deviation, model.scale * m.deviation) for m in pair.moments]
-    if not 0.2 < pair.deviation / model.scale < 5 or abs(pair.mean - model.loc) > 3 * model.scale:
+        return [(mean + model.loc * unit, model.scale * unit) for mean, unit in pair.plain_scales]
+    mean, deviation = pooled(own)
+    if not 0.4 < deviation / model.scale < 2.5 or abs(mean - model.loc) > 2 * model.scale:
         raise SettingsError(
-            f"{pair.name} has mean {pair.mean:.3g} and deviation {pair.deviation:.3g}, but the "
+            f"{pair.name} has mean {mean:.3g} and deviation {deviation:.3g}, but the "
             f"fitted data had {model.loc:.3g} and {model.scale:.3g}. "
             "Give --recompute-normalization."
         )

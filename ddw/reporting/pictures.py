@@ -38,7 +38,7 @@ class Detail:
 
     @classmethod
     def for_count(cls, tomograms: int) -> "Detail":
-        """Less for each of many, so that the page stays under about 15 MB."""
+        """Less for each of many, so that a hundred make a page of about 20 MB."""
         steps = ((2, 15, 512), (8, 7, 384), (30, 5, 256), (120, 3, 192), (math.inf, 1, 160))
         return next(cls(slices, pixels) for most, slices, pixels in steps if tomograms <= most)
 

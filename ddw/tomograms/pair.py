@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +21,7 @@ from ddw.storage.remote import fetched
 from ddw.tomograms.acquisition import choose_axes, choose_ctf, stated_wedge, warn_if_contradicted
 from ddw.tomograms.examine import Findings, examine
 from ddw.tomograms.noise import NoiseModel
-from ddw.tomograms.volume import SLAB_VOXELS, Volume, cut
+from ddw.tomograms.volume import SLAB_VOXELS, Volume, cut, sample_boxes
 
 _SAMPLED_VOXELS = 2**21
 
@@ -38,6 +38,7 @@ class Pair:
     findings: Findings
     moments: tuple[Moments, ...] = ()
     half_scales: tuple[tuple[float, float], ...] = ()  # each half's mean and `_bulk_deviation`
+    plain_scales: tuple[tuple[float, float], ...] = ()  # each half's mean and deviation
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -66,12 +67,21 @@ class Pair:
 
     def measured(self, team: Team | None = None) -> "Pair":
         """With its statistics, streamed by the whole team. Every voxel is checked on the way."""
-        found = [_statistics(volume.file, team or Team()) for volume in self.volumes]
-        scales = [(moments.mean, deviation) for moments, deviation in found]
-        if self.single:
-            scales = [(mean, math.hypot(unit, self._noise.deviation)) for mean, unit in scales] * 2
-        moments = tuple(moments for moments, _ in found)
-        return replace(self, moments=moments, half_scales=tuple(scales))
+        team = team or Team()
+        moments, bulks = zip(
+            *(_statistics(volume.file, team) for volume in self.volumes), strict=True
+        )
+        pair = replace(self, moments=moments)
+        gain = team.lead(pair._ctf_gain) if self.ctf else 1.0
+        noise = team.lead(lambda: pair._noise.deviation) if self.single else 0.0
+
+        def scales(deviations: Sequence[float]) -> tuple[tuple[float, float], ...]:
+            return tuple(
+                (moments[i].mean, gain * math.hypot(deviations[i], noise)) for i in (0, -1)
+            )
+
+        plain = scales([half.deviation for half in moments])
+        return replace(pair, half_scales=scales(bulks), plain_scales=plain)
 
     def read(self, index: int, box: Sequence[range]) -> Tensor:
         """A zyx box of one of `volumes`, with the CTF's inverse applied if there is one."""
@@ -87,6 +97,15 @@ class Pair:
         if self.ctf:
             noise = convolved(noise, self._kernel)
         return torch.stack([whole + noise, whole - noise])
+
+    def _ctf_gain(self) -> float:
+        """How much the CTF's inverse widens the bulk of the values."""
+        boxes = [[range(s.start, s.stop) for s in box] for box in sample_boxes(self.shape, 96)]
+        before, after = (
+            _bulk_deviation(np.stack([read(box) for box in boxes]) - self.moments[0].mean, 0.0)
+            for read in (self.volumes[0].read, partial(self.read, 0))
+        )
+        return after / before if before else 1.0
 
     def _widened(self, box: Sequence[range]) -> tuple[range, ...]:
         reach = self.ctf.reach if self.ctf else 0

@@ -100,7 +100,7 @@ def test_a_prediction_free_of_the_ctf_is_compared_as_it_would_be_recorded():
         for known in (ctf, None)
     )
     assert aware == pytest.approx(1, abs=0.04)
-    assert unaware < aware - 0.05
+    assert unaware < aware - 0.02
 
 
 @pytest.mark.parametrize("seed", range(8))

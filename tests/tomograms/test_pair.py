@@ -46,3 +46,10 @@ def test_warp_metadata_gives_a_ctf_that_is_flipped_already(phantom, shared_data,
     pair = pair_of(tmp_path, **halves_in(phantom), ctf_files=shared_data / "formats" / "warp.xml")
     assert pair.ctf.phase_flipped
     assert pair.ctf.defocus_um == pytest.approx(1.84, abs=0.1)
+
+
+def test_the_scale_is_that_of_the_values_after_the_ctfs_inverse(phantom, tmp_path):
+    pair = pair_of(tmp_path, **halves_in(phantom), defocus_um=1.5, voxel_size_angstrom=30)
+    halves = pair.halves([range(length) for length in pair.shape])
+    assert pair.deviation == pytest.approx(float(halves.abs().quantile(0.995)) / 2.807, rel=0.1)
+    assert pair.deviation > 2 * pair.moments[0].deviation
