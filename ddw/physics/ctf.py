@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ddw.physics.fourier import radii
 
-# Below about this |CTF|, dividing by it would bring up more noise than signal.
+# Below about this share of its peak, dividing by the CTF would bring up more noise than signal.
 _FLOOR = 0.1
 
 
@@ -39,7 +39,12 @@ class Ctf:
     def inverse(self, frequency: Tensor) -> Tensor:
         """A gain that sets the phases right and evens out the amplitudes, except near zeros."""
         transfer = self.at(frequency)
-        return transfer * (1 + _FLOOR**2) / (transfer**2 + _FLOOR**2)
+        return transfer * (1 + _FLOOR**2) / (transfer**2 + (_FLOOR * self._peak) ** 2)
+
+    @property
+    def _peak(self) -> float:
+        """Up to Nyquist. With coarse voxels the CTF is still far below 1 there."""
+        return float(self.at(torch.linspace(0, 0.5, 129)).abs().max())
 
     def remainder(self, frequency: Tensor) -> Tensor:
         """What is left of the CTF after `inverse`: near 1, with dips at its zeros."""

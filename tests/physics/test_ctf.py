@@ -49,3 +49,10 @@ def test_back_projection_is_the_adjoint_of_projection():
     assert forward == pytest.approx(
         float((volume * back_project(images, tilts, 6, 9)).sum()), abs=1e-3
     )
+
+
+def test_coarse_voxels_are_corrected_although_their_ctf_stays_small():
+    ctf, k = Ctf(1.84, 30), torch.linspace(0, 0.5, 100)
+    assert ctf.at(k).max() < 0.4
+    assert ctf.remainder(k).min() > 0.75
+    assert ctf.inverse(k)[0] > 4 * ctf.inverse(k)[-1]

@@ -1,0 +1,55 @@
+"""Files that each release wrote must keep opening.
+
+An archive in stored/ is never changed; a new format adds one. Each holds a phantom's halves, the
+project of a `ddw run`, and for each recipe a config with the project of its three commands. They
+were made in the folder /data.
+"""
+
+import os
+import shutil
+from pathlib import Path
+
+import mrcfile
+import numpy as np
+import pytest
+
+import ddw
+from tests.support import RECIPES, assert_same_model, contents, metrics
+
+ARCHIVES = sorted((Path(__file__).parent / "stored").glob("*.zip"))
+RESULT = "refined_tomograms/even+odd_refined.mrc"
+
+
+@pytest.fixture(params=ARCHIVES, ids=lambda path: path.stem, autouse=True)
+def stored(request, tmp_path, monkeypatch):
+    shutil.unpack_archive(request.param, tmp_path)
+    for path in (*tmp_path.rglob("*.json"), *tmp_path.rglob("*.yaml")):
+        path.write_text(path.read_text().replace("/data/", f"{tmp_path}/"))
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("config", ["paper.yaml", "tuned.yaml", "run/config.yaml"])
+def test_a_stored_model_gives_the_stored_result(config):
+    expected = mrcfile.read(Path(Path(config).parts[0]).with_suffix("") / RESULT)
+    ddw.refine_tomogram(config=config, output_dir="again")
+    assert np.allclose(
+        mrcfile.read("again/even+odd_refined.mrc"), expected, atol=1e-3 * expected.std()
+    )
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_stored_fit_resumes_on_its_stored_cubes(recipe):
+    version, cubes = Path(recipe, "logs/version_0"), contents(f"{recipe}/subtomos")
+    unbroken = (version / "checkpoints/epoch/epoch=1.ckpt").rename("unbroken.ckpt")
+    shutil.copy(version / "checkpoints/epoch/epoch=0.ckpt", version / "resume.ckpt")
+    rows = metrics(version)
+    assert_same_model(ddw.fit_model(config=f"{recipe}.yaml", resume=True), unbroken)
+    assert os.listdir(version.parent) == ["version_0"]
+    assert [row["step"] for row in metrics(version)] == [row["step"] for row in rows]
+    assert contents(f"{recipe}/subtomos") == cubes
+
+
+def test_a_stored_run_gets_a_report():
+    (tomogram,) = ddw.report(project_dir="run")["tomograms"]
+    assert tomogram["fitted_on"]
+    assert tomogram["wedge"]["measured"]
