@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ddw import console
+from ddw.errors import SettingsError
 from ddw.formats.text import read_text
 from ddw.parallel.job import Job
 from ddw.parallel.launch import launch
@@ -41,11 +42,15 @@ class Command:
 
     def __call__(self, options: dict[str, Any], owns_process: bool = False) -> Any:
         given = {name: value for name, value in options.items() if value is not None}
-        if self.takes_config and (config := given.pop("config", None)):
-            path = Path(config).expanduser()
+        config = given.pop("config", None) if self.takes_config else None
+        if path := config and Path(config).expanduser():
             given = options_in(read_text(path), path, self.settings) | given
         settings = checked(self.settings, given)
         if isinstance(settings, RunSettings):
+            if path and path.resolve() == Path(settings.project_dir, "config.yaml").resolve():
+                raise SettingsError(
+                    f"`ddw run` writes {path} itself. Give your config another name."
+                )
             settings = with_visible_gpus(settings)
         if isinstance(settings, Devices):
             again = self._how_to_go_on(owns_process)

@@ -1,13 +1,17 @@
 """`ddw run`: the stages in turn, on one team of ranks. Each stage skips what it has done before."""
 
 import json
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ddw.console import note, table, warn
 from ddw.errors import InputError
 from ddw.fitting.stage import fit_model
+from ddw.formats.mrc import Moments
 from ddw.inference.results import forget_results
 from ddw.parallel.team import Team
 from ddw.preparing.stage import NoCubesLeft, OtherCubes, prepare
@@ -19,10 +23,11 @@ from ddw.settings.stages import FitSettings, PrepareSettings, RefineSettings
 from ddw.settings.workflows import ReportSettings, RunSettings
 from ddw.storage.atomic import check_space, write_file
 from ddw.storage.lease import leased
-from ddw.storage.remote import fetched
+from ddw.storage.remote import Destination, fetched
 from ddw.surveying.inventory import Entry, Inventory, take_inventory
-from ddw.surveying.mask import write_mask
 from ddw.surveying.proposal import cube_options, disk_bytes, spread_evenly
+from ddw.tomograms.output import check_precision
+from ddw.tomograms.specimen import write_mask
 
 RUN_FORMAT = 1
 _RECORD = ".ddw/run.json"
@@ -46,9 +51,8 @@ def run(settings: RunSettings, team: Team) -> list[str]:
             checkpoint = settings.model
             team.lead(lambda: _write_config(project, sections))
         else:
-            checkpoint = _prepare_and_fit(
-                settings, project, fitted, sections, team, again=bool(earlier)
-            )
+            team.lead(lambda: _check_outputs(settings, entries, again=bool(earlier)))
+            checkpoint = _prepare_and_fit(settings, project, fitted, sections, team, earlier)
         refining = _options(sections, "refine_tomogram", RefineSettings) | {
             "model_checkpoint_file": checkpoint
         }
@@ -65,21 +69,34 @@ def run(settings: RunSettings, team: Team) -> list[str]:
     return outputs
 
 
+def _check_outputs(settings: RunSettings, entries: Sequence[Entry], again: bool) -> None:
+    """Refuse now what would otherwise fail after the fit."""
+    folder = Destination.at(settings.output_folder, settings.staging_dir)
+    voxels = 0 if again else sum(math.prod(entry.pair.shape) for entry in entries)
+    folder.check_writable(voxels * np.dtype(settings.output_dtype).itemsize, "the results")
+    for entry in entries:
+        if entry.pair.moments:
+            check_precision(settings.output_dtype, sum(entry.pair.moments, Moments()), entry.name)
+
+
 def _prepare_and_fit(
     settings: RunSettings,
     project: Path,
     fitted: list[Entry],
     sections: Sections,
     team: Team,
-    again: bool,
+    earlier: dict[str, Any] | None,
 ) -> str:
-    cubes = cube_options(fitted, team.device.type, settings.subtomo_size)
+    # A project from a GPU keeps its cubes, and so its fit, when it is run again without one.
+    device = "cuda" if earlier and earlier["device"] == "cuda" else team.device.type
+    cubes, again = cube_options(fitted, device, settings.subtomo_size), bool(earlier)
     if not again:
         team.lead(
             lambda: check_space(project, disk_bytes(fitted, [], cubes), "the cubes and masks")
         )
     record = {
         "ddw_run_format": RUN_FORMAT,
+        "device": device,
         "fit_on": settings.fit_on,
         "fitted": [entry.options.tomo0_files[0] for entry in fitted],
     }
@@ -87,9 +104,11 @@ def _prepare_and_fit(
     note(f"Fitting on {', '.join(entry.name for entry in fitted)}, with {choices}.")
 
     preparing = sections["prepare_data"] = _halves_options(fitted) | cubes
-    sections["fit_model"] = {"recipe": "tuned", "resume": True} | _only(
+    sections["fit_model"] = {"resume": True} | _only(
         settings, "time_limit", "num_epochs", "init_from", "width"
     )
+    if not settings.init_from:
+        sections["fit_model"]["recipe"] = "tuned"
     if settings.mask:
         masks = {entry.name: project / "masks" / f"{entry.name}.mrc" for entry in fitted}
         team.require_shared(project, "--project-dir")
@@ -165,7 +184,7 @@ def _common_sections(settings: RunSettings, project: Path, entries: list[Entry])
         _halves_options(entries) | {"resume": True} | _only(settings, "output_dir", "output_dtype")
     )
     if settings.model:
-        refining["model_checkpoint_file"] = settings.model
+        refining |= {"model_checkpoint_file": settings.model} | _only(settings, "subtomo_size")
     return {"shared": shared, "prepare_data": {}, "fit_model": {}, "refine_tomogram": refining}
 
 

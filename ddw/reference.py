@@ -35,11 +35,19 @@ def reference() -> str:
     groups: dict[tuple[str, ...], list[str]] = defaultdict(list)
     for row, commands in takers.items():
         groups[tuple(commands)].append(row)
-    sections = [
-        "\n".join([f"## {', '.join(commands)}\n", "| option | meaning |", "|---|---|", *rows, ""])
-        for commands, rows in sorted(groups.items(), key=lambda group: len(group[0]) > 1)
-    ]
+    sections = []
+    for own, rows in sorted(groups.items(), key=lambda group: len(group[0]) > 1):
+        shared = [group for group in groups if len(own) == 1 and set(own) < set(group)]
+        links = [f"[{_names(groups[group])}](#{'-'.join(group)})" for group in shared]
+        more = [f"It also takes {'; '.join(links)}.", ""] if links else []
+        header = [f"## {', '.join(own)}\n", "| option | meaning |", "|---|---|"]
+        sections.append("\n".join([*header, *rows, "", *more]))
     return "\n".join([_INTRODUCTION, *sections])
+
+
+def _names(rows: list[str]) -> str:
+    names = [row.split("`")[1].split()[0] for row in rows]
+    return ", ".join(f"`{name}`" for name in names[:4]) + " and more" * (len(names) > 4)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,8 @@ import pytest
 
 import ddw
 from ddw.errors import DdwError, InputError
-from tests.support import correlation, rewritten, run_command
+from ddw.settings.defaults import DEFAULTS
+from tests.support import correlation, flags, halves_in, rewritten, run_command
 
 QUICK = {"num_epochs": 2, "width": 4, "seed": 0, "precision": "float32", "subtomo_size": 16}
 
@@ -163,13 +164,57 @@ def test_warps_halves_are_not_flipped_twice_in_silence(run, phantom, shared_data
 
 
 def test_angle_files_go_to_their_tomograms_by_name(phantom, tmp_path):
-    for name, limit in (("TS_1", 57), ("TS_10", 58), ("TS_2", 59)):
-        add_to_warp_folder(phantom, tmp_path / "halves", name)
+    limits = {"TS_1": 57, "TS_10": 58, "TS_1_2": 59}
+    for name in (*limits, "TS_1_3"):
+        add_to_warp_folder(phantom, tmp_path / "halves", f"{name}_10.00Apx")
+    for name, limit in limits.items():
         (tmp_path / f"{name}.tlt").write_text(f"{-limit}\n{limit}\n")
-    files = [tmp_path / f"TS_{number}.tlt" for number in (1, 2, 10)]
-    found = ddw.inspect(tmp_path / "halves", tilt_files=files)["tomograms"]
-    assert {one["name"]: one["stated_tilts"][1] for one in found} == {
-        "TS_1": 57,
-        "TS_10": 58,
-        "TS_2": 59,
-    }
+    found = ddw.inspect(tmp_path / "halves", tilt_files=sorted(tmp_path.glob("*.tlt")))
+    assert {one["name"][:-9]: one["stated_tilts"][1] for one in found["tomograms"]} == limits
+    assert [one["name"] for one in found["skipped"]] == ["TS_1_3_10.00Apx"]
+
+
+def test_results_that_cannot_be_written_are_refused_before_the_fit(run, phantom, tmp_path):
+    tiny = rewritten(phantom, tmp_path / "tiny", lambda values: values * 1e-6)
+    for options, cause in (
+        ({"output_dtype": "float16"}, "float16 cannot hold"),
+        ({"output_dir": tiny / "even.mrc/results"}, "even.mrc/results"),
+    ):
+        with pytest.raises(DdwError, match=cause):
+            run(tiny / "even.mrc", tiny / "odd.mrc", **options)
+    assert not (tmp_path / "project/subtomos").exists()
+
+
+def test_a_project_from_a_gpu_keeps_its_fit_on_a_node_without_one(run, phantom, tmp_path):
+    halves, record = (phantom / "even.mrc", phantom / "odd.mrc"), tmp_path / "project/.ddw/run.json"
+    record.parent.mkdir(parents=True)
+    record.write_text('{"ddw_run_format": 1, "device": "cuda", "fit_on": 0}')
+    for _ in range(2):
+        run(*halves)
+        config = (tmp_path / "project/config.yaml").read_text()
+        assert f"max_subtomos: {DEFAULTS['cuda'].max_subtomos}" in config
+    assert fits(tmp_path / "project") == ["version_0"]
+
+
+def test_models_of_the_paper_recipe_can_be_reused(run, phantom, models, shared_data):
+    halves = phantom / "even.mrc", phantom / "odd.mrc"
+    (theirs,) = run(*halves, model=shared_data / "original/model.ckpt")
+    (adapted,) = run(*halves, project="other", init_from=models["paper"], width=None)
+    assert correlation(mrcfile.read(theirs), mrcfile.read(adapted)) > 0
+
+
+def test_a_run_does_not_overwrite_the_config_that_it_was_given(run, phantom, tmp_path):
+    config = tmp_path / "project/config.yaml"
+    config.parent.mkdir()
+    config.write_text("run: {time_limit: 2h}")
+    with pytest.raises(DdwError, match="another name"):
+        run(phantom / "even.mrc", phantom / "odd.mrc", config=config)
+
+
+@pytest.mark.parametrize("optics", [{"phase_flipped": True}, {"voltage_kv": 200}])
+def test_optics_of_the_fit_are_not_forgotten_when_refining(run, phantom, tmp_path, optics):
+    run(phantom / "even.mrc", phantom / "odd.mrc", defocus_um=3, num_epochs=1, **optics)
+    refining = {**halves_in(phantom), "project_dir": tmp_path / "project", "defocus_um": 3}
+    with pytest.raises(DdwError, match=f"fitted with {' '.join(flags(optics))}\\."):
+        ddw.refine_tomogram(**refining)
+    ddw.refine_tomogram(**refining, phase_flipped=False, voltage_kv=300)

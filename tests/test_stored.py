@@ -51,5 +51,6 @@ def test_a_stored_fit_resumes_on_its_stored_cubes(recipe):
 
 def test_a_stored_run_gets_a_report():
     (tomogram,) = ddw.report(project_dir="run")["tomograms"]
+    assert tomogram["output"] == str(Path("run", RESULT).absolute())
     assert tomogram["fitted_on"]
     assert tomogram["wedge"]["measured"]

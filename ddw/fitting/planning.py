@@ -46,6 +46,7 @@ class Planner:
         settings, earlier, manifest = self.settings, self._earlier, self.folder.manifest
         origins = manifest.tomograms if manifest else []
         self._require_compatible()
+        optics = [set(origin.ctf.unusual_optics.items()) for origin in origins if origin.ctf]
         card = ModelCard(
             recipe=self._recipe,
             network=self._network or self._tuned_network(),
@@ -53,7 +54,8 @@ class Planner:
             wedge=self.wedges[0] if len(set(self.wedges)) == 1 else None,
             voxel_size=origins[0].voxel_size if origins else 0.0,
             standardized=bool(manifest and manifest.standardized),
-            ctf_corrected=any(origin.ctf for origin in origins),
+            ctf_corrected=bool(optics),
+            optics=dict(sorted(set.intersection(*optics))) if optics else {},
         )
         seed = earlier.seed if earlier else settings.seed
         return Plan(

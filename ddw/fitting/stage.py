@@ -149,8 +149,7 @@ def _announce(fit: Fit, version: Version) -> None:
         note("There are no validation cubes, so there is no validation.")
     if team.leads and plan.card.recipe == "tuned" and settings.unet_params_dict:
         warn("The tuned recipe ignores --unet-params-dict, and --adam-params-dict with it.")
-    if team.leads and team.device.type == "cpu" and torch.cuda.is_available():
-        warn("A GPU is visible, but this fit runs on the CPU. Give --gpu 0 to use it.")
+    team.warn_of_idle_gpus()
 
 
 def _conclude(fit: Fit, version: Version) -> str:

@@ -25,6 +25,7 @@ class ModelCard(BaseModel, frozen=True):
     voxel_size: float = 0.0
     standardized: bool = False
     ctf_corrected: bool = False
+    optics: dict[str, bool | float] = {}  # the `unusual_optics` that all fitted tomograms had
 
 
 class Model(nn.Module):

@@ -18,6 +18,7 @@ import torch.distributed as dist
 from torch.utils.data import DistributedSampler
 
 from ddw import pulse
+from ddw.console import warn
 from ddw.errors import DdwError, StorageError
 from ddw.storage.atomic import make_folder, write_file
 
@@ -85,6 +86,10 @@ class Team:
     def written_meanwhile(self, path: Path) -> bool:
         """Whether a command that ran beside this one wrote the file."""
         return path.exists() and path.stat().st_mtime >= self.started
+
+    def warn_of_idle_gpus(self) -> None:
+        if self.leads and self.device.type == "cpu" and torch.cuda.is_available():
+            warn("A GPU is visible, but this runs on the CPU. Give --gpu 0 to use it.")
 
     def share(self, items: Sequence[T]) -> list[T]:
         return [items[index] for index in Share(len(items), self.rank, self.size)]

@@ -1,7 +1,8 @@
 """The contrast transfer function, and the filter that prepares a volume for its correction."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from ddw.physics.fourier import radii
 
 # Below about this share of its peak, dividing by the CTF would bring up more noise than signal.
 _FLOOR = 0.1
+_GAINS_PER_CYCLE = 4096
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,12 @@ class Ctf:
     cs_mm: float = 2.7
     amplitude_contrast: float = 0.07
     phase_flipped: bool = False
+
+    @property
+    def unusual_optics(self) -> dict[str, float | bool]:
+        """The settings that are not the defaults."""
+        usual = asdict(Ctf(self.defocus_um, self.voxel_size))
+        return {name: value for name, value in asdict(self).items() if value != usual[name]}
 
     @property
     def wavelength(self) -> float:
@@ -38,16 +46,11 @@ class Ctf:
 
     def inverse(self, frequency: Tensor) -> Tensor:
         """A gain that sets the phases right and evens out the amplitudes, except near zeros."""
-        transfer = self.at(frequency)
-        return transfer * (1 + _FLOOR**2) / (transfer**2 + (_FLOOR * self._peak) ** 2)
-
-    @property
-    def _peak(self) -> float:
-        """Up to Nyquist. With coarse voxels the CTF is still far below 1 there."""
-        return float(self.at(torch.linspace(0, 0.5, 129)).abs().max())
+        gains = _inverse_by_radius(self).to(frequency.device)
+        return gains[(frequency * _GAINS_PER_CYCLE).round().long()]
 
     def remainder(self, frequency: Tensor) -> Tensor:
-        """What is left of the CTF after `inverse`: near 1, with dips at its zeros."""
+        """What is left of the CTF after `inverse`: near 1, with dips and ripples at its zeros."""
         return self.at(frequency) * self.inverse(frequency)
 
     @property
@@ -60,7 +63,14 @@ class Ctf:
         """`inverse` as a centred cube that ends at `reach`, so that slabs filter like the whole."""
         size, edge = 4 * self.reach, 2 * self.reach + 1
         spread = torch.fft.irfftn(self.inverse(radii((size,) * 3)), s=(size,) * 3)
-        kernel = spread.roll((self.reach,) * 3, (0, 1, 2))[:edge, :edge, :edge]
-        steps = (torch.arange(edge) - self.reach) ** 2
-        distance = (steps[:, None, None] + steps[:, None] + steps).sqrt() / self.reach
-        return kernel * torch.sin(math.pi * (1 - distance).clamp(0, 0.5)) ** 2
+        return spread.roll((self.reach,) * 3, (0, 1, 2))[:edge, :edge, :edge].clone()
+
+
+@cache
+def _inverse_by_radius(ctf: Ctf) -> Tensor:
+    """From 0 to 1 cycle a voxel: a regularized inverse, smoothed until it ends at `reach`."""
+    transfer = ctf.at(torch.linspace(0, 1, _GAINS_PER_CYCLE + 1))
+    peak = transfer[: _GAINS_PER_CYCLE // 2].abs().max()  # far below 1 for coarse voxels
+    profile = torch.fft.irfft(transfer * (1 + _FLOOR**2) / (transfer**2 + (_FLOOR * peak) ** 2))
+    distance = (torch.fft.fftfreq(len(profile)) * _GAINS_PER_CYCLE).abs() / ctf.reach
+    return torch.fft.rfft(profile * torch.sin(math.pi * (1 - distance).clamp(0, 0.5)) ** 2).real

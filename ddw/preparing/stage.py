@@ -20,11 +20,11 @@ from ddw.settings.groups import Devices, Project
 from ddw.settings.stages import PrepareSettings
 from ddw.storage.atomic import check_space, make_folder, write_file
 from ddw.storage.lease import Lease
-from ddw.storage.remote import fetched
+from ddw.storage.remote import absolute, fetched
 from ddw.subtomos import custody
 from ddw.subtomos.folder import CubeFolder, write_cube
 from ddw.subtomos.manifest import MANIFEST, SPLITS, Manifest, Origin, read_manifest
-from ddw.tomograms.acquisition import differ_in_voxel_size
+from ddw.tomograms.acquisition import warn_of_mixed_voxel_sizes
 from ddw.tomograms.examine import require_same_shape
 from ddw.tomograms.pair import Pair, open_files, open_pair
 from ddw.tomograms.volume import AXIS_NAMES, SLAB_VOXELS, Axes, Volume
@@ -154,11 +154,7 @@ def _plan(settings: PrepareSettings, found: list[_Candidates], request: str, see
         warn(
             "No cube could be set aside for validation; a smaller --subtomo-size leaves more room."
         )
-    sizes = [one.pair.voxel_size for one in found]
-    if differ_in_voxel_size(sizes):
-        warn(
-            f"Voxel sizes range from {min(sizes):g} to {max(sizes):g} Å. One model suits one size."
-        )
+    warn_of_mixed_voxel_sizes([one.pair.voxel_size for one in found])
     return Manifest(
         request=request,
         seed=seed,
@@ -174,7 +170,7 @@ def _plan(settings: PrepareSettings, found: list[_Candidates], request: str, see
 def _origin(pair: Pair, settings: PrepareSettings, index: int) -> Origin:
     axes, standardized = pair.volumes[0].axes, settings.standardize_full_tomos
     return Origin(
-        files=[pair.name, *settings.tomo1_files[index : index + 1]],
+        files=[absolute(file) for file in settings.files_of(index)],
         shape=list(pair.shape),
         beam_axis=AXIS_NAMES[axes.beam],
         tilt_axis=AXIS_NAMES[axes.tilt],

@@ -9,20 +9,21 @@ from ddw.inference.checkpoint import Checkpoint, read_checkpoint
 from ddw.inference.model import Model, ModelCard
 from ddw.inference.restorer import Scales, pooled
 from ddw.inference.versions import newest_finished
+from ddw.settings.groups import flag
 from ddw.settings.stages import RefineSettings
-from ddw.storage.remote import Destination, fetched
+from ddw.storage.remote import Destination, absolute, fetched
 from ddw.tomograms.acquisition import contradicts, differ_in_voxel_size
 from ddw.tomograms.pair import Pair
 
 
-def load_checkpoint(settings: RefineSettings) -> Checkpoint:
+def load_checkpoint(settings: RefineSettings) -> tuple[str, Checkpoint]:
+    """With its location."""
     location = settings.model_checkpoint_file
     if location is None:
         location = newest_finished(Destination.at(settings.logs_folder, settings.staging_dir))
         note(f"Using the newest finished fit: {location}")
-    return replace(
-        read_checkpoint(fetched(location, settings.staging_dir)), optimizers=[], fit=None
-    )
+    checkpoint = read_checkpoint(fetched(location, settings.staging_dir))
+    return absolute(location), replace(checkpoint, optimizers=[], fit=None)
 
 
 def cube_and_overlap(settings: RefineSettings, model: Model) -> tuple[int, int]:
@@ -44,7 +45,7 @@ def cube_and_overlap(settings: RefineSettings, model: Model) -> tuple[int, int]:
     return cube, overlap
 
 
-def suited_to(pair: Pair, card: ModelCard) -> Pair:
+def suited_to(pair: Pair, card: ModelCard, settings: RefineSettings) -> Pair:
     """The pair with a wedge if the recipe needs one. Refuses what the model would get wrong."""
     if card.ctf_corrected and pair.ctf is None:
         raise SettingsError(
@@ -56,6 +57,13 @@ def suited_to(pair: Pair, card: ModelCard) -> Pair:
             "The model was fitted without the CTF. Leave out --defocus-um and --ctf-files, or "
             "give them to prepare-data and fit again."
         )
+    for name, value in card.optics.items():
+        if pair.ctf and name not in pair.ctf.unusual_optics and getattr(settings, name) is None:
+            given = flag(name) + ("" if value is True else f" {value:g}")
+            raise SettingsError(
+                f"The model was fitted with {given}. Give that here too, or state what holds for "
+                f"{pair.name}."
+            )
     if differ_in_voxel_size([pair.voxel_size, card.voxel_size]):
         warn(
             f"{pair.name} has voxels of {pair.voxel_size:g} Å, "

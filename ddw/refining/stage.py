@@ -25,8 +25,8 @@ from ddw.refining.naming import output_names
 from ddw.settings.stages import RefineSettings
 from ddw.storage.atomic import check_space
 from ddw.storage.lease import Lease, leased, live_leases
-from ddw.storage.remote import Destination
-from ddw.tomograms.output import VolumeOutput
+from ddw.storage.remote import Destination, absolute
+from ddw.tomograms.output import VolumeOutput, check_precision
 from ddw.tomograms.pair import Pair, open_pair
 from ddw.version import VERSION
 
@@ -63,10 +63,11 @@ def raise_failures(outcomes: list[Outcome]) -> None:
 
 def refine_all(settings: RefineSettings, team: Team) -> list[Outcome]:
     names = output_names(settings.tomo0_files, settings.tomo1_files)
-    checkpoint = team.lead(lambda: choices.load_checkpoint(settings))
+    location, checkpoint = team.lead(lambda: choices.load_checkpoint(settings))
     with memory_advice(team.device, "Free it, or choose another --gpu"):
         model = checkpoint.model().placed(team.device, settings.precision).eval()
         allowance = Allowance.of(team)
+    team.warn_of_idle_gpus()
     cube, overlap = choices.cube_and_overlap(settings, model)
     restorer = Restorer(model, allowance, cube, overlap, settings.tile_size, settings.batch_size)
     folder = (
@@ -81,7 +82,7 @@ def refine_all(settings: RefineSettings, team: Team) -> list[Outcome]:
 
     outcomes = []
     for index in range(len(names))[settings.shard_slice]:
-        job = _Refinement(settings, team, restorer, checkpoint.digest, index)
+        job = _Refinement(settings, team, restorer, location, checkpoint.digest, index)
         try:
             outcomes.append(job.to_file(folder, names[index]) if folder else job.to_memory())
         except DdwError as error:
@@ -101,6 +102,7 @@ class _Refinement:
     settings: RefineSettings
     team: Team
     restorer: Restorer
+    checkpoint: str
     digest: str
     index: int
 
@@ -134,7 +136,9 @@ class _Refinement:
     def _open(self) -> Pair:
         settings, card = self.settings, self.restorer.model.card
         return self.team.lead(
-            lambda: choices.suited_to(open_pair(settings, self.index, settings.staging_dir), card)
+            lambda: choices.suited_to(
+                open_pair(settings, self.index, settings.staging_dir), card, settings
+            )
         )
 
     def _stamp(self, pair: Pair) -> str:
@@ -173,7 +177,7 @@ class _Refinement:
             labels,
             self.settings.output_dtype,
         )
-        output.check_precision(sum(pair.moments, Moments()))
+        check_precision(output.dtype, sum(pair.moments, Moments()), file.local)
         team.lead(lambda: check_space(file.local.parent, output.size, file.local.name))
         draft = output.write(self._slabs(pair), team, lease.folder if lease else None)
 
@@ -190,11 +194,13 @@ class _Refinement:
             axes = pair.volumes[0].axes
             result = Result(
                 output=str(output.absolute()),
-                files=[str(volume.file.path.absolute()) for volume in pair.volumes],
+                files=[absolute(file) for file in self.settings.files_of(self.index)],
                 beam_axis=axes.beam,
                 tilt_axis=axes.tilt,
                 wedge=pair.wedge,
                 ctf=pair.ctf,
+                voxel_size=pair.voxel_size,
+                checkpoint=self.checkpoint,
                 checkpoint_digest=self.digest,
                 seconds=seconds,
             )

@@ -32,18 +32,21 @@ def central_box(shape: Sequence[int], edges: Sequence[int]) -> Box:
 
 
 def spread_boxes(
-    shape: Sequence[int], edge: int, count: int, wanted: Callable[[Box], bool]
+    shape: Sequence[int], edge: int, count: int, depth: int, wanted: Callable[[Box], bool]
 ) -> list[Box]:
-    """Boxes halfway up the volume and spread over its area; `wanted` ones if there are any."""
+    """Boxes about z = `depth`, spread over the area; `wanted` ones if there are any."""
     ys, xs = (_tile_starts(length, edge) for length in shape[1:])
-    tiles = _scattered(
-        [_box(((shape[0] - edge) // 2, y, x), [edge] * 3, shape) for y in ys for x in xs]
-    )
+    tiles = _scattered([_box((depth - edge // 2, y, x), [edge] * 3, shape) for y in ys for x in xs])
     return _apart(tiles, count, wanted) or tiles[:count]
 
 
 def unseen_boxes(
-    shape: Sequence[int], edge: int, count: int, footprint: Footprint, wanted: Callable[[Box], bool]
+    shape: Sequence[int],
+    edge: int,
+    count: int,
+    footprint: Footprint,
+    depth: int,
+    wanted: Callable[[Box], bool],
 ) -> list[Box]:
     """Boxes that share no voxel with a fitting cube, as large as there is room for."""
     val, clear = footprint.val.tolist(), []
@@ -52,7 +55,7 @@ def unseen_boxes(
             np.linspace(0, max(n - size, 0), min(4 * n // size + 1, _MAX_CANDIDATES), dtype=int)
             for n in shape[1:]
         )
-        anywhere = _scattered([((shape[0] - size) // 2, y, x) for y in ys for x in xs])
+        anywhere = _scattered([(depth - size // 2, y, x) for y in ys for x in xs])
         boxes = (_box(corner, [size] * 3, shape) for corner in val + anywhere)
         clear += [box for box in boxes if not footprint.touches(box, shape)]
     return _apart(clear, count, wanted) or _apart(clear, count, lambda _: True)

@@ -27,9 +27,7 @@ class Entry:
     listing: Listing
     assessment: Assessment
     shape: Sequence[int] | None = None
-    voxel_size: float = 0.0
     pictures: Json | None = None
-    mask: str | None = None
     disagreement_map: str | None = None
 
     @property
@@ -86,14 +84,13 @@ def _tomogram(entry: Entry) -> Json:
         "refining_seconds": listing.result and listing.result.seconds,
         "shape": entry.shape and list(entry.shape),
         "axes": str(listing.axes),
-        "voxel_size_angstrom": entry.voxel_size or None,
+        "voxel_size_angstrom": listing.voxel_size or None,
         "tilt_range": listing.wedge and list(listing.wedge.limits),
         "defocus_um": listing.ctf and listing.ctf.defocus_um,
         "fitted_on": found.fitted_on,
         "doubt": doubt(found),
         "denoising": _denoising(found),
-        "wedge": _wedge(found, entry.voxel_size),
-        "mask": entry.mask,
+        "wedge": _wedge(found, listing.voxel_size),
         "disagreement_map": entry.disagreement_map,
     }
 

@@ -45,7 +45,7 @@ class Detail:
 
 def draw(subject: Subject, model: Model, detail: Detail) -> dict[str, Any]:
     """Of the refined tomogram; until there is one, of its middle as the model restores it now."""
-    pair, mask = subject.pair, subject.mask
+    pair = subject.pair
     box: Box = tuple(map(range, pair.shape))
     if subject.output:
         after: Reader = subject.output.read
@@ -59,7 +59,7 @@ def draw(subject: Subject, model: Model, detail: Detail) -> dict[str, Any]:
     binning = math.ceil(max(map(len, box)) / detail.pixels)
     places = [_places(span, detail.slices) for span in box]
     voxels = SLAB_VOXELS * (4 if any(v.file.compressed for v in pair.volumes) else 1) // 2
-    readers = {"before": before, "after": after} | ({"mask": mask.read} if mask else {})
+    readers = {"before": before, "after": after, "mask": subject.mask.read}
     planes: list[dict[str, Any]] = [
         {"name": name, "axis": "zyx"[axis], "places": places[axis]}
         for axis, name in enumerate(PLANES)

@@ -6,15 +6,14 @@ import math
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
-import yaml
-
-from ddw.errors import InputError
+from ddw.errors import InputError, SettingsError
 from ddw.formats.text import read_text
 from ddw.inference.checkpoint import Checkpoint, read_checkpoint
 from ddw.inference.results import Result
 from ddw.inference.versions import RESUME_STATE, Version, versions
+from ddw.settings.config import options_in
+from ddw.settings.stages import FitSettings
 from ddw.settings.workflows import ReportSettings
 from ddw.storage.remote import Destination, fetched
 from ddw.subtomos.folder import CubeFolder
@@ -40,13 +39,13 @@ def read_config(project: Path) -> str:
 
 
 def find_fit(settings: ReportSettings, results: list[Result]) -> Fitted:
-    config = read_config(Path(settings.project_dir))
-    logdir = settings.logdir or _configured(config, "fit_model", "logdir") or settings.logs_folder
+    logdir = settings.logdir or _configured_logdir(settings) or settings.logs_folder
     logs = Destination.at(logdir, settings.staging_dir)
     fits = list(versions(logs).values())
     newest = next(((v, file) for v in fits if (file := _newest_state(v))), None)
     version: Version | None
-    if given := settings.model_checkpoint_file or _reused(config, settings, results, bool(newest)):
+    running = newest is not None and newest[1].local.name == RESUME_STATE
+    if given := settings.model_checkpoint_file or (None if running else _used(settings, results)):
         path = fetched(given, settings.staging_dir)
         location, checkpoint = given, load(path)
         version = next((v for v in fits if _made(v, given, checkpoint)), None)
@@ -76,25 +75,27 @@ def load(path: Path) -> Checkpoint:
     return replace(checkpoint, optimizers=[], fit=fit)
 
 
-def _configured(config: str, section: str, name: str) -> str | None:
-    with suppress(yaml.YAMLError, AttributeError):
-        sections: Any = yaml.safe_load(config)
-        value = sections.get(section, {}).get(name) or sections.get("shared", {}).get(name)
-        return value if isinstance(value, str) else None
+def _configured_logdir(settings: ReportSettings) -> str | None:
+    project = Path(settings.project_dir)
+    with suppress(SettingsError):
+        logdir = options_in(read_config(project), project / "config.yaml", FitSettings).get(
+            "logdir"
+        )
+        return logdir if isinstance(logdir, str) else None
     return None
 
 
-def _reused(
-    config: str, settings: ReportSettings, results: list[Result], has_fit: bool
-) -> str | None:
-    """The model of `ddw run --model`, unless the project has a fit and was not refined with it."""
-    location = _configured(config, "refine_tomogram", "model_checkpoint_file")
-    if not (location and has_fit):
-        return location
+def _used(settings: ReportSettings, results: list[Result]) -> str | None:
+    """The checkpoint that made the newest result, if it is still there."""
+    if not results:
+        return None
+    result = max(results, key=lambda result: Path(result.output).stat().st_mtime)
     with suppress(InputError):
-        digest = load(fetched(location, settings.staging_dir)).digest
-        if any(result.checkpoint_digest == digest for result in results):
-            return location
+        if (
+            load(fetched(result.checkpoint, settings.staging_dir)).digest
+            == result.checkpoint_digest
+        ):
+            return result.checkpoint
     return None
 
 

@@ -86,15 +86,13 @@ class _Examiner:
     def _examined(self, listing: Listing, with_rivals: bool) -> Entry:
         project, model = Path(self.settings.project_dir), self.assessor.model
         cubes = self.assessor.fitted.cubes
-        subject = Subject.open(listing, cubes, project, self.settings.staging_dir)
+        subject = Subject.open(listing, cubes, self.settings.staging_dir)
         pair = subject.pair
         entry = Entry(
             listing,
             self.assessor.assess(subject, with_rivals),
             pair.shape,
-            pair.ctf.voxel_size if pair.ctf else pair.voxel_size,
             draw(subject, model, self.detail),
-            str(subject.mask.file.path) if subject.mask else None,
         )
         if not self.settings.disagreement_map:
             return entry
@@ -117,6 +115,8 @@ def _write(project: Path, fitted: Fitted, entries: list[Entry], began: float) ->
     write_file(project / "report.json", json.dumps(document, indent=1, allow_nan=False).encode())
 
     (note if verdict.kind == "fine" else warn)(f"{verdict.headline}. {verdict.reason}")
+    for caveat in document["notes"]:
+        warn(caveat)
     summarized = verdict.checked and len(entries) <= _SUMMARIZED
     for tomogram in document["tomograms"] if summarized else []:
         summaries = (tomogram[part]["summary"] for part in ("wedge", "denoising"))

@@ -1,7 +1,6 @@
 """The tomograms of a report: opening each, and finding what the fit saw of it."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ddw.errors import InputError
 from ddw.formats.mrc import MrcFile
 from ddw.inference.results import Result
 from ddw.networks.outliers import near_outliers
@@ -25,6 +23,7 @@ from ddw.subtomos.folder import Cube, CubeFolder
 from ddw.subtomos.manifest import SPLITS
 from ddw.tomograms.examine import Findings, require_same_shape
 from ddw.tomograms.pair import Pair
+from ddw.tomograms.specimen import Specimen
 from ddw.tomograms.volume import AXIS_NAMES, Axes, Volume
 
 _SAME_VOXELS = 0.99  # the correlation of a cube with the place that it was cut from
@@ -40,17 +39,27 @@ class Listing:
     axes: Axes
     wedge: Wedge | None
     ctf: Ctf | None
+    voxel_size: float
     result: Result | None = None
 
 
 def list_tomograms(results: Sequence[Result], fitted: Fitted) -> list[Listing]:
     """The refined tomograms; while there are none, those that the cubes came from."""
+    origins = fitted.cubes.manifest.tomograms if fitted.cubes and fitted.cubes.manifest else []
+    prepared = {origin.files[0]: origin.wedge for origin in origins}
     if results:
         return [
-            Listing(Path(r.output).name, r.files, Axes(r.beam_axis, r.tilt_axis), r.wedge, r.ctf, r)
-            for r in results
+            Listing(
+                Path(result.output).name,
+                result.files,
+                Axes(result.beam_axis, result.tilt_axis),
+                result.wedge or prepared.get(result.files[0]),
+                result.ctf,
+                result.voxel_size,
+                result,
+            )
+            for result in results
         ]
-    origins = fitted.cubes.manifest.tomograms if fitted.cubes and fitted.cubes.manifest else []
     names = [Path(origin.files[0]).name for origin in origins]
     return [
         Listing(
@@ -59,6 +68,7 @@ def list_tomograms(results: Sequence[Result], fitted: Fitted) -> list[Listing]:
             Axes(AXIS_NAMES.index(origin.beam_axis), AXIS_NAMES.index(origin.tilt_axis)),
             origin.wedge or fitted.checkpoint.card.wedge,
             origin.ctf,
+            origin.voxel_size,
         )
         for index, (name, origin) in enumerate(zip(names, origins, strict=True))
     ]
@@ -68,24 +78,19 @@ def list_tomograms(results: Sequence[Result], fitted: Fitted) -> list[Listing]:
 class Subject:
     pair: Pair
     output: Volume | None
-    mask: Volume | None
+    mask: Specimen
     cubes: CubeFolder | None
 
     @classmethod
-    def open(cls, listing: Listing, cubes: CubeFolder | None, project: Path, staging: Path) -> Self:
+    def open(cls, listing: Listing, cubes: CubeFolder | None, staging: Path) -> Self:
         files = [MrcFile.open(fetched(file, staging)) for file in listing.files]
         output = MrcFile.open(listing.result.output) if listing.result else None
         for other in filter(None, [files[-1], output]):
             require_same_shape(files[0], other)
         volumes = tuple(Volume(file, listing.axes) for file in files)
         pair = Pair(listing.name, volumes, listing.wedge, None, listing.ctf, Findings(None))
-        mask = _mask_of(files, project)
-        return cls(
-            pair.measured(),
-            Volume(output, listing.axes) if output else None,
-            Volume(mask, listing.axes) if mask else None,
-            cubes,
-        )
+        refined = Volume(output, listing.axes) if output else None
+        return cls(pair.measured(), refined, Specimen.found_in(pair), cubes)
 
     @cached_property
     def footprint(self) -> Footprint | None:
@@ -103,14 +108,14 @@ class Subject:
         return Footprint(own, held, manifest.stored_edge) if sources else None
 
     def anywhere(self, edge: int, count: int) -> Sample:
-        return self._sample(spread_boxes(self.pair.shape, edge, count, self._in_mask))
+        return self._sample(spread_boxes(self.pair.shape, edge, count, self._depth, self._in_mask))
 
     def unseen(self, edge: int, count: int) -> Sample:
         """It has no blocks if the fitting cubes leave no room."""
         if self.footprint is None:
             return self.anywhere(edge, count)
-        shape = self.pair.shape
-        return self._sample(unseen_boxes(shape, edge, count, self.footprint, self._in_mask))
+        shape, depth = self.pair.shape, self._depth
+        return self._sample(unseen_boxes(shape, edge, count, self.footprint, depth, self._in_mask))
 
     def fitting_cubes(self, count: int) -> Sample:
         assert self.footprint is not None
@@ -133,8 +138,12 @@ class Subject:
         erased = [block.masked_fill_(near_outliers(block.mean(0)), 0) for block in blocks]
         return Sample(erased, self.pair.wedge, self.pair.ctf)
 
+    @property
+    def _depth(self) -> int:
+        return self.mask.depth or self.pair.shape[0] // 2
+
     def _in_mask(self, box: Box) -> bool:
-        return self.mask is None or float(self.mask.read(box).mean()) >= _LEAST_MASK
+        return float(self.mask.read(box).mean()) >= _LEAST_MASK
 
     def _holds(self, cubes: CubeFolder, number: int, corner: Sequence[int]) -> bool:
         stored = torch.stack([cubes.read(Cube("fitting", number), half) for half in (0, 1)])
@@ -142,13 +151,3 @@ class Subject:
         both = torch.cat([stored, here]).flatten(1).double()
         correlations = torch.corrcoef(both)[:2, 2:].nan_to_num(1.0)  # flat: it may be the same
         return bool(correlations.max() > _SAME_VOXELS)
-
-
-def _mask_of(files: Sequence[MrcFile], project: Path) -> MrcFile | None:
-    stamp = " ".join(file.fingerprint() for file in files)
-    for path in sorted((project / "masks").glob("*.mrc")):
-        with suppress(InputError):
-            mask = MrcFile.open(path)
-            if mask.shape == files[0].shape and any(stamp in label for label in mask.labels):
-                return mask
-    return None

@@ -25,7 +25,7 @@ _STILL_RISING = 0.15  # the share of a score that was gained in the last doublin
 _LEARNED_BY_HEART = 3 * _NOTICEABLE  # between different places, whose specimens differ too
 _FEW_EPOCHS = 10
 _NO_SIGNAL = "The halves share no signal, so whatever the result shows was made up."
-_LONGER = "Raise --time-limit or --num-epochs."
+_LONGER = "Raise --time-limit or --num-epochs; --init-from its checkpoint keeps what it learned."
 
 
 @dataclass(frozen=True)
@@ -79,6 +79,8 @@ def judge(fitted: Fitted, tomograms: Sequence[Assessment], course: Sequence[Stan
     reason = "The model predicts data that was hidden from it."
     if others := len(tomograms) - len(doubts) + len(raised):
         reason += f" But {others} of the {len(tomograms)} tomograms are doubtful."
+    if fitted.version and not (course and course[0].unseen):
+        reason += " Overfitting was not checked, for want of unseen data or earlier checkpoints."
     return Verdict("fine", reason)
 
 

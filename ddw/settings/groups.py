@@ -147,7 +147,7 @@ class Acquisition(Wedges):
         None, "Whether the halves are phase-flipped already. Default: as the metadata says, or no."
     )
     voxel_size_angstrom: Real | None = option(
-        None, "Voxel size in Å, for the CTF. Default: the header's.", ge=0.3, le=1000
+        None, "Voxel size in Å, for the CTF and the report. Default: the header's.", ge=0.3, le=1000
     )
 
     @model_validator(mode="after")
@@ -195,6 +195,9 @@ class Halves(Acquisition):
             )
         check_per_pair(self, count)
         return self
+
+    def files_of(self, index: int) -> list[str]:
+        return [self.tomo0_files[index], *self.tomo1_files[index : index + 1]]
 
 
 def check_per_pair(settings: Settings, count: int) -> None:

@@ -29,7 +29,7 @@ class Inputs(Acquisition):
     odd: Location | None = option(None, "The other half, or the folder of the other halves.")
     fit_on: Positive = option(5, "Fit on this many of the tomograms. All of them are refined.")
     subtomo_size: Edge | None = option(
-        None, "Edge of the network's cube. Default: by the device and the tomograms."
+        None, "Size of the cubes, as for prepare-data. Default: by the device and the tomograms."
     )
     correct_ctf: bool = option(False, "Correct the CTF from the metadata beside the tomograms.")
 
@@ -67,13 +67,13 @@ class RunSettings(Computing, Budget, Output, Logs, Inputs):
         return self
 
 
-class ReportSettings(Computing, Output, Logs):
+class ReportSettings(Computing, Logs):
     """Measure how far a project's restored tomograms can be trusted, and write report.html."""
 
     project_dir: LocalPath = option(..., "The project's folder.")
     subtomo_dir: LocalPath | None = option(None, "Folder of cubes. Default: the fit's.")
     model_checkpoint_file: Location | None = option(
-        None, "The model. Default: the newest state of the newest fit."
+        None, "The model. Default: that of an unfinished fit, or the one that made the results."
     )
     disagreement_map: bool = option(
         False, "Also write PROJECT_DIR/disagreement/: where the halves' restorations differ."

@@ -25,6 +25,11 @@ def is_remote(location: str) -> bool:
     return location.startswith("s3://")
 
 
+def absolute(location: str, base: Path = Path()) -> str:
+    """A location that means the same from any working folder."""
+    return location if is_remote(location) else str((base / location).absolute())
+
+
 def fetched(location: str, staging: Path) -> Path:
     """A local path for an input.
 

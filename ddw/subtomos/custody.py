@@ -61,6 +61,7 @@ def as_reader(root: Path) -> Iterator[None]:
     lease = Lease(root / PRIVATE / "readers" / secrets.token_hex(8))
     try:
         with suppress(StorageError), as_writer(root):
+            live_leases(lease.folder.parent)  # clears what dead fits left
             lease.acquire(str(root))
         if (staging_folder(root) / MANIFEST).exists():
             raise InputError(f"prepare-data did not finish in {root}. Run it again.")

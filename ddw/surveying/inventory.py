@@ -1,7 +1,7 @@
 """From what the user pointed at to the tomograms that can be used, each with its own options."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -30,19 +30,18 @@ class Inventory:
     skipped: list[tuple[str, str]]  # a name, and why
 
     def all_sound(self, chosen: list[Entry], team: Team) -> bool:
-        """Read these entries whole, and move those that fail to `skipped`."""
+        """Read these entries whole. They get their statistics, or move to `skipped`."""
 
-        def fault(entry: Entry) -> str | None:
+        def attempt(entry: Entry) -> Entry | str:
             try:
-                entry.pair.measured()
+                return replace(entry, pair=entry.pair.measured())
             except InputError as error:
                 return str(error)
-            return None
 
-        faults = {
-            e.name: why for e, why in zip(chosen, team.spread(chosen, fault), strict=True) if why
-        }
-        self.entries[:] = [entry for entry in self.entries if entry.name not in faults]
+        read = dict(zip((e.name for e in chosen), team.spread(chosen, attempt), strict=True))
+        faults = {name: why for name, why in read.items() if isinstance(why, str)}
+        entries = [read.get(entry.name, entry) for entry in self.entries]
+        self.entries[:] = [entry for entry in entries if isinstance(entry, Entry)]
         self.skipped.extend(faults.items())
         self.require_any()
         return not faults
@@ -75,23 +74,26 @@ def take_inventory(settings: Inputs, staging: Path, team: Team) -> Inventory:
 
 def _candidates(settings: Inputs) -> tuple[list[tuple[str, Halves]], list[tuple[str, str]]]:
     given = [location for location in (settings.even, settings.odd) if location]
+    needs_metadata = settings.correct_ctf and not (settings.ctf_files or settings.defocus_um)
     if any(map(is_remote, given)):
+        if needs_metadata:
+            raise SettingsError("--correct-ctf cannot look beside files on S3. Give --ctf-files.")
         return [(Path(given[0]).stem, _options(settings, given, Found("", Path(), None)))], []
     discovery = discover(*map(Path, given))
     has_halves = any(found.tomo1 for found in discovery.found)
-    reads_ctf = settings.correct_ctf or (
-        settings.defocus_um and any(f.ctf_file for f in discovery.found)
-    )
     candidates, skipped = [], list(discovery.skipped)
     for found in discovery.found:
         files = [str(file.absolute()) for file in (found.tomo0, found.tomo1) if file]
         if has_halves and found.tomo1 is None:
             skipped.append((found.name, f"{found.tomo0} has no halves, unlike the others."))
-        elif reads_ctf and not (found.ctf_file or settings.ctf_files):
-            fix = "Give --ctf-files, or --defocus-um alone"
+        elif needs_metadata and not found.ctf_file:
+            fix = "Give --ctf-files or --defocus-um"
             skipped.append((found.name, f"No CTF metadata lies beside {found.tomo0}. {fix}."))
         else:
-            candidates.append((found.name, _options(settings, files, found)))
+            try:
+                candidates.append((found.name, _options(settings, files, found)))
+            except InputError as error:
+                skipped.append((found.name, str(error)))
     return candidates, skipped
 
 
@@ -112,16 +114,16 @@ def _options(settings: Inputs, files: list[str], found: Found) -> Halves:
 
 
 def _named_like(name: str, files: list[str], option: str) -> list[str]:
-    """One file serves all. Of several, a tomogram gets the one whose name its own begins with."""
+    """One file serves all. Of several, a tomogram gets the longest whose name its own begins with.
+
+    A further number makes another tomogram: Position_1_2 is not Position_1.
+    """
     if len(files) < 2:
         return files
-    own = [
-        file
-        for file in files
-        if re.match(re.escape(Path(file).stem.removesuffix("_CTF")) + r"(?![^\W_])", name)
-    ]
+    stems = {file: Path(file).stem.removesuffix("_CTF") for file in files}
+    ending = r"(?![^\W_])(?![_-]\d+([_-]|$))"
+    matching = [stem for stem in stems.values() if re.match(re.escape(stem) + ending, name)]
+    own = [file for file in files if stems[file] == max(matching, key=len, default=None)]
     if len(own) != 1:
-        raise SettingsError(
-            f"{len(own)} of {flag(option)} are named like {name}. Give exactly one."
-        )
+        raise InputError(f"{len(own)} of {flag(option)} are named like {name}. Give exactly one.")
     return own

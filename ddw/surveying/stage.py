@@ -12,6 +12,7 @@ from ddw.parallel.team import Team
 from ddw.settings.workflows import InspectSettings
 from ddw.surveying.inventory import Entry, take_inventory
 from ddw.surveying.proposal import cube_options, disk_bytes, spread_evenly
+from ddw.tomograms.acquisition import warn_of_mixed_voxel_sizes
 from ddw.tomograms.volume import AXIS_NAMES
 
 _CANNOT_TELL = "the data cannot tell (dual-axis, already filled, or too small)"
@@ -22,6 +23,7 @@ def inspect(settings: InspectSettings) -> dict[str, Any]:
     lenient = settings.model_copy(update={"allow_uncorrelated": True})
     inventory = take_inventory(lenient, Path(".ddw-staging"), Team())
     entries, device = inventory.entries, "cuda" if torch.cuda.is_available() else "cpu"
+    warn_of_mixed_voxel_sizes([entry.pair.voxel_size for entry in entries])
     fitted = spread_evenly(entries, settings.fit_on)
     cubes = cube_options(fitted or entries, device, settings.subtomo_size)
     tomograms = [_findings(entry) for entry in entries]
@@ -48,7 +50,7 @@ def _findings(entry: Entry) -> dict[str, Any]:
         "name": entry.name,
         "files": entry.options.tomo0_files + entry.options.tomo1_files,
         "shape": list(pair.volumes[0].file.shape),
-        "voxel_size": round(pair.voxel_size, 4) or None,
+        "voxel_size": round(pair.voxel_size or pair.volumes[0].file.voxel_size, 4) or None,
         "beam_axis": coverage and AXIS_NAMES[coverage.beam_axis],
         "tilt_axis": coverage and AXIS_NAMES[coverage.tilt_axis],
         "tilt_min": coverage and coverage.wedge.tilt_min,

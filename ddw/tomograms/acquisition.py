@@ -100,14 +100,25 @@ def choose_ctf(settings: Acquisition, index: int, half: MrcFile, staging: Path) 
             f"{half.path} looks like Warp's or AreTomo3's, which flip the phases by default. "
             "Give --phase-flipped or --no-phase-flipped."
         )
-    if not settings.voxel_size_angstrom and half.voxel_size in (0.0, 1.0):
+    if not (voxel_size := voxel_size_of(settings, half)):
         raise SettingsError(
             f"The header of {half.path} has no voxel size, which the CTF depends on. "
             "Give --voxel-size-angstrom."
         )
-    return Ctf(voxel_size=settings.voxel_size_angstrom or half.voxel_size, **values)
+    return Ctf(voxel_size=voxel_size, **values)
+
+
+def voxel_size_of(settings: Acquisition, half: MrcFile) -> float:
+    """0 if it is not known. Many programs write 1 into a header for that."""
+    return settings.voxel_size_angstrom or (0.0 if half.voxel_size == 1 else half.voxel_size)
 
 
 def differ_in_voxel_size(sizes: list[float]) -> bool:
     known = [size for size in sizes if size]
     return bool(known) and max(known) > 1.02 * min(known)
+
+
+def warn_of_mixed_voxel_sizes(sizes: list[float]) -> None:
+    if differ_in_voxel_size(sizes):
+        low, high = min(filter(None, sizes)), max(sizes)
+        warn(f"Voxel sizes range from {low:g} to {high:g} Å. One model suits one size.")

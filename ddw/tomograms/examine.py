@@ -10,7 +10,7 @@ from torch import Tensor
 from ddw.errors import InputError
 from ddw.formats.mrc import MrcFile
 from ddw.physics.coverage import Coverage, find_coverage, mean_power_spectrum, shared_signal
-from ddw.tomograms.volume import sample_boxes
+from ddw.tomograms.volume import SAMPLE_EDGE, sample_boxes
 
 SIGNIFICANT = 4.0  # standard errors
 
@@ -44,11 +44,19 @@ def examine(files: Sequence[MrcFile]) -> Findings:
             f"{first.path} and {last.path} hold the same data, so nothing can be learned from "
             "their difference. Give the two halves; a tomogram without halves goes in alone."
         )
-    return Findings(
-        find_coverage(mean_power_spectrum(block[0] - block[1] for block in blocks)),
-        sum(float((block[0] * block[1]).mean()) for block in blocks) / len(blocks),
-        shared_signal(blocks),
-    )
+    coverage = find_coverage(mean_power_spectrum(block[0] - block[1] for block in blocks))
+    found = _compared(coverage, blocks)
+    # The specimen of a thick tomogram may lie above or below its middle.
+    layers = max(math.ceil(min(first.shape) / SAMPLE_EDGE), 2)
+    for depth in torch.linspace(0, 1, layers).tolist():
+        if not found.shares_signal and (blocks := _standardized_blocks(files, depth)):
+            found = _compared(coverage, blocks)
+    return found
+
+
+def _compared(coverage: Coverage | None, blocks: Sequence[Tensor]) -> Findings:
+    correlation = sum(float((block[0] * block[1]).mean()) for block in blocks) / len(blocks)
+    return Findings(coverage, correlation, shared_signal(blocks))
 
 
 def require_same_shape(first: MrcFile, second: MrcFile) -> None:
@@ -59,9 +67,9 @@ def require_same_shape(first: MrcFile, second: MrcFile) -> None:
         )
 
 
-def _standardized_blocks(files: Sequence[MrcFile]) -> list[Tensor]:
+def _standardized_blocks(files: Sequence[MrcFile], depth: float = 0.5) -> list[Tensor]:
     blocks = []
-    for box in sample_boxes(files[0].shape):
+    for box in sample_boxes(files[0].shape, depth=depth):
         block = torch.stack([torch.from_numpy(file.read(box)) for file in files]).double()
         deviation, mean = torch.std_mean(block, (1, 2, 3), keepdim=True)
         if deviation.min() > 0:

@@ -40,7 +40,7 @@ class VolumeOutput:
         draft = team.lead(lambda: Draft.begin(self.path, workspace))
         try:
             values = sum(team.each(lambda: self._write_slabs(draft, slabs)), Moments())
-            self.check_precision(values)
+            check_precision(self.dtype, values, self.path)
             header = header_bytes(
                 self._file_shape, np.dtype(self.dtype), self.placement, values, self.labels
             )
@@ -50,11 +50,6 @@ class VolumeOutput:
                 draft.discard()
             raise
         return draft
-
-    def check_precision(self, values: Moments) -> None:
-        least = max(_FLOAT16_MIN_DEVIATION, abs(values.mean) / _FLOAT16_MAX_OFFSET)
-        if self.dtype == "float16" and values.deviation < least:
-            raise self._unfit(f"mean {values.mean:.3g}, deviation {values.deviation:.3g}")
 
     @property
     def _file_shape(self) -> list[int]:
@@ -82,14 +77,21 @@ class VolumeOutput:
             )
         if self.dtype == "float16":
             if max(-values.low, values.high) > float(np.finfo(np.float16).max):
-                raise self._unfit(f"from {values.low:.3g} to {values.high:.3g}")
+                raise _unfit(self.path, f"from {values.low:.3g} to {values.high:.3g}")
             block = block.astype(np.float16)
             values = Moments.of(block)
         corner = [row if axis == self.axes.tilt else 0 for axis in range(3)]
         draft.write((at, run.data) for at, run in byte_ranges(self._file_shape, corner, block))
         return values
 
-    def _unfit(self, values: str) -> DdwError:
-        return DdwError(
-            f"float16 cannot hold the values of {self.path} ({values}). Use --output-dtype float32."
-        )
+
+def check_precision(dtype: str, values: Moments, name: Path | str) -> None:
+    least = max(_FLOAT16_MIN_DEVIATION, abs(values.mean) / _FLOAT16_MAX_OFFSET)
+    if dtype == "float16" and values.deviation < least:
+        raise _unfit(name, f"mean {values.mean:.3g}, deviation {values.deviation:.3g}")
+
+
+def _unfit(name: Path | str, values: str) -> DdwError:
+    return DdwError(
+        f"float16 cannot hold the values of {name} ({values}). Use --output-dtype float32."
+    )

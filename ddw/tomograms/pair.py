@@ -18,7 +18,13 @@ from ddw.physics.fourier import convolved
 from ddw.physics.wedge import Wedge
 from ddw.settings.groups import Halves
 from ddw.storage.remote import fetched
-from ddw.tomograms.acquisition import choose_axes, choose_ctf, stated_wedge, warn_if_contradicted
+from ddw.tomograms.acquisition import (
+    choose_axes,
+    choose_ctf,
+    stated_wedge,
+    voxel_size_of,
+    warn_if_contradicted,
+)
 from ddw.tomograms.examine import Findings, examine
 from ddw.tomograms.noise import NoiseModel
 from ddw.tomograms.volume import SLAB_VOXELS, Volume, cut, sample_boxes
@@ -36,6 +42,7 @@ class Pair:
     measured_wedge: Wedge | None
     ctf: Ctf | None
     findings: Findings
+    voxel_size: float = 0.0  # in Å; 0 if it is not known
     moments: tuple[Moments, ...] = ()
     half_scales: tuple[tuple[float, float], ...] = ()  # each half's mean and `_bulk_deviation`
     plain_scales: tuple[tuple[float, float], ...] = ()  # each half's mean and deviation
@@ -43,10 +50,6 @@ class Pair:
     @property
     def shape(self) -> tuple[int, ...]:
         return self.volumes[0].shape
-
-    @property
-    def voxel_size(self) -> float:
-        return self.volumes[0].file.voxel_size
 
     @property
     def wedge(self) -> Wedge | None:
@@ -126,8 +129,7 @@ class Pair:
 
 
 def open_files(settings: Halves, index: int, staging: Path) -> list[MrcFile]:
-    locations = settings.tomo0_files[index : index + 1] + settings.tomo1_files[index : index + 1]
-    return [MrcFile.open(fetched(location, staging)) for location in locations]
+    return [MrcFile.open(fetched(location, staging)) for location in settings.files_of(index)]
 
 
 def open_pair(settings: Halves, index: int, staging: Path) -> Pair:
@@ -146,9 +148,11 @@ def open_pair(settings: Halves, index: int, staging: Path) -> Pair:
     if stated := stated_wedge(settings, index, name, measured, staging):
         warn_if_contradicted(stated, measured, name)
     volumes = tuple(Volume(file, axes) for file in files)
-    return Pair(
-        name, volumes, stated, measured, choose_ctf(settings, index, files[0], staging), findings
+    ctf, voxel_size = (
+        choose_ctf(settings, index, files[0], staging),
+        voxel_size_of(settings, files[0]),
     )
+    return Pair(name, volumes, stated, measured, ctf, findings, voxel_size)
 
 
 def _statistics(file: MrcFile, team: Team) -> tuple[Moments, float]:

@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,6 +11,7 @@ from ddw.formats.mrc import MrcFile
 
 AXIS_NAMES = "zyx"
 SLAB_VOXELS = 2**24
+SAMPLE_EDGE = 160
 Box = tuple[slice, ...]
 
 
@@ -74,11 +74,19 @@ def slabs(shape: Sequence[int], voxels: int = SLAB_VOXELS) -> list[range]:
     return cut(shape[1], max(1, voxels // (shape[0] * shape[2])))
 
 
-def sample_boxes(shape: Sequence[int], edge: int = 160) -> Iterator[Box]:
-    """Up to eight blocks about the middle of a volume: what is measured without reading it all."""
+def sample_boxes(
+    shape: Sequence[int], edge: int = SAMPLE_EDGE, depth: float = 0.5
+) -> Iterator[Box]:
+    """Up to eight blocks: what is measured without reading a whole volume.
+
+    `depth` moves them along the shorter axes, from one face at 0 to the other at 1.
+    """
     spans = []
     for length in shape:
-        size, count = min(length, edge), 2 if length >= max(2 * edge, 2 * min(shape)) else 1
-        centres = np.arange(1, 2 * count, 2) * length // (2 * count)
-        spans.append([slice(int(c) - size // 2, int(c) - size // 2 + size) for c in centres])
+        size = min(length, edge)
+        if length >= 2 * max(edge, min(shape)):
+            starts = [quarter * length // 4 - size // 2 for quarter in (1, 3)]
+        else:
+            starts = [int((length - size) * depth)]
+        spans.append([slice(start, start + size) for start in starts])
     return itertools.product(*spans)

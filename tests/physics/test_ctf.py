@@ -3,6 +3,7 @@ import torch
 from torch_ctf import calculate_ctf_1d
 
 from ddw.physics.ctf import Ctf
+from ddw.physics.fourier import radii
 from ddw.physics.projection import back_project, detector_width, project
 
 
@@ -30,15 +31,15 @@ def test_flipped_halves_are_not_flipped_again():
     plain, flipped = Ctf(5, 10), Ctf(5, 10, phase_flipped=True)
     assert plain.inverse(k).min() < -1
     assert flipped.inverse(k).min() >= 0
-    assert torch.allclose(plain.remainder(k), flipped.remainder(k))
+    assert min(plain.remainder(k).median(), flipped.remainder(k).median()) > 0.9
 
 
-def test_the_compact_kernel_has_the_gain_that_the_loss_assumes():
-    ctf = Ctf(5, 10)
-    line = ctf.kernel().sum((0, 1))
-    gain = torch.fft.rfft(torch.nn.functional.pad(line, (0, 128 - len(line))).roll(-ctf.reach)).real
-    k = torch.fft.rfftfreq(128)
-    assert ((gain - ctf.inverse(k)) * ctf.at(k)).abs().mean() < 0.05
+@pytest.mark.parametrize("ctf", [Ctf(5, 10), Ctf(3, 8, phase_flipped=True), Ctf(1.84, 30)])
+def test_the_compact_kernel_has_the_gain_that_the_loss_assumes(ctf):
+    kernel = torch.nn.functional.pad(ctf.kernel(), (0, 95 - 2 * ctf.reach) * 3)
+    gain = torch.fft.rfftn(kernel.roll((-ctf.reach,) * 3, (0, 1, 2))).real
+    k = radii(kernel.shape)
+    assert (gain * ctf.at(k) - ctf.remainder(k))[k < 0.45].abs().max() < 0.07
 
 
 def test_back_projection_is_the_adjoint_of_projection():

@@ -20,7 +20,7 @@ def test_unseen_boxes_share_no_voxel_with_a_fitting_cube_or_each_other(fitting, 
     voxels = np.pad(np.arange(np.prod(SHAPE)).reshape(SHAPE), (0, 12), "reflect")
     seen = [voxels[z : z + 12, y : y + 12, x : x + 12] for z, y, x in fitting]
     footprint = Footprint(np.array(fitting), np.array(val), 12)
-    count = uses(unseen_boxes(SHAPE, 16, 6, footprint, lambda _: True))
+    count = uses(unseen_boxes(SHAPE, 16, 6, footprint, 6, lambda _: True))
     assert count.max() <= 1
     assert not count.ravel()[np.ravel(seen)].any()
 
@@ -29,11 +29,11 @@ def test_a_validation_cube_serves_where_no_whole_box_is_clear():
     footprint = Footprint(
         np.array([[0, 0, 12], [0, 12, 0], [0, 12, 12]]), np.array([[0, 0, 0]]), 12
     )
-    assert unseen_boxes((12, 24, 24), 16, 4, footprint, lambda _: True) == [(range(12),) * 3]
+    assert unseen_boxes((12, 24, 24), 16, 4, footprint, 6, lambda _: True) == [(range(12),) * 3]
 
 
 def test_boxes_keep_to_the_mask_unless_it_leaves_none():
-    right = spread_boxes(SHAPE, 16, 4, lambda box: box[2].start >= 35)
+    right = spread_boxes(SHAPE, 16, 4, 6, lambda box: box[2].start >= 35)
     assert len(right) == 4
     assert not uses(right)[..., :35].any()
-    assert uses(spread_boxes(SHAPE, 16, 4, lambda _: False)).sum() == 4 * 16**3
+    assert uses(spread_boxes(SHAPE, 16, 4, 6, lambda _: False)).sum() == 4 * 16**3

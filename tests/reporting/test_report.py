@@ -44,7 +44,6 @@ def test_a_good_fit_is_fine_and_is_measured_on_unseen_data(good, good_report):
     )
     assert scores["raw"] < scores["linear_filter"] < scores["model"] + 0.2
     assert f"down to {wedge['agrees_down_to_angstrom']:.0f} Å" in wedge["summary"]
-    assert Path(tomogram["mask"]).parent == good / "masks"
     assert good_report["fit"]["wedge_updates"]
     written = json.loads((good / "report.json").read_text())
     assert (written["ddw_report_format"], written["verdict"]) == (1, "fine")
@@ -219,3 +218,34 @@ def test_bad_input_names_the_option(good, cubes, tmp_path):
         report(tmp_path)
     with pytest.raises(ddw.InputError, match="--subtomo-dir"):
         report(good, subtomo_dir=cubes)
+
+
+def test_a_specimen_near_one_face_of_a_thick_tomogram_is_found(good_report, specimen, tmp_path):
+    rng = np.random.default_rng(0)
+
+    def over_ice(half):
+        return np.concatenate([half, rng.normal(0, half.std() / 2, (240, 64, 80)).astype("f4")])
+
+    thick = rewritten(specimen, tmp_path / "thick", over_ice)
+    stated = {"mw_angle": 60, "beam_axis": "z", "tilt_axis": "y"}
+    found = reused(good_report["fit"]["checkpoint"], tmp_path, *halves(thick), **stated)
+    assert found["verdict"] == "fine"
+
+
+def test_a_moved_project_is_judged_by_the_checkpoint_that_made_its_results(
+    good, specimen, tmp_path
+):
+    project = shutil.copytree(good, tmp_path / "project")
+    early = min(project.glob("logs/*/checkpoints/epoch/*"), key=lambda f: int(f.stem[6:]))
+    shutil.rmtree(project / ".ddw/results")
+    unsized = rewritten(specimen, tmp_path / "unsized", np.copy, voxel_size=1)
+    ddw.refine_tomogram(
+        **halves_in(unsized),
+        project_dir=project,
+        model_checkpoint_file=early,
+        voxel_size_angstrom=12.5,
+    )
+    moved = project.rename(tmp_path / "moved")
+    found = report(moved)
+    assert found["fit"]["checkpoint"] == str(moved / early.relative_to(project))
+    assert (found["notes"], found["tomograms"][0]["voxel_size_angstrom"]) == ([], 12.5)

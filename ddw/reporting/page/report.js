@@ -35,7 +35,7 @@ function startViewer(viewer) {
   };
   split.addEventListener("input", () => moveSplit(split.value));
   moveSplit(split.value);
-  viewer.querySelector(".show-mask")?.addEventListener("change", (event) => {
+  viewer.querySelector(".show-mask").addEventListener("change", (event) => {
     for (const mask of viewer.querySelectorAll(".mask")) mask.hidden = !event.target.checked;
   });
   for (const figure of viewer.querySelectorAll(".plane")) startPlane(figure, viewer, moveSplit);

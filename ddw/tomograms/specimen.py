@@ -1,9 +1,11 @@
 """An automatic specimen mask: where the halves vary together, be the density dark or bright."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -22,6 +24,31 @@ _MAX_CELLS = 2**23
 _REACH = 2  # cells over which evidence is pooled, and by which the mask is then widened
 
 
+@dataclass(frozen=True)
+class Specimen:
+    """A mask, held as `cells` of `edge` voxels."""
+
+    cells: Tensor
+    edge: int
+
+    @classmethod
+    def found_in(cls, pair: Pair) -> Self:
+        edge = max(_CELL, math.ceil((math.prod(pair.shape) / _MAX_CELLS) ** (1 / 3)))
+        binned = [_binned(volume, edge) for volume in pair.volumes]
+        return cls(specimen_cells(binned[0], binned[-1]), edge)
+
+    @property
+    def depth(self) -> int | None:
+        """The z that halves it; None if it is empty."""
+        below = self.cells.sum((1, 2)).cumsum(0)
+        layer = int(torch.searchsorted(below, below[-1] // 2))
+        return layer * self.edge + self.edge // 2 if below[-1] else None
+
+    def read(self, box: Sequence[range]) -> Tensor:
+        z, y, x = (torch.arange(span.start, span.stop) // self.edge for span in box)
+        return self.cells[:, y][z][..., x].float()
+
+
 def write_mask(pair: Pair, path: Path) -> None:
     """A 0/1 volume, stored like the pair. One made from the same files is left as it is."""
     source = pair.volumes[0]
@@ -30,11 +57,11 @@ def write_mask(pair: Pair, path: Path) -> None:
     with suppress(InputError):
         if stamp in MrcFile.open(path).labels:
             return
-    cell = max(_CELL, math.ceil((math.prod(pair.shape) / _MAX_CELLS) ** (1 / 3)))
-    cells = specimen_cells(*(_binned(pair.volumes[index], cell) for index in (0, -1)))
+    specimen, (z, _, x) = Specimen.found_in(pair), map(range, pair.shape)
+    parts = ((y.start, specimen.read((z, y, x)).to(torch.int8)) for y in slabs(pair.shape))
     output = VolumeOutput(path, pair.shape, source.axes, source.file.placement, [stamp], "int8")
     check_space(path.parent, output.size, "a mask")
-    output.write(_enlarged(cells, cell, pair.shape), Team()).commit(keep_old=True)
+    output.write(parts, Team()).commit(keep_old=True)
 
 
 def specimen_cells(first: Tensor, second: Tensor) -> Tensor:
@@ -73,9 +100,3 @@ def _binned(volume: Volume, cell: int) -> Tensor:
     step = cell * max(1, SLAB_VOXELS // (depth * width * cell))
     blocks = (volume.read((range(depth), rows, range(width))) for rows in cut(height, step))
     return torch.cat([functional.avg_pool3d(block[None], cell)[0] for block in blocks], dim=1)
-
-
-def _enlarged(cells: Tensor, cell: int, shape: tuple[int, ...]) -> Iterator[tuple[int, Tensor]]:
-    z, y, x = (torch.arange(length) // cell for length in shape)
-    for rows in slabs(shape):
-        yield rows.start, cells[:, y[rows.start : rows.stop]][z][..., x].to(torch.int8)

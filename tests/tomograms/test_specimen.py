@@ -6,8 +6,8 @@ import torch
 from ddw.physics.projection import detector_width, project, reconstruct
 from ddw.settings.groups import Halves
 from ddw.simulating.specimen import specimen
-from ddw.surveying.mask import write_mask
 from ddw.tomograms.pair import open_pair
+from ddw.tomograms.specimen import write_mask
 
 
 @pytest.mark.parametrize(("sign", "halves"), [(1, 2), (-1, 2), (-1, 1)])
