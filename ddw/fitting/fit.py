@@ -185,7 +185,7 @@ class Fit:
         def loss(sample: Sample, draw: Draw) -> Tensor:
             return self.recipe.losses(self.model, [sample], [draw.generator()])
 
-        draws = self.schedule.fixed_draws("val")
+        draws = self.schedule.fixed_draws("val", self.schedule.plan.validated_cubes)
         self.model.eval()
         row = {}
         if draws:

@@ -6,6 +6,8 @@ from pydantic import BaseModel
 
 from ddw.inference.model import ModelCard
 
+MAX_MEASURED_CUBES = 256  # for validation and statistics, so that their cost has a bound
+
 Chore = Literal["validation", "update", "checkpoint"]
 
 
@@ -20,6 +22,7 @@ class Plan(BaseModel, frozen=True):
     time_limit: float | None
     every: dict[Chore, int | None]  # epochs between chores; None: spaced by steps
     adam: dict[str, Any]
+    validated_cubes: int = MAX_MEASURED_CUBES  # at most
 
     @property
     def subtomo_size(self) -> int:

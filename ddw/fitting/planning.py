@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from ddw.errors import SettingsError
-from ddw.fitting.plan import Chore, Plan
+from ddw.fitting.plan import MAX_MEASURED_CUBES, Chore, Plan
 from ddw.inference.checkpoint import Checkpoint, network_arguments
 from ddw.inference.model import Model, ModelCard
 from ddw.networks.resnet import TunedNet
@@ -29,6 +29,7 @@ _PAPER_EPOCHS, _PAPER_EVERY, _PAPER_BATCH = 1000, 10, 5
 _BOX_SHARE = 0.87  # of the stored edge: a larger box gains more than its empty corners cost
 _BASE_NETWORK = {"width": 32, "depth": 1}
 _BASE_VOXELS = 2**16
+_LEAST_VALIDATED, _VALIDATED_SHARE = 8, 0.04  # cubes, and their share of the fit's samples
 # The least budget, in steps of the base network on _BASE_VOXELS, at which each width is chosen.
 # docs/benchmarks.md has the measurements.
 _WIDTHS = {64: 25_000, 48: 7_000, 32: 700, 16: 0}
@@ -67,6 +68,7 @@ class Planner:
             time_limit=self._length[1],
             every=self._cadences(),
             adam=self._adam(),
+            validated_cubes=self._validated_cubes(),
         )
 
     @property
@@ -187,13 +189,25 @@ class Planner:
     def _tuned_network(self) -> dict[str, Any]:
         if self.settings.width:
             return _BASE_NETWORK | {"width": self.settings.width}
-        steps, seconds = self._length
-        affordable = min(steps or math.inf, seconds / self._step_seconds() if seconds else math.inf)
-        batch = min(self._global_batch, self.folder.counts["fitting"])
-        budget = affordable * batch * self._box**3 / _BASE_VOXELS
+        budget, seconds = self._samples * self._box**3 / _BASE_VOXELS, self._length[1]
         width = max(width for width, least in _WIDTHS.items() if budget >= least)
         # A narrow network wins only by taking more steps, which a fixed count rules out.
         return _BASE_NETWORK | {"width": width if seconds else max(width, _BASE_NETWORK["width"])}
+
+    def _validated_cubes(self) -> int:
+        """Few for a short fit, which would otherwise spend its time on validation."""
+        if self._earlier:
+            return self._earlier.validated_cubes
+        if self._paper or self.folder.counts["val"] <= _LEAST_VALIDATED:
+            return MAX_MEASURED_CUBES
+        return min(max(int(_VALIDATED_SHARE * self._samples), _LEAST_VALIDATED), MAX_MEASURED_CUBES)
+
+    @cached_property
+    def _samples(self) -> float:
+        """How many cubes the base network would be fitted on within the budget."""
+        steps, seconds = self._length
+        affordable = min(steps or math.inf, seconds / self._step_seconds() if seconds else math.inf)
+        return affordable * min(self._global_batch, self.folder.counts["fitting"])
 
     def _step_seconds(self) -> float:
         """Of the base network on this device."""

@@ -7,11 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 from pydantic import BaseModel
 
-from ddw.fitting.plan import Chore, Plan
+from ddw.fitting.plan import MAX_MEASURED_CUBES, Chore, Plan
 from ddw.subtomos.folder import Cube, CubeFolder
 from ddw.subtomos.manifest import Split
-
-MAX_MEASURED_CUBES = 256  # for validation and statistics, so that their cost has a bound
 
 # When spaced by steps: at most this many times, and this share of the fit.
 _SPACING: dict[Chore, tuple[int, float]] = {
@@ -74,7 +72,7 @@ class Schedule:
         ]
 
     def cubes_in_use(self) -> list[Cube]:
-        return self.folder.cubes("fitting") + self.folder.cubes("val", MAX_MEASURED_CUBES)
+        return self.folder.cubes("fitting") + self.folder.cubes("val", self.plan.validated_cubes)
 
     def periodic_checkpoints(self) -> int:
         """How many the fit will write, as far as that is known beforehand."""
@@ -107,7 +105,7 @@ class Schedule:
 
     def _cost(self, chore: Chore) -> float:
         """In fitting samples."""
-        validated = min(self.folder.counts["val"], MAX_MEASURED_CUBES)
+        validated = min(self.folder.counts["val"], self.plan.validated_cubes)
         if chore == "update":
             growth = (self.folder.edge / self.plan.subtomo_size) ** 3
             return (self.epoch_size + validated) * growth * _FORWARD_COST

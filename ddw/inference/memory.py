@@ -1,5 +1,6 @@
 """How much memory a rank may use for tiles and for slabs."""
 
+import ctypes
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,10 +13,11 @@ import torch
 from ddw.parallel.team import Team
 
 # On a CPU, larger tiles than this gain little, and cost the other users of a shared node.
-_CPU_TILE_BYTES = 384 * 2**20
+_CPU_TILE_BYTES = 640 * 2**20
+CPU_TILE_VOXELS = 2**23
 _CPU_SLAB_BYTES = 640 * 2**20
 _GPU_SLAB_BYTES = 4 * 2**30
-_PROGRAM_BYTES = 600 * 2**20
+_PROGRAM_BYTES = 400 * 2**20
 _LEAST_ROWS_HELD = 4 * (32 + 24)  # by the default network; see `Restorer.slab_rows`
 
 
@@ -44,6 +46,12 @@ class Allowance:
             own = min(host // 2, _CPU_TILE_BYTES), min(host, _CPU_SLAB_BYTES)
         tiles, slabs = zip(*team.gather(own), strict=True)
         return cls(min(tiles), min(slabs))
+
+
+def return_freed_memory() -> None:
+    """glibc keeps freed blocks, and over tiles of many shapes they add up to most of a GiB."""
+    with suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _free_on_host() -> int:

@@ -11,7 +11,7 @@ from ddw import pulse
 from ddw.console import note
 from ddw.errors import DdwError
 from ddw.inference import tiling
-from ddw.inference.memory import Allowance
+from ddw.inference.memory import CPU_TILE_VOXELS, Allowance, return_freed_memory
 from ddw.inference.model import Model, out_of_memory
 from ddw.inference.tiling import Window
 from ddw.networks.resnet import TunedNet
@@ -85,6 +85,7 @@ class Restorer:
             unit = pooled(scales)[1] if count == 1 else scales[0][1] / 2
             yield rows.start, slab.mul_(unit).add_(pooled(scales)[0])
             del slab
+            return_freed_memory()
 
     def source_box(self, shape: Sequence[int], rows: range) -> list[range]:
         """What must be read to restore these rows."""
@@ -144,6 +145,8 @@ class Restorer:
         return blocks
 
     def _network(self, tiles: Tensor) -> Tensor:
+        if self.model.device.type == "cpu":
+            return_freed_memory()
         tiles = tiles.to(self.model.device)
         total = self.model(tiles)
         if not self._tuned:
@@ -177,6 +180,8 @@ class Restorer:
     def _voxels_at_once(self) -> int:
         floats = self.model.unet.floats_per_voxel
         allowed = self.allowance.tiles // (floats * self.model.dtype.itemsize + 16)
+        if self.model.device.type == "cpu":
+            allowed = min(allowed, CPU_TILE_VOXELS)
         return min(allowed, _MAX_TILE_ELEMENTS // floats, self._too_much // 2 or allowed)
 
     def _batch(self, tile: int) -> int:

@@ -272,3 +272,16 @@ def test_lightnings_own_requeue_files_are_left_alone(run, tmp_path, monkeypatch)
 def test_a_time_limit_that_allows_no_real_fit_gets_a_warning(run, capsys):
     run(num_epochs=None, time_limit=0.001)
     assert "too few to trust" in capsys.readouterr().err
+
+
+def test_a_short_tuned_fit_validates_on_few_of_many_cubes(phantom, tmp_path):
+    many = {"subtomo_size": 8, "val_fraction": 0.8, "max_subtomos": 50, "mw_angle": 60}
+    ddw.prepare_data(**halves_in(phantom), **many, project_dir=tmp_path)
+    counts = [
+        read_checkpoint(Path(last)).fit["plan"]["validated_cubes"]
+        for last in (
+            ddw.fit_model(project_dir=tmp_path, **tiny_fit(recipe, num_epochs=1))
+            for recipe in ("tuned", "paper")
+        )
+    ]
+    assert counts == [8, 256]
