@@ -2,6 +2,8 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -27,9 +29,9 @@ def main(box: int = 96, device: str = "cpu") -> None:
     model = Model(card).placed(place, "auto")
     (optimizer,) = recipe.optimizers(model)
 
-    def seconds(work: Callable[[], object]) -> float:
+    def seconds(work: Callable[[], object], repeats: int = 3) -> float:
         times = []
-        for _ in range(3):
+        for _ in range(repeats):
             began = time.perf_counter()
             work()
             if place.type == "cuda":
@@ -37,28 +39,30 @@ def main(box: int = 96, device: str = "cpu") -> None:
             times.append(time.perf_counter() - began)
         return min(times)
 
-    def with_splines() -> None:
+    def with_splines(size: int) -> None:
+        """Both halves and a mask. DeepDeWedge rotates the stored cube whole, and then crops it."""
         matrix = random_rotation(rng)
-        offset = (edge - 1) / 2 - matrix @ np.full(3, (box - 1) / 2)
-        for half in sample.halves.cpu().numpy():
-            ndimage.affine_transform(half, matrix, offset, (box,) * 3, order=3)
+        offset = (edge - 1) / 2 - matrix @ np.full(3, (size - 1) / 2)
+        for cube in sample.halves.cpu().numpy()[[0, 1, 0]]:
+            ndimage.affine_transform(cube, matrix, offset, (size,) * 3, order=3)
 
     def step() -> None:
-        recipe.losses(model, [sample], [rng]).sum().backward()
+        """All but the network, whose time varies by more than this takes."""
+        with patch.object(model, "forward", lambda inputs: inputs.requires_grad_()):
+            recipe.losses(model, [sample], [rng]).sum().backward()
         optimizer.step()
-        optimizer.zero_grad()
 
-    ours, theirs = seconds(lambda: recipe.examples([sample], [rng])), seconds(with_splines)
-    inputs = recipe.examples([sample], [rng]).inputs
-    network, whole = seconds(lambda: model(inputs).sum().backward()), seconds(step)
+    ours = seconds(lambda: recipe.examples([sample], [rng]))
     print(f"| at box {box} on {device}, {model.dtype} | seconds | |\n|---|---|---|")
-    print(
-        f"| a sample: both halves and the masks | {ours:.3f} | {theirs / ours:.1f} times faster |"
-    )
-    print(f"| scipy's splines: both halves, no masks | {theirs:.3f} | |")
-    print(
-        f"| a step of the paper's default network | {whole:.3f} | {network / whole:.0%} network |"
-    )
+    print(f"| a sample: both halves and the masks | {ours:.3f} | |")
+    for name, size in (("as DeepDeWedge uses them", edge), ("on the crop alone", box)):
+        theirs = seconds(partial(with_splines, size))
+        print(f"| scipy's splines, {name} | {theirs:.3f} | {theirs / ours:.1f} times as long |")
+    inputs = recipe.examples([sample], [rng]).inputs
+    network = seconds(lambda: model(inputs).sum().backward(), 1 if device == "cpu" else 3)
+    rest = seconds(step)
+    share = network / (network + rest)
+    print(f"| a step of the paper's default network | {network + rest:.3f} | {share:.0%} network |")
 
 
 if __name__ == "__main__":

@@ -7,14 +7,33 @@ from torch.nn import functional
 from ddw.networks.outliers import near_outliers
 
 _SLOPE = 0.1
+_TOO_SMALL_FOR_ONEDNN = 20480  # up to here, torch convolves a float32 batch of one by a slow path
 _NOTCH = (1 / 64, -6 / 64, 15 / 64, 44 / 64)  # the outer taps and the centre of 1 - sin⁶(π k)
+
+
+class _Convolution(nn.Conv3d):
+    """3³, keeping the size."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__(inputs, outputs, 3, padding=1)
+
+    def forward(self, features: Tensor) -> Tensor:
+        """A lone small volume goes as a batch of its two halves, which is 2 to 3 times faster."""
+        batch, channels, z, y, x = features.shape
+        plain = features.device.type == "cpu" and not torch.is_autocast_enabled("cpu")
+        if not (plain and batch == 1 and channels * z * y <= _TOO_SMALL_FOR_ONEDNN) or z % 2:
+            return super().forward(features)
+        padded = functional.pad(features.movedim(1, -1), (0,) * 6 + (1, 1))
+        halves = torch.cat([padded[:, : z // 2 + 2], padded[:, z // 2 :]]).movedim(-1, 1)
+        output = functional.conv3d(halves, self.weight, self.bias, padding=(0, 1, 1))
+        return output.movedim(1, -1).reshape(1, z, y, x, -1).movedim(-1, 1)
 
 
 class _Residual(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.first = nn.Conv3d(width, width, 3, padding=1)
-        self.second = nn.Conv3d(width, width, 3, padding=1)
+        self.first = _Convolution(width, width)
+        self.second = _Convolution(width, width)
 
     def forward(self, features: Tensor) -> Tensor:
         hidden = self.first(functional.leaky_relu(features, _SLOPE))
@@ -35,7 +54,7 @@ class TunedNet(nn.Module):
         super().__init__()
         self.reach = 16 + 8 * depth
         self.floats_per_voxel = 4 + width * 5 // 8  # held at once during inference
-        self.stem = nn.Conv3d(8, width, 3, padding=1)
+        self.stem = _Convolution(8, width)
         self.encoder = _Residual(width)
         self.down = nn.Conv3d(width, 2 * width, 2, stride=2)
         self.coarse = nn.Sequential(*(_Residual(2 * width) for _ in range(depth)))

@@ -16,12 +16,6 @@ def random_rotation(rng: np.random.Generator) -> np.ndarray:
     return orthogonal * np.sign(np.linalg.det(orthogonal))
 
 
-def along_each_axis(volumes: Tensor, z: Tensor, y: Tensor, x: Tensor) -> Tensor:
-    """Apply one (new length, old length) matrix along each axis of (..., z, y, x) volumes."""
-    planes = y @ (volumes @ x.T)
-    return (z @ planes.flatten(-2)).unflatten(-1, planes.shape[-2:])
-
-
 @lru_cache(maxsize=4)
 def _upsampler(length: int, device: torch.device) -> Tensor:
     """Cosine-series interpolation to every half voxel, sharpened against linear interpolation."""
@@ -31,6 +25,14 @@ def _upsampler(length: int, device: torch.device) -> Tensor:
     synthesis = torch.cos(math.pi * k * (half_steps[:, None] + 0.5) / length)
     gain = torch.where(k == 0, 1.0, 2.0).double() / length / torch.sinc(k / (4 * length)) ** 2
     return ((synthesis * gain) @ analysis).float().to(device)
+
+
+def _upsampled(cube: Tensor) -> Tensor:
+    """(channel, n, n, n) at every half voxel. Channels are stored last, to be fetched together."""
+    upsampler = _upsampler(cube.shape[-1], cube.device)
+    rows = (cube @ upsampler.T).movedim(0, -1).flatten(2)
+    fine = upsampler @ (upsampler @ rows).flatten(1)
+    return fine.view(*[len(upsampler)] * 3, len(cube)).movedim(-1, 0)
 
 
 def rotated(cubes: Tensor, rotations: Tensor, size: int, shifts: Tensor | None = None) -> Tensor:
@@ -46,14 +48,9 @@ def rotated(cubes: Tensor, rotations: Tensor, size: int, shifts: Tensor | None =
     if shifts is not None:
         grid = grid + shifts.flip(1)[:, None, None, None] * (2 / (length - 1))
     grid = grid + steps[:, None] * xyz[..., 2]
-    upsampler = _upsampler(length, cubes.device)
     # One cube at a time: its upsampled copy is eight times its size.
     turned = [
-        functional.grid_sample(
-            along_each_axis(cube[None], upsampler, upsampler, upsampler),
-            points[None],
-            align_corners=True,
-        )
+        functional.grid_sample(_upsampled(cube)[None], points[None], align_corners=True)
         for cube, points in zip(cubes, grid, strict=True)
     ]
     return torch.cat(turned)
