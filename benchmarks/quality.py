@@ -147,6 +147,7 @@ def _write(rows: Rows, out: Path) -> None:
             else:
                 axes.axhline(values[0], linestyle=":", color=f"C{index}", label=method)
         axes.set(title=name, xlabel="fitting time (s)")
+        axes.minorticks_off()
     figure.legend(*axes.get_legend_handles_labels(), loc="outside right center")
     figure.savefig(out / "quality.png", dpi=90)
 
