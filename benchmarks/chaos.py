@@ -99,7 +99,10 @@ class Chaos:
         launcher = psutil.Process(fit.pid)
         ranks = launcher.children(recursive=True)
         moment = self.random.choice(["any", "update", "checkpoint"])
-        time.sleep(self.random.uniform(0, 0.6))
+        # Counted in epochs, so that the kills move through the fit on a slow machine too.
+        goal = self._epochs_logged() + self.random.randrange(3)
+        _wait(lambda: self._epochs_logged() >= goal or fit.poll() is not None, HANG_SECONDS)
+        time.sleep(self.random.uniform(0, 0.15))
         drafts = {
             "update": "subtomos/.ddw/*/*/generation-*/.*partial",
             "checkpoint": "broken/*/.lease/.*partial",
@@ -117,6 +120,11 @@ class Chaos:
         assert fit.returncode != 0, "the fit had ended before the kill"
         self.slowest_end = max(self.slowest_end, time.monotonic() - began)
         self.moments[moment] += 1
+
+    def _epochs_logged(self) -> int:
+        with suppress(OSError):
+            return (self.folder / "broken/version_0/metrics.csv").read_text().count("\n") - 2
+        return 0
 
     def _holds(self, pattern: str) -> bool:
         with suppress(OSError):
