@@ -13,7 +13,7 @@ from torch import Tensor
 from ddw.errors import writing
 from ddw.fitting.plan import Plan
 from ddw.inference.checkpoint import Checkpoint
-from ddw.inference.versions import RESUME_STATE, Version
+from ddw.inference.versions import RESUME_STATE, Version, checkpoint_name, loss_of
 from ddw.settings.stages import FitSettings
 from ddw.storage.atomic import Bytes, make_folder, write_file
 from ddw.storage.lease import Lease
@@ -84,14 +84,12 @@ class Journal:
 
     def ranked_names(self, row: dict[str, float], kinds: Sequence[str]) -> list[str]:
         """Where an epoch's checkpoint belongs among those with the lowest losses."""
-        names = []
-        for kind in kinds:
-            if (
-                kind in row
-                and sum(loss <= row[kind] for loss, _ in self._ranked(kind)) < self._kept[kind]
-            ):
-                names.append(f"{kind}/epoch={row['epoch']}-{kind}={row[kind]:.5f}.ckpt")
-        return names
+        return [
+            checkpoint_name(kind, row["epoch"], row[kind])
+            for kind in kinds
+            if kind in row
+            and sum(loss_of(file) <= row[kind] for file in self._ranked(kind)) < self._kept[kind]
+        ]
 
     def missing(self, names: Sequence[str]) -> list[str]:
         kept = (file for kind in ("epoch", *self._kept) for file in self.version.checkpoints(kind))
@@ -118,7 +116,7 @@ class Journal:
         for name in names:
             self._write(self._checkpoints / name, content)
         for kind in self._kept:
-            for _, beaten in self._ranked(kind)[self._kept[kind] :]:
+            for beaten in self._ranked(kind)[self._kept[kind] :]:
                 beaten.remove()
         self._saved_at = time.monotonic()
 
@@ -129,10 +127,8 @@ class Journal:
             for events in self.version.folder.local.glob("events.out.tfevents.*"):
                 (self.version.folder / events.name).publish()
 
-    def _ranked(self, kind: str) -> list[tuple[float, Destination]]:
-        files = self.version.checkpoints(kind)
-        losses = [float(file.local.stem.rpartition("=")[2]) for file in files]
-        return sorted(zip(losses, files, strict=True), key=lambda entry: entry[0])
+    def _ranked(self, kind: str) -> list[Destination]:
+        return sorted(self.version.checkpoints(kind), key=loss_of)
 
     def _write_metrics(self, history: list[dict[str, float]]) -> None:
         text = io.StringIO()

@@ -13,6 +13,7 @@ from ddw.storage.remote import Destination
 FIT_FORMAT = 1
 RESUME_STATE = "resume.ckpt"
 _RECORD = "fit.json"
+_CHECKPOINT = re.compile(r"epoch=\d+(-\w+=[\d.]+)?\.ckpt")
 
 
 class FitRecord(BaseModel, frozen=True):
@@ -54,14 +55,28 @@ class Version:
     def checkpoints(self, kind: str) -> list[Destination]:
         """Those of `epoch`, `fitting_loss` or `val_loss`, oldest first."""
         folder = self.folder / "checkpoints" / kind
-        found = (re.fullmatch(r"epoch=(\d+)(-\w+=[\d.]+)?\.ckpt", name) for name in folder.names())
-        return [folder / match[0] for match in sorted(filter(None, found), key=lambda m: int(m[1]))]
+        files = (folder / name for name in folder.names() if _CHECKPOINT.fullmatch(name))
+        return sorted(files, key=epochs_behind)
 
     def final_checkpoint(self) -> Destination | None:
         """A fit of DeepDeWedge's does not say when it has ended; its last checkpoint is taken."""
         if record := self.record():
             return self.folder / record.final_checkpoint if record.final_checkpoint else None
         return next(reversed(self.checkpoints("epoch")), None)
+
+
+def checkpoint_name(kind: str, epoch: float, loss: float | None = None) -> str:
+    """Within a version's checkpoints folder, as DeepDeWedge has it."""
+    ranking = "" if loss is None else f"-{kind}={loss:.5f}"
+    return f"{kind}/epoch={epoch}{ranking}.ckpt"
+
+
+def epochs_behind(file: Destination) -> int:
+    return int(file.local.stem.removeprefix("epoch=").partition("-")[0]) + 1
+
+
+def loss_of(file: Destination) -> float:
+    return float(file.local.stem.rpartition("=")[2])
 
 
 def versions(logs: Destination) -> dict[int, Version]:

@@ -13,9 +13,9 @@ from statistics import fmean
 from ddw.errors import InputError
 from ddw.inference.checkpoint import Checkpoint
 from ddw.inference.model import Model
+from ddw.inference.versions import epochs_behind, loss_of
 from ddw.reporting.evidence import Sample, measure_denoising, measure_filling
 from ddw.reporting.project import Fitted, load
-from ddw.storage.remote import Destination
 
 
 @dataclass(frozen=True)
@@ -62,15 +62,15 @@ def find_rivals(fitted: Fitted) -> list[Rival]:
     if fitted.version is None or not own.step:
         return []
     periodic, by_loss = (fitted.version.checkpoints(kind) for kind in ("epoch", "val_loss"))
-    files = {_epochs_behind(file): file for file in by_loss + periodic}
+    files = {epochs_behind(file): file for file in by_loss + periodic}
     earlier = sorted(epoch for epoch in files if epoch < own.epoch)
     halfway = min(earlier, key=lambda e: abs(math.log2(2 * e / own.epoch)), default=None)
     last = max(files, default=0)
-    lowest = min(by_loss, key=lambda f: float(f.local.stem.rpartition("=")[2]), default=None)
+    lowest = min(by_loss, key=loss_of, default=None)
     trend = last if last > own.epoch else halfway
     wanted = {trend, halfway, *earlier[:1]}
-    if lowest and _epochs_behind(lowest) in earlier:
-        wanted.add(_epochs_behind(lowest))
+    if lowest and epochs_behind(lowest) in earlier:
+        wanted.add(epochs_behind(lowest))
     rivals = []
     for epoch in sorted(filter(None, wanted)):
         with suppress(InputError):
@@ -90,10 +90,6 @@ def pooled(tomograms: Sequence[Sequence[Standing]]) -> list[Standing]:
         )
         for same in zip(*filter(None, tomograms), strict=True)
     ]
-
-
-def _epochs_behind(file: Destination) -> int:
-    return int(file.local.stem.removeprefix("epoch=").partition("-")[0]) + 1
 
 
 def _mean(skills: Sequence[Skill | None]) -> Skill | None:

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ddw.console import Progress, note, warn
-from ddw.errors import DdwError, InputError
+from ddw.errors import InputError
 from ddw.inference.checkpoint import Checkpoint
 from ddw.inference.memory import Allowance
-from ddw.inference.model import Model, out_of_memory
+from ddw.inference.model import Model, memory_advice
 from ddw.inference.results import read_results
 from ddw.parallel.team import Team
 from ddw.reporting.assessment import Assessment, Assessor
@@ -70,18 +70,13 @@ class _Examiner:
 
     def entry(self, listing: Listing, with_rivals: bool) -> Entry:
         """A tomogram that cannot be read is listed as such, and stops no other."""
+        fix = f"To test the model on {listing.name}, free it or run `ddw report` on another"
         try:
-            return self._examined(listing, with_rivals)
+            with memory_advice(self.assessor.model.device, fix):
+                return self._examined(listing, with_rivals)
         except InputError as error:
             warn(f"The report leaves out {listing.name}: {error}")
             return Entry(listing, Assessment.impossible(str(error).removesuffix(".")))
-        except (RuntimeError, MemoryError) as error:
-            if not out_of_memory(error):
-                raise
-            raise DdwError(
-                f"Testing the model on {listing.name} ran out of memory. Free the device, or "
-                "run `ddw report` on another."
-            ) from error
 
     def _examined(self, listing: Listing, with_rivals: bool) -> Entry:
         project, model = Path(self.settings.project_dir), self.assessor.model
