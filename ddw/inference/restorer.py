@@ -11,22 +11,20 @@ from ddw import pulse
 from ddw.console import note
 from ddw.errors import DdwError
 from ddw.inference import tiling
+from ddw.inference.inputs import Scales, paper_inputs, pooled, tuned_input
 from ddw.inference.memory import CPU_TILE_VOXELS, Allowance, return_freed_memory
 from ddw.inference.model import Model, out_of_memory
 from ddw.inference.tiling import Window
 from ddw.networks.resnet import TunedNet
 from ddw.parallel.team import Team
-from ddw.physics.wedge import filtered_by_plane
 from ddw.tomograms.pair import Pair
-from ddw.tomograms.volume import cut, reflected, slabs
+from ddw.tomograms.volume import cut
 
 # Mirrorings that leave any wedge as it is. The tuned network's answers under them are averaged.
 VIEWS: tuple[tuple[int, ...], ...] = ((), (2,), (1, 3), (1, 2, 3))
 _MIN_SLAB_ROWS = 32
 _MAX_TILE_ELEMENTS = 2**31  # cuDNN indexes with 32 bits
-_READ_VOXELS = 2**22
 
-Scales = Sequence[tuple[float, float]]
 OnProgress = Callable[[float], None]
 
 
@@ -69,7 +67,8 @@ class Restorer:
         share, done = max(len(team.share(all_rows)), 1), 0.0
 
         def read(rows: range) -> tuple[range, list[Tensor]]:
-            return rows, self._inputs(pair, scales, self.source_box(pair.shape, rows))
+            what = pair, scales, self.source_box(pair.shape, rows)
+            return rows, [tuned_input(*what)] if self._tuned else paper_inputs(*what)
 
         def advance(fraction: float) -> None:
             nonlocal done
@@ -116,33 +115,6 @@ class Restorer:
             self._too_much = batch * tile
             torch.cuda.empty_cache()
             note("Out of memory; going on with half as much at once.")
-
-    def _inputs(self, pair: Pair, scales: Scales, box: list[range]) -> list[Tensor]:
-        """What the network sees: the halves' mean (tuned), or each half under its wedge (paper)."""
-        count = len(pair.volumes)
-        blocks = [
-            torch.zeros([len(span) for span in box]) for _ in range(1 if self._tuned else count)
-        ]
-        depth, _, width = pair.shape
-        z, x = reflected(box[0], depth), reflected(box[2], width)
-        compressed = any(volume.file.compressed for volume in pair.volumes)
-        voxels = _READ_VOXELS * (
-            64 if pair.ctf or compressed or pair.volumes[0].axes.tilt == 2 else 1
-        )
-        for part in slabs(blocks[0].shape, voxels):
-            rows, place = box[1][part.start : part.stop], slice(part.start, part.stop)
-            for index, (mean, deviation) in enumerate(scales[:count]):
-                if self._tuned:
-                    values = pair.read(index, (box[0], rows, box[2])).sub_(mean)
-                    blocks[0][:, place] += values.div_(count * pooled(scales)[1])
-                    continue
-                assert pair.wedge is not None
-                values = (
-                    pair.read(index, (range(depth), rows, range(width))).sub_(mean).div_(deviation)
-                )
-                masked = filtered_by_plane(values, pair.wedge.mask((depth, 1, width)))
-                blocks[index][:, place] = masked[z][..., x]
-        return blocks
 
     def _network(self, tiles: Tensor) -> Tensor:
         if self.model.device.type == "cpu":
@@ -193,9 +165,3 @@ class Restorer:
 
 def _largest(windows: Sequence[Sequence[Window]]) -> int:
     return math.prod(max(len(window.source) for window in axis) for axis in windows)
-
-
-def pooled(scales: Scales) -> tuple[float, float]:
-    """One mean and deviation for both halves."""
-    means, deviations = zip(*scales, strict=True)
-    return sum(means) / len(means), math.hypot(*deviations) / math.sqrt(len(deviations))

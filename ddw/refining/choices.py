@@ -6,8 +6,8 @@ from dataclasses import replace
 from ddw.console import note, warn
 from ddw.errors import SettingsError
 from ddw.inference.checkpoint import Checkpoint, read_checkpoint
+from ddw.inference.inputs import Scales, pooled
 from ddw.inference.model import Model, ModelCard
-from ddw.inference.restorer import Scales, pooled
 from ddw.inference.versions import newest_finished
 from ddw.settings.groups import flag
 from ddw.settings.stages import RefineSettings

@@ -143,12 +143,11 @@ class _Refinement:
 
     def _stamp(self, pair: Pair) -> str:
         """A header label that changes with the inputs, the model, or an option that matters."""
-        paper = self.restorer.model.card.recipe == "paper"
         facts = [
             self.digest,
             [(volume.file.fingerprint(), volume.axes.order) for volume in pair.volumes],
             pair.ctf and asdict(pair.ctf),
-            paper and pair.wedge and [pair.wedge.limits, self.restorer.cube, self.restorer.overlap],
+            pair.wedge and [pair.wedge.limits, self.restorer.cube, self.restorer.overlap],
             self.settings.model_dump(
                 include={"recompute_normalization", "standardize_full_tomos", "output_dtype"}
             ),

@@ -10,9 +10,11 @@ import torch
 
 import ddw
 from ddw.errors import DdwError, InputError, SettingsError
-from ddw.inference import restorer
+from ddw.inference import inputs, restorer
 from ddw.inference.memory import Allowance
 from ddw.inference.model import Model
+from ddw.physics.fourier import filtered
+from ddw.physics.wedge import Wedge
 from ddw.refining.naming import output_names
 from tests.support import RECIPES, finish, halves_in, rewritten, started
 
@@ -65,6 +67,22 @@ def test_slabs_and_tiles_leave_no_trace(refine, monkeypatch, recipe):
     monkeypatch.setattr(restorer, "_MIN_SLAB_ROWS", 12)
     monkeypatch.setattr(Allowance, "of", lambda _: Allowance(2**30, 0))
     assert_close(refine(recipe=recipe, tile_size=19, batch_size=3), whole)
+
+
+def test_the_streaks_of_beads_are_removed_whatever_the_slabs(
+    refine, phantom, tmp_path, monkeypatch
+):
+    plain, gold = refine(), torch.zeros(32, 48, 56)
+    gold[14:18, 9:12, 26:30] = gold[6:10, 23:26, 10:14] = 50
+    gold = filtered(gold, Wedge(-60, 60).mask(gold.shape)).numpy()
+    gold *= mrcfile.read(phantom / "odd.mrc").std()
+    beaded, away = rewritten(phantom, tmp_path, lambda v: v + gold), np.s_[:, 9:12, 34:]
+    whole = refine(beaded)
+    monkeypatch.setattr(restorer, "_MIN_SLAB_ROWS", 12)
+    monkeypatch.setattr(Allowance, "of", lambda _: Allowance(2**30, 0))
+    assert_close(refine(beaded, tile_size=19), whole)
+    monkeypatch.setattr(inputs, "streaks_by_row", lambda *_: ())
+    assert (whole - plain)[away].std() < 0.7 * (refine(beaded) - plain)[away].std()
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
