@@ -7,6 +7,7 @@ from torch.nn import functional
 from ddw.networks.outliers import near_outliers
 
 _SLOPE = 0.1
+_BYPASS_PACE = 4.0  # so that Adam can take the bypass from 0 to 1 in a short fit
 _TOO_SMALL_FOR_ONEDNN = 20480  # up to here, torch convolves a float32 batch of one by a slow path
 _NOTCH = (1 / 64, -6 / 64, 15 / 64, 44 / 64)  # the outer taps and the centre of 1 - sin⁶(π k)
 
@@ -45,12 +46,13 @@ class TunedNet(nn.Module):
 
     It has no normalization layers, so an output voxel depends only on the input within `reach`.
     A constant input gives a constant output: features are upsampled by repetition, and the last
-    filter has a zero at Nyquist. That is what rules out a checkerboard. Outliers pass around it.
+    filter has a zero at Nyquist. That is what rules out a checkerboard. Outliers pass around it,
+    and with `bypass` so does a learned share of the input, which keeps the finest detail.
     """
 
     stride = 4
 
-    def __init__(self, width: int, depth: int) -> None:
+    def __init__(self, width: int, depth: int, bypass: bool = False) -> None:
         super().__init__()
         self.reach = 16 + 8 * depth
         self.floats_per_voxel = 4 + width * 5 // 8  # held at once during inference
@@ -62,6 +64,7 @@ class TunedNet(nn.Module):
         self.decoder = _Residual(width)
         self.head = nn.Conv3d(width, 8, 1)
         self.head.weight.data *= 0.1
+        self.bypass = nn.Parameter(torch.zeros(1)) if bypass else None
         self.to(memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
 
     def forward(self, volumes: Tensor) -> Tensor:
@@ -69,6 +72,8 @@ class TunedNet(nn.Module):
         features = self.encoder(self.stem(_folded(volumes.masked_fill(untouched, 0))))
         features = _added_to_each_cell(features, self.up(self.coarse(self.down(features))))
         output = _without_nyquist(_unfolded(self.head(self.decoder(features))).float())
+        if self.bypass is not None:
+            output = output.addcmul(volumes, self.bypass, value=_BYPASS_PACE)
         return torch.where(untouched, volumes, output)
 
 
