@@ -38,6 +38,17 @@ def cubes(phantom, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def many_cubes(phantom, tmp_path_factory):
+    """Options for a fit of one epoch that cannot afford to fill all of its 398 cubes."""
+    folder = tmp_path_factory.mktemp("many")
+    dense = {"subtomo_size": 8, "subtomo_extraction_strides": [3, 4, 4], "max_subtomos": 400}
+    options = TINY_CUBES | dense | {"val_fraction": 0.005}
+    ddw.prepare_data(**halves_in(phantom), **options, subtomo_dir=folder, verbose=False)
+    spaced = {"update_subtomo_missing_wedges_every_n_epochs": None}
+    return spaced | {"subtomo_dir": folder, "num_epochs": 1, "batch_size": 12}
+
+
+@pytest.fixture(scope="session")
 def models(cubes, tmp_path_factory):
     """A briefly fitted checkpoint of each recipe."""
     logs = tmp_path_factory.mktemp("models")

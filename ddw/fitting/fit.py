@@ -20,6 +20,7 @@ from ddw.fitting.samples import Dataset, Sample
 from ddw.fitting.schedule import Draw, Schedule, State
 from ddw.inference.checkpoint import Checkpoint, model_from, weights_of
 from ddw.inference.model import Model
+from ddw.inference.versions import checkpoint_name
 from ddw.parallel.signals import StopRequest
 from ddw.parallel.team import Team, read_ahead
 from ddw.settings.stages import FitSettings
@@ -51,6 +52,7 @@ class Fit:
 
     def __post_init__(self) -> None:
         self.recipe, self.stop = recipe_for(self.schedule.plan), StopRequest()
+        self.dataset = replace(self.dataset, without_streaks=self.recipe.removes_streaks)
         self.threads = self.settings.num_workers
         self.clock_zero = time.monotonic()
         self.optimizers = self.recipe.optimizers(self.model)
@@ -91,13 +93,14 @@ class Fit:
         self.clock_zero = time.monotonic() - self.state.seconds
 
     def batches(self) -> Iterator[Batch]:
-        """Every remaining step's batch. Nothing is read ahead past the end of an epoch."""
+        """Every remaining step's batch. What was read ahead of a wedge update is dropped."""
         with Progress("Fitting", self.schedule.progress(self.state)) as bar:
             while not self.state.finished:
                 for batch in read_ahead(
                     self.schedule.batches(self.state), self._read, self.threads
                 ):
-                    if self.schedule.progress(self.state) >= 1:
+                    over = self.schedule.progress(self.state) >= 1
+                    if over or self.schedule.update_interrupts(self.state):
                         break
                     yield batch
                     mean = self.state.loss_sum / self.state.position
@@ -105,7 +108,10 @@ class Fit:
                         self.schedule.progress(self.state),
                         f"epoch {self.state.epoch}, loss {mean:.4f}",
                     )
-                self._end_epoch()
+                if self.schedule.update_interrupts(self.state):
+                    self._update_within_epoch()
+                else:
+                    self._end_epoch()
 
     def loss(self, batch: Batch) -> Tensor:
         """The sum over this rank's samples."""
@@ -160,6 +166,11 @@ class Fit:
             [self.dataset.read(draw.cube) for draw in read], read, len(draws), float(bool(own))
         )
 
+    def _update_within_epoch(self) -> None:
+        self._update()
+        self._record({"epoch": self.state.epoch, "step": self.state.step - 1})
+        self.state.last_done["update"] = self.schedule.progress(self.state)
+
     def _end_epoch(self) -> None:
         """Validation, then the wedge update, then checkpoints: DeepDeWedge's order."""
         state, progress = self.state, self.schedule.progress(self.state)
@@ -173,7 +184,7 @@ class Fit:
             self._update()
         self._record(row, with_statistics="update" in due)
 
-        names = [f"epoch/epoch={state.epoch}.ckpt"] if "checkpoint" in due else []
+        names = [checkpoint_name("epoch", state.epoch)] if "checkpoint" in due else []
         if self.journal and ("validation" in due or self.schedule.plan.every["validation"]):
             names += self.journal.ranked_names(row, ("fitting_loss", "val_loss"))
         state.epoch, state.position, state.loss_sum = state.epoch + 1, 0, 0.0
@@ -215,7 +226,7 @@ class Fit:
         filler.eval()
         updated = update_wedges(
             replace(self.dataset, scales=self._scales(filler.loc, filler.scale)),
-            self.schedule.cubes_in_use(),
+            self.schedule.cubes_to_fill(number),
             lambda sample: self.recipe.filled(filler, sample),
             self.workspace / f"generation-{number}",
             self.team,

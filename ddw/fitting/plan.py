@@ -23,6 +23,7 @@ class Plan(BaseModel, frozen=True):
     every: dict[Chore, int | None]  # epochs between chores; None: spaced by steps
     adam: dict[str, Any]
     validated_cubes: int = MAX_MEASURED_CUBES  # at most
+    filled_cubes: int | None = None  # fitting cubes in each generation; None: all
 
     @property
     def subtomo_size(self) -> int:

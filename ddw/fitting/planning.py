@@ -16,6 +16,7 @@ import torch
 
 from ddw.errors import SettingsError
 from ddw.fitting.plan import MAX_MEASURED_CUBES, Chore, Plan
+from ddw.fitting.schedule import cubes_per_update
 from ddw.inference.checkpoint import Checkpoint, network_arguments
 from ddw.inference.model import Model, ModelCard
 from ddw.networks.resnet import TunedNet
@@ -27,9 +28,10 @@ from ddw.subtomos.folder import CubeFolder
 
 _PAPER_EPOCHS, _PAPER_EVERY, _PAPER_BATCH = 1000, 10, 5
 _BOX_SHARE = 0.87  # of the stored edge: a larger box gains more than its empty corners cost
-_BASE_NETWORK = {"width": 32, "depth": 1}
+_BASE_NETWORK = {"width": 32, "depth": 1, "bypass": True}
 _BASE_VOXELS = 2**16
-_LEAST_VALIDATED, _VALIDATED_SHARE = 8, 0.04  # cubes, and their share of the fit's samples
+_LEAST_VALIDATED, _VALIDATED_SHARE = 8, 0.01  # cubes, and their share of the fit's samples
+_LEAST_FILLED = 16
 # The least budget, in steps of the base network on _BASE_VOXELS, at which each width is chosen.
 # docs/benchmarks.md has the measurements.
 _WIDTHS = {64: 25_000, 48: 7_000, 32: 700, 16: 0}
@@ -69,6 +71,7 @@ class Planner:
             every=self._cadences(),
             adam=self._adam(),
             validated_cubes=self._validated_cubes(),
+            filled_cubes=self._filled_cubes(),
         )
 
     @property
@@ -201,6 +204,18 @@ class Planner:
         if self._paper or self.folder.counts["val"] <= _LEAST_VALIDATED:
             return MAX_MEASURED_CUBES
         return min(max(int(_VALIDATED_SHARE * self._samples), _LEAST_VALIDATED), MAX_MEASURED_CUBES)
+
+    def _filled_cubes(self) -> int | None:
+        """Some, if filling them all would leave the fit with few updates."""
+        if self._cadences()["update"]:
+            return None
+        if self._earlier:
+            count = self._earlier.filled_cubes
+        else:
+            affordable = cubes_per_update(self._samples, (self.folder.edge / self._box) ** 3)
+            validated = min(self.folder.counts["val"], self._validated_cubes())
+            count = max(affordable - validated, _LEAST_FILLED, self._global_batch)
+        return count if count and count < self.folder.counts["fitting"] else None
 
     @cached_property
     def _samples(self) -> float:

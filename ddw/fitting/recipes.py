@@ -42,6 +42,7 @@ class Recipe(ABC):
     wedge_weight: float
     gradient_limit: float | None = None
     scales_each_pair: bool
+    removes_streaks = False
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
@@ -122,6 +123,7 @@ class Tuned(Recipe):
     wedge_weight = 3.0
     gradient_limit = 1.0
     scales_each_pair = True
+    removes_streaks = True
 
     _ADDED_NOISE = 0.5
     _EXACT_SHARE = 0.25  # of rotations are symmetries of the cube, which need no interpolation

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ddw.errors import InputError, SettingsError
+from ddw.networks.outliers import streaks_by_row
 from ddw.parallel.team import await_file
 from ddw.physics.ctf import Ctf
 from ddw.physics.fourier import radii
@@ -42,6 +43,7 @@ class Dataset:
     wedges: Sequence[Wedge]
     scales: Sequence[tuple[float, float]] = ()  # each tomogram's mean and deviation
     generation: Path | None = None
+    without_streaks: bool = False  # of the gold beads within a cube; a filled cube has none
 
     def scale_of(self, cube: Cube) -> tuple[float, float]:
         return self.scales[self.folder.tomogram_of(cube)]
@@ -49,7 +51,10 @@ class Dataset:
     def read(self, cube: Cube) -> Sample:
         tomogram, (mean, deviation) = self.folder.tomogram_of(cube), self.scale_of(cube)
         halves = torch.stack([self.folder.read(cube, half) for half in (0, 1)])
-        filled = None
+        halves, filled = halves.sub_(mean).div_(deviation), None
+        if self.generation is None and self.without_streaks:
+            for row, found in streaks_by_row(halves.mean(0), self.wedges[tomogram]):
+                halves[:, :, row] -= found
         if self.generation is not None:
             path = filled_path(self.generation, cube)
             if not (self.generation.is_dir() and await_file(path)):
@@ -58,7 +63,7 @@ class Dataset:
                 read_cube(path, self.folder.edge, _GENERATION_REMEDY).sub_(mean).div_(deviation)
             )
         ctf = self.folder.manifest.tomograms[tomogram].ctf if self.folder.manifest else None
-        return Sample(halves.sub_(mean).div_(deviation), filled, self.wedges[tomogram], ctf)
+        return Sample(halves, filled, self.wedges[tomogram], ctf)
 
 
 def filled_path(generation: Path, cube: Cube) -> Path:

@@ -20,6 +20,12 @@ _SPACING: dict[Chore, tuple[int, float]] = {
 _FORWARD_COST = 0.3  # of a pass without gradients, as a share of a fitting step's
 
 
+def cubes_per_update(samples: float, growth: float) -> int:
+    """What a fit can afford to fill, if a stored cube has `growth` times the voxels of a sample."""
+    updates, share = _SPACING["update"]
+    return int(share * samples / updates / (growth * _FORWARD_COST))
+
+
 class State(BaseModel):
     epoch: int = 0
     position: int = 0  # cubes of this epoch that are done
@@ -57,12 +63,13 @@ class Schedule:
         return self.folder.counts["fitting"]
 
     def batches(self, state: State) -> Iterator[list[Draw]]:
-        """The global batches left in the epoch. They depend on the seed and the epoch alone."""
+        """The global batches left in the epoch, from the cubes of the present generation."""
         seed, epoch, size = self.plan.seed, state.epoch, self.plan.global_batch
         order = np.random.default_rng([seed, 0, epoch]).permutation(self.epoch_size).tolist()
+        cubes = self._fitting_cubes(state.generation)
         for first in range(state.position, self.epoch_size, size):
-            numbers = order[first : first + size]
-            yield [Draw(Cube("fitting", number), (seed, 1, epoch, number)) for number in numbers]
+            turns = order[first : first + size]
+            yield [Draw(cubes[turn % len(cubes)], (seed, 1, epoch, turn)) for turn in turns]
 
     def fixed_draws(self, split: Split, at_most: int = MAX_MEASURED_CUBES) -> list[Draw]:
         """Cubes that get the same rotation every time."""
@@ -71,8 +78,17 @@ class Schedule:
             for cube in self.folder.cubes(split, at_most)
         ]
 
-    def cubes_in_use(self) -> list[Cube]:
-        return self.folder.cubes("fitting") + self.folder.cubes("val", self.plan.validated_cubes)
+    def cubes_to_fill(self, generation: int) -> list[Cube]:
+        return self._fitting_cubes(generation) + self.folder.cubes("val", self.plan.validated_cubes)
+
+    def _fitting_cubes(self, generation: int) -> list[Cube]:
+        """Where a generation holds only some, they take turns in a fixed, shuffled order."""
+        count = self.plan.filled_cubes
+        if not (count and generation):
+            return self.folder.cubes("fitting")
+        order = np.random.default_rng([self.plan.seed, 3]).permutation(self.epoch_size)
+        turns = np.arange((generation - 1) * count, generation * count)
+        return [Cube("fitting", number) for number in order.take(turns, mode="wrap").tolist()]
 
     def periodic_checkpoints(self) -> int:
         """How many the fit will write, as far as that is known beforehand."""
@@ -89,7 +105,7 @@ class Schedule:
         return max(by_steps, state.seconds / usable if state.step else 0.0)
 
     def due(self, chore: Chore, state: State) -> bool:
-        """At the end of the epoch that `state` is in."""
+        """At the end of the epoch that `state` is in; but see `update_interrupts`."""
         progress, every = self.progress(state), self.plan.every[chore]
         if progress >= 1 and chore != "update":
             return True
@@ -101,12 +117,19 @@ class Schedule:
         most, share = _SPACING[chore]
         count = min(most, int(min(share / max(cost, 1e-9), most)))
         gap, last = 1 / (count + 1), state.last_done.get(chore, 0.0)
-        return progress - last >= 0.9 * gap and progress <= 1 - gap / 2
+        slack = 1.0 if chore == "update" else 0.9  # the others can only come as an epoch ends
+        return progress - last >= slack * gap and progress <= 1 - gap / 2
+
+    def update_interrupts(self, state: State) -> bool:
+        """An update that is spaced by steps does not wait for the epoch's end."""
+        within = self.plan.every["update"] is None and state.position < self.epoch_size
+        return within and self.due("update", state)
 
     def _cost(self, chore: Chore) -> float:
         """In fitting samples."""
         validated = min(self.folder.counts["val"], self.plan.validated_cubes)
         if chore == "update":
             growth = (self.folder.edge / self.plan.subtomo_size) ** 3
-            return (self.epoch_size + validated) * growth * _FORWARD_COST
+            filled = (self.plan.filled_cubes or self.epoch_size) + validated
+            return filled * growth * _FORWARD_COST
         return validated * 2 * _FORWARD_COST if chore == "validation" else 0.0

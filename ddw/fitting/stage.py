@@ -19,7 +19,7 @@ from ddw.fitting.samples import Dataset, wedges_of
 from ddw.fitting.schedule import Schedule, State
 from ddw.inference.checkpoint import Checkpoint, model_from, read_checkpoint
 from ddw.inference.model import Model, memory_advice
-from ddw.inference.versions import FitRecord, Version
+from ddw.inference.versions import FitRecord, Version, checkpoint_name
 from ddw.parallel import signals
 from ddw.parallel.team import Team
 from ddw.settings.stages import FitSettings
@@ -97,7 +97,7 @@ def _open_workspace(
         schedule.folder,
         settings.scratch_dir,
         version.folder.local,
-        len(schedule.cubes_in_use()),
+        len(schedule.cubes_to_fill(1)),
     )
     folder: Path = team.tell(stack.enter_context(team.holding(lambda: workspace(*where))))
     team.require_shared(folder, "--scratch-dir")
@@ -154,7 +154,7 @@ def _announce(fit: Fit, version: Version) -> None:
 
 def _conclude(fit: Fit, version: Version) -> str:
     plan, state, team = fit.schedule.plan, fit.state, fit.team
-    final = f"checkpoints/epoch/epoch={state.epoch - 1}.ckpt"
+    final = f"checkpoints/{checkpoint_name('epoch', state.epoch - 1)}"
     team.lead(lambda: version.mark_finished(final))
     if any(team.gather(fit.stop.signal)):
         raise Interrupted("Stopped by a signal, just as the fit had ended.")

@@ -16,7 +16,7 @@ from ddw.settings.stages import UnetParams
 from ddw.storage.archive import verified
 from ddw.version import VERSION
 
-CHECKPOINT_FORMAT = 1
+CHECKPOINT_FORMAT = 2
 
 _LOC, _SCALE = "unet._normalization_loc", "unet._normalization_scale"
 _ORIGINAL_EPSILON = 1e-6

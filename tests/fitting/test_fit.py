@@ -3,6 +3,7 @@ import pickle
 import re
 import shutil
 import signal
+from collections import defaultdict
 from pathlib import Path
 
 import mrcfile
@@ -15,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 import ddw
 from ddw.errors import DdwError, InputError, Interrupted, SettingsError
-from ddw.fitting import fit, recipes
+from ddw.fitting import fit, generations, recipes
 from ddw.fitting.plan import Plan
 from ddw.fitting.samples import Sample
 from ddw.inference import checkpoint as checkpoint_module
@@ -122,6 +123,32 @@ def test_a_stopped_fit_resumes_to_the_same_bits(
     resumed = run(recipe, num_epochs=4, resume=True)
     assert same_weights(resumed, models[recipe])
     assert metrics(tmp_path / "logs/version_0") == metrics(Path(models[recipe]).parents[2])
+
+
+def test_many_cubes_are_filled_in_turns_within_an_epoch(run, many_cubes, monkeypatch):
+    written, write = defaultdict(set), generations.write_cube
+
+    def writing(path, cube):
+        if "fitting" in path.name:
+            written[path.parent].add(path.name)
+        write(path, cube)
+
+    monkeypatch.setattr(generations, "write_cube", writing)
+    run(**many_cubes)
+    assert len(written) >= 3
+    assert len(set.union(*written.values())) == 16 * len(written)
+
+
+@pytest.mark.parametrize(("where", "call"), [("losses", 20), ("filled", 25)])
+def test_a_fit_that_fills_in_turns_resumes_to_the_same_bits(
+    run, many_cubes, tmp_path, monkeypatch, where, call
+):
+    unbroken = run(logs="unbroken", **many_cubes)
+    signal_at(monkeypatch, recipes.Recipe, where, call)
+    with pytest.raises(Interrupted):
+        run(**many_cubes, resume=True)
+    assert same_weights(run(**many_cubes, resume=True), unbroken)
+    assert metrics(tmp_path / "logs/version_0") == metrics(tmp_path / "unbroken/version_0")
 
 
 def test_resume_skips_a_finished_fit_and_starts_another_for_other_settings(run):

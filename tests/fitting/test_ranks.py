@@ -46,6 +46,12 @@ def test_f2_ranks_fit_what_one_does_though_they_do_not_divide_the_cubes(
     assert_same_fit(one, several)
 
 
+def test_ranks_fit_what_one_does_when_cubes_are_filled_in_turns(many_cubes, tmp_path):
+    options = tiny_fit("tuned", **many_cubes, logdir=tmp_path)
+    several = ddw.fit_model(**options | {"batch_size": 6, "num_processes": 2})
+    assert_same_fit(ddw.fit_model(**options), several)
+
+
 def test_f2_without_the_empty_step_the_ranks_fall_out_of_step(cubes, tmp_path):
     skip_empty_steps = """
 from ddw.fitting.fit import Fit
