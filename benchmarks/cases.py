@@ -36,7 +36,7 @@ def imaged(volume: np.ndarray) -> np.ndarray:
 
 
 @app.command()
-def conditions(seconds: float = 25) -> None:
+def conditions(seconds: float = 100) -> None:
     """Both recipes for the same time, at other noise levels and tilts."""
     for options in ({"snr": 0.1}, {"snr": 10}, {"snr": 1e4}, {"tilts": [-45, 45, 3]}):
         with simulated(seed=SEEDS[0], **options) as phantom:
@@ -59,10 +59,13 @@ def artefacts(epochs: int = SHORT) -> None:
             restored(phantom, num_epochs=epochs),
         )
         show("phantom", _checkerboard(plain))
-        ball = imaged(np.linalg.norm(points / truth.shape - 0.5, axis=-1) < 0.4)
-        halves = ball + 1e-3 * ball.std() * rng.standard_normal((2, *ball.shape))
-        uniform = phantom.variant(other, *halves, beam_axis="z", tilt_axis="y")
-        show("a uniform ball", _checkerboard(restored(uniform, num_epochs=epochs)))
+        # Symmetry about a voxel gives a ball a peak of its own at Nyquist.
+        for name, centre in (("a ball about a voxel", 0.5), ("a ball off the grid", 0.5037)):
+            ball = imaged(np.linalg.norm(points / truth.shape - centre, axis=-1) < 0.4)
+            halves = ball + 1e-3 * ball.std() * rng.standard_normal((2, *ball.shape))
+            uniform = phantom.variant(other, *halves, beam_axis="z", tilt_axis="y")
+            show(f"{name}, input", _checkerboard(ball))
+            show(name, _checkerboard(restored(uniform, num_epochs=epochs)))
 
         centres = rng.uniform(10, np.subtract(truth.shape, 10), (6, 3))
         distance = np.min([np.linalg.norm(points - centre, axis=-1) for centre in centres], axis=0)
@@ -100,9 +103,9 @@ def _checkerboard(volume: np.ndarray) -> dict[str, float]:
 
 
 @app.command()
-def mixed(epochs: int = SHORT) -> None:
+def mixed(epochs: int = SHORT, seed: int = SEEDS[0]) -> None:
     """One fit on two phantoms of other scales and tilts, against a fit of as many steps on each."""
-    with simulated(seed=SEEDS[0]) as first, simulated(seed=SEEDS[1], tilts=[-48, 48, 3]) as plain:
+    with simulated(seed=seed) as first, simulated(seed=seed + 1, tilts=[-48, 48, 3]) as plain:
         second = plain.variant(
             plain.folder / "scaled", 100 * plain.read("even"), 100 * plain.read("odd")
         )

@@ -49,7 +49,7 @@ def write_pair(folder: Path, shape: tuple[int, int, int]) -> None:
 
 
 def write_model(folder: Path, width: int) -> None:
-    card = ModelCard(recipe="tuned", network={"width": width, "depth": 1})
+    card = ModelCard(recipe="tuned", network={"width": width, "depth": 1, "bypass": True})
     (folder / "model.ckpt").write_bytes(
         Checkpoint(card, weights_of(Model(card)), 1, 1, [], None).to_bytes()
     )
@@ -87,7 +87,7 @@ def memory(width: int = 8) -> None:
 def ranks() -> None:
     """One rank and two on one tomogram, start-up included."""
     with tempfile.TemporaryDirectory() as name:
-        write_pair(Path(name), (100, 600, 260))
+        write_pair(Path(name), (150, 600, 450))
         write_model(Path(name), 32)
         one, two = (measured(Path(name), *REFINE, "--num-processes", n)[0] for n in "12")
     print(f"one rank {one:.1f} s, two ranks {two:.1f} s: {one / two:.2f} times as fast")
