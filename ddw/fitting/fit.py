@@ -64,12 +64,11 @@ class Fit:
         """Statistics and a first validation. A network that is already fitted fills at once."""
         draws, where = self.schedule.fixed_draws("fitting", _ROUGH_CUBES), (self.team, self.threads)
         self._normalize(0.0, 1.0)
+        stored = replace(self.dataset, without_streaks=False)  # finding beads needs the scale
         if self._scales_each_pair:
-            self._normalize(*measures.pooled_scales(self.dataset, draws, self.team))
+            self._normalize(*measures.pooled_scales(stored, draws, self.team))
         else:
-            self._normalize(
-                *measures.statistics(lambda s, _: s.halves, self.dataset, draws, *where)
-            )
+            self._normalize(*measures.statistics(lambda s, _: s.halves, stored, draws, *where))
         if not self.recipe.scales_each_pair:
             self._renormalize()
         began = time.monotonic()
@@ -212,7 +211,8 @@ class Fit:
 
     @torch.no_grad()
     def _preview(self, journal: Journal, draw: Draw) -> None:
-        before = self.dataset.read(draw.cube).halves.mean(0).to(self.team.device)
+        prepared = replace(self.dataset, generation=None)
+        before = prepared.read(draw.cube).halves.mean(0).to(self.team.device)
         journal.preview(before, self.model.on_any_size(before[None])[0], self.state.step - 1)
 
     def _update(self) -> None:

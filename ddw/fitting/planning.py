@@ -209,13 +209,10 @@ class Planner:
         """Some, if filling them all would leave the fit with few updates."""
         if self._cadences()["update"]:
             return None
-        if self._earlier:
-            count = self._earlier.filled_cubes
-        else:
-            affordable = cubes_per_update(self._samples, (self.folder.edge / self._box) ** 3)
-            validated = min(self.folder.counts["val"], self._validated_cubes())
-            count = max(affordable - validated, _LEAST_FILLED, self._global_batch)
-        return count if count and count < self.folder.counts["fitting"] else None
+        affordable = cubes_per_update(self._samples, (self.folder.edge / self._box) ** 3)
+        validated = min(self.folder.counts["val"], self._validated_cubes())
+        count = max(affordable - validated, _LEAST_FILLED, self._global_batch)
+        return count if count < self.folder.counts["fitting"] else None
 
     @cached_property
     def _samples(self) -> float:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ddw.errors import InputError, SettingsError
-from ddw.networks.outliers import streaks_by_row
+from ddw.networks.outliers import remove_streaks
 from ddw.parallel.team import await_file
 from ddw.physics.ctf import Ctf
 from ddw.physics.fourier import radii
@@ -53,8 +53,7 @@ class Dataset:
         halves = torch.stack([self.folder.read(cube, half) for half in (0, 1)])
         halves, filled = halves.sub_(mean).div_(deviation), None
         if self.generation is None and self.without_streaks:
-            for row, found in streaks_by_row(halves.mean(0), self.wedges[tomogram]):
-                halves[:, :, row] -= found
+            remove_streaks(halves, self.wedges[tomogram])
         if self.generation is not None:
             path = filled_path(self.generation, cube)
             if not (self.generation.is_dir() and await_file(path)):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ddw import pulse
 from ddw.networks.outliers import MARGIN, streaks_by_row
-from ddw.physics.wedge import filtered_by_plane
+from ddw.physics.wedge import Wedge, filtered_by_plane
 from ddw.tomograms.pair import Pair
 from ddw.tomograms.volume import reflected, slabs
 
@@ -23,7 +23,7 @@ def pooled(scales: Scales) -> tuple[float, float]:
     return sum(means) / len(means), math.hypot(*deviations) / math.sqrt(len(deviations))
 
 
-def tuned_input(pair: Pair, scales: Scales, box: Sequence[range]) -> Tensor:
+def tuned_input(pair: Pair, scales: Scales, box: Sequence[range], wedge: Wedge | None) -> Tensor:
     """The halves' mean, without the streaks of gold beads if the wedge is known."""
     count, (depth, _, width) = len(pair.volumes), pair.shape
     box = box[0], range(box[1].start - MARGIN, box[1].stop + MARGIN), box[2]
@@ -32,10 +32,10 @@ def tuned_input(pair: Pair, scales: Scales, box: Sequence[range]) -> Tensor:
         for index, (mean, _) in enumerate(scales[:count]):
             values = pair.read(index, (box[0], rows, box[2])).sub_(mean)
             block[:, place] += values.div_(count * pooled(scales)[1])
-    if pair.wedge:
+    if wedge:
         inside = block.narrow(0, -box[0].start, depth).narrow(2, -box[2].start, width)
         z, x = reflected(box[0], depth), reflected(box[2], width)
-        for row, found in streaks_by_row(inside, pair.wedge):
+        for row, found in streaks_by_row(inside, wedge):
             block[:, row] -= found[z][:, x]
             pulse.beat()
     return block[:, MARGIN:-MARGIN]

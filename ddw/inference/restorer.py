@@ -67,8 +67,10 @@ class Restorer:
         share, done = max(len(team.share(all_rows)), 1), 0.0
 
         def read(rows: range) -> tuple[range, list[Tensor]]:
-            what = pair, scales, self.source_box(pair.shape, rows)
-            return rows, [tuned_input(*what)] if self._tuned else paper_inputs(*what)
+            box = self.source_box(pair.shape, rows)
+            if self._tuned:
+                return rows, [tuned_input(pair, scales, box, pair.wedge or self.model.card.wedge)]
+            return rows, paper_inputs(pair, scales, box)
 
         def advance(fraction: float) -> None:
             nonlocal done

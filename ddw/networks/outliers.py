@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ddw.physics.streaks import streaks
 from ddw.physics.wedge import Wedge
@@ -20,10 +21,24 @@ def near_outliers(volumes: Tensor) -> Tensor:
 def streaks_by_row(volume: Tensor, wedge: Wedge) -> Iterator[tuple[int, Tensor]]:
     """The outliers' streaks in the XZ planes that have any. Each may be subtracted as it comes."""
     planes = volume.unbind(1)
-    beyond = {y: plane.abs() > LIMIT for y, plane in enumerate(planes) if plane.abs().max() > LIMIT}
+    beyond = [(plane.abs() > LIMIT).nonzero() for plane in planes]
     for y, plane in enumerate(planes):
-        if near := [beyond[row] for row in range(y - MARGIN, y + MARGIN + 1) if row in beyond]:
-            yield y, streaks(plane, _widened(torch.stack(near).any(0), (0, 1)), wedge)
+        if len(points := torch.cat(beyond[max(y - MARGIN, 0) : y + MARGIN + 1])):
+            marked = torch.zeros_like(plane, dtype=torch.bool)
+            marked[points.unbind(1)] = True
+            hot = _alone(marked)
+            yield y, streaks(plane.masked_fill(hot, 0), _widened(marked ^ hot, (0, 1)), wedge)
+
+
+def remove_streaks(halves: Tensor, wedge: Wedge) -> None:
+    """In place, from (halves, z, y, x): those of the beads that lie within it."""
+    for row, found in streaks_by_row(halves.mean(0), wedge):
+        halves[:, :, row] -= found
+
+
+def _alone(marked: Tensor) -> Tensor:
+    around = functional.pad(marked, (1, 1, 1, 1))
+    return marked & ~(around[2:, 1:-1] | around[:-2, 1:-1] | around[1:-1, 2:] | around[1:-1, :-2])
 
 
 def _widened(mask: Tensor, axes: tuple[int, ...]) -> Tensor:

@@ -3,7 +3,7 @@
 They stay within the objects' XZ planes, so each plane is treated alone.
 """
 
-from dataclasses import dataclass
+from collections.abc import Iterator
 from functools import lru_cache
 
 import torch
@@ -14,57 +14,89 @@ from ddw.physics.wedge import Wedge
 MAX_OBJECT_VOXELS = 2048  # in one plane, for objects that lie together; more are left alone
 REACH = 256  # voxels, over which a streak is faded out
 
-_APART = 16  # columns between objects that are solved for separately
+_APART = 2  # voxels between objects that are solved for separately
 _HALF_STEP = 1.25  # degrees: a tilt stands for the angles halfway to its neighbours
 _EDGE = 1.5  # degrees: how uncertain the direction of a streak is
 _DAMPING = 0.01
 _NEGLIGIBLE = 1e-8  # share of the power, below which a shape is rounding error
 
+Extent = tuple[int, ...]
+
 
 def streaks(plane: Tensor, spots: Tensor, wedge: Wedge) -> Tensor:
     """What the objects within `spots` add to the rest of a (z, x) plane of mean zero.
 
-    The objects are found by least squares. The strength of their streaks, and the angle of each
-    edge, are then fitted to the plane. So a spot that has none, such as a hot voxel, gives none.
+    Each object is found by least squares. The strength of its streaks, and the angle of each edge,
+    are then fitted to what is left of the plane. So an object that has no streaks gives none.
     """
-    spread, objects = _spread(wedge, *plane.shape), torch.zeros_like(plane)
-    columns, rows = spots.T.nonzero().T
-    gaps = (columns.diff() > _APART).nonzero().flatten() + 1
-    for z, x in zip(rows.tensor_split(gaps), columns.tensor_split(gaps), strict=True):
-        if len(z) <= MAX_OBJECT_VOXELS:
-            coupling = spread.between(z, x) + _DAMPING * torch.eye(len(z))
-            objects[z, x] = torch.linalg.solve(coupling, plane[z, x])
-    shapes = spread.of(objects).masked_fill(spots, 0).flatten(1).double()
-    inverse = torch.linalg.pinv(shapes @ shapes.T, rtol=_NEGLIGIBLE, hermitian=True)
-    return (inverse @ (shapes @ plane.flatten().double()) @ shapes).float().view(plane.shape)
+    left, reaches = plane.clone(), tuple(min(length, REACH) - 1 for length in plane.shape)
+    for points in sorted(_groups(spots.nonzero()), key=len, reverse=True):
+        if len(points) <= MAX_OBJECT_VOXELS:
+            density = _density(points, plane[points.unbind(1)], wedge, reaches)
+            window, shapes = _images(points, density, wedge, reaches, plane.shape)
+            left[window] -= _best_mixture(shapes.masked_fill(spots[window], 0), left[window])
+    return plane - left
 
 
-@dataclass(frozen=True)
-class _Spread:
-    """A point's image through the measured sector, and through a sliver about each of its edges."""
+def _groups(points: Tensor) -> Iterator[Tensor]:
+    for axis in (0, 1):
+        points = points[points[:, axis].argsort(stable=True)]
+        if len(gaps := (points[:, axis].diff() > _APART).nonzero().flatten()):
+            for part in points.tensor_split(gaps + 1):
+                yield from _groups(part)
+            return
+    if len(points):
+        yield points
 
-    measured: Tensor  # periodic, with the point at (0, 0)
-    spectra: Tensor
 
-    def between(self, z: Tensor, x: Tensor) -> Tensor:
-        return self.measured[z[:, None] - z, x[:, None] - x]
+def _density(points: Tensor, values: Tensor, wedge: Wedge, reaches: Extent) -> Tensor:
+    """That of an object which lies at `points` alone, and whose image there has `values`."""
+    z, x = (
+        (along[:, None] - along + reach).clamp(0, 2 * reach)
+        for along, reach in zip(points.T, reaches, strict=True)
+    )
+    coupling = _spread(wedge, reaches)[0, z, x] + _DAMPING * torch.eye(len(points))
+    density: Tensor = torch.linalg.solve(coupling, values)
+    return density
 
-    def of(self, objects: Tensor) -> Tensor:
-        size = self.measured.shape
-        images = torch.fft.irfft2(torch.fft.rfft2(objects, size) * self.spectra, size)
-        return images[:, : objects.shape[0], : objects.shape[1]]
+
+def _images(
+    points: Tensor, density: Tensor, wedge: Wedge, reaches: Extent, plane: Extent
+) -> tuple[tuple[slice, ...], Tensor]:
+    """The part of the plane that an object reaches, and its three images there."""
+    corner = points.amin(0)
+    starts = (corner - torch.tensor(reaches)).tolist()
+    stops = (points.amax(0) + torch.tensor(reaches) + 1).tolist()
+    size = tuple((stop - start) // 32 * 32 + 32 for start, stop in zip(starts, stops, strict=True))
+    body = torch.zeros(size).index_put_((points - corner).unbind(1), density)
+    images = torch.fft.irfft2(torch.fft.rfft2(body) * _spectra(wedge, reaches, size), size)
+    window = tuple(
+        slice(max(start, 0), min(stop, length))
+        for start, stop, length in zip(starts, stops, plane, strict=True)
+    )
+    z, x = (slice(w.start - at, w.stop - at) for w, at in zip(window, starts, strict=True))
+    return window, images[:, z, x]
+
+
+def _best_mixture(shapes: Tensor, target: Tensor) -> Tensor:
+    flat = shapes.flatten(1).double()
+    inverse: Tensor = torch.linalg.pinv(flat @ flat.T, rtol=_NEGLIGIBLE, hermitian=True)
+    return (inverse @ (flat @ target.flatten().double()) @ flat).float().view(target.shape)
 
 
 @lru_cache(maxsize=4)
-def _spread(wedge: Wedge, depth: int, width: int) -> _Spread:
+def _spectra(wedge: Wedge, reaches: Extent, size: Extent) -> Tensor:
+    spectra: Tensor = torch.fft.rfft2(_spread(wedge, reaches), size)
+    return spectra
+
+
+@lru_cache(maxsize=16)
+def _spread(wedge: Wedge, reaches: Extent) -> Tensor:
+    """A central point's image through the measured sector, and a sliver about each of its edges."""
     edges = max(wedge.tilt_min - _HALF_STEP, -89.9), min(wedge.tilt_max + _HALF_STEP, 89.9)
     sectors = [Wedge(*edges), *(Wedge(edge - _EDGE, edge + _EDGE) for edge in edges)]
-    reaches = min(depth, REACH), min(width, REACH)
-    z, x = (torch.arange(1 - reach, reach) for reach in reaches)
-    z, grid = z[:, None], 8 * max(reaches)  # so wide that the periodic copies are faint
+    z, x = (torch.arange(-reach, reach + 1) for reach in reaches)
+    z, grid = z[:, None], 8 * (max(reaches) + 1)  # so wide that the periodic copies are faint
     fade = (torch.cos(z * (torch.pi / 2 / REACH)) * torch.cos(x * (torch.pi / 2 / REACH))).square()
-    size = [(length + min(length, REACH)) // 32 * 32 + 32 for length in (depth, width)]
-    images = torch.zeros(len(sectors), *size)
-    for image, sector in zip(images, sectors, strict=True):
-        image[z, x] = torch.fft.irfft2(sector.mask((grid, 1, grid))[:, 0])[z, x] * fade
-    return _Spread(images[0].clone(), torch.fft.rfft2(images))
+    masks = (sector.mask((grid, 1, grid))[:, 0] for sector in sectors)
+    return torch.stack([torch.fft.irfft2(mask)[z, x] * fade for mask in masks])

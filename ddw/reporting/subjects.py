@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ddw.formats.mrc import MrcFile
 from ddw.inference.results import Result
-from ddw.networks.outliers import near_outliers
+from ddw.networks.outliers import near_outliers, remove_streaks
 from ddw.physics.ctf import Ctf
 from ddw.physics.wedge import Wedge
 from ddw.reporting.blocks import Box, Footprint, spread_boxes, unseen_boxes
@@ -133,8 +133,11 @@ class Subject:
         )
 
     def _sample(self, boxes: Sequence[Box]) -> Sample:
-        """Without gold beads, whose power would outweigh the specimen's."""
-        blocks = map(self.standardized, boxes)
+        """Without gold beads and their streaks, whose power would outweigh the specimen's."""
+        blocks = [self.standardized(box) for box in boxes]
+        if self.pair.wedge:
+            for block in blocks:
+                remove_streaks(block, self.pair.wedge)
         erased = [block.masked_fill_(near_outliers(block.mean(0)), 0) for block in blocks]
         return Sample(erased, self.pair.wedge, self.pair.ctf)
 

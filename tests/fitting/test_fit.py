@@ -139,6 +139,27 @@ def test_many_cubes_are_filled_in_turns_within_an_epoch(run, many_cubes, monkeyp
     assert len(set.union(*written.values())) == 16 * len(written)
 
 
+def test_cubes_are_filled_in_turns_without_validation_cubes(run, many_cubes, phantom, tmp_path):
+    dense = {"subtomo_size": 8, "subtomo_extraction_strides": [4, 4, 4], "max_subtomos": 200}
+    options = TINY_CUBES | dense | {"val_fraction": 0}
+    ddw.prepare_data(**halves_in(phantom), **options, project_dir=tmp_path)
+    last = run(**many_cubes | {"subtomo_dir": tmp_path / "subtomos"})
+    assert read_checkpoint(Path(last)).fit["state"]["generation"]
+
+
+def test_the_scale_of_cubes_without_a_manifest_follows_their_units(run, cubes, tmp_path):
+    def scale(gain):
+        folder = shutil.copytree(cubes, tmp_path / str(gain))
+        (folder / "manifest.json").unlink()
+        for path in folder.rglob("*.pt"):
+            torch.save(torch.load(path) * gain, path)
+        last = run(subtomo_dir=folder, mw_angle=60, num_epochs=1)
+        return read_checkpoint(Path(last)).model().scale
+
+    unit = scale(1)
+    assert scale(3 / unit) == pytest.approx(3, rel=1e-4)
+
+
 @pytest.mark.parametrize(("where", "call"), [("losses", 20), ("filled", 25)])
 def test_a_fit_that_fills_in_turns_resumes_to_the_same_bits(
     run, many_cubes, tmp_path, monkeypatch, where, call

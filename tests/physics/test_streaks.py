@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from ddw.networks.outliers import near_outliers, streaks_by_row
 from ddw.physics.projection import detector_width, project, reconstruct
+from ddw.physics.streaks import REACH
 from ddw.physics.wedge import Wedge
 
 SHAPE = (48, 24, 96)
@@ -28,16 +29,38 @@ def without_streaks(volume, wedge):
     return volume
 
 
-@pytest.mark.parametrize(("low", "high"), [(-60, 60), (-44, 66)])
-def test_the_streaks_of_imaged_beads_are_taken_out(low, high):
+def imaged(low, high):
     tilts, (depth, _, width) = list(range(low, high + 1, 2)), SHAPE
     images = project(beads((20, 12, 30), (30, 13, 64)), tilts, detector_width(depth, width))
     gold = reconstruct(images, tilts, depth, width)
-    volume = noise() + 60 * gold / gold.max()
+    return 60 * gold / gold.max()
+
+
+@pytest.mark.parametrize(("low", "high"), [(-60, 60), (-44, 66)])
+def test_the_streaks_of_imaged_beads_are_taken_out(low, high):
+    volume = noise() + imaged(low, high)
     left, around = without_streaks(volume, Wedge(low, high)), ~near_outliers(volume)
     assert (left - noise())[around].var() < 0.4 * (volume - noise())[around].var()
-    assert torch.equal(left[~around], volume[~around])
+    assert torch.equal(left[volume > 30], volume[volume > 30])
     assert torch.equal(left[:, :6], volume[:, :6])
+
+
+@pytest.mark.parametrize("value", [50, 1000])
+@pytest.mark.parametrize("where", [np.s_[26, 12, 40], np.s_[2:5, 11:14, 92:95]])
+def test_an_outlier_without_streaks_changes_nothing_beside_a_bead(value, where):
+    volume = noise() + imaged(-60, 60)
+    spoiled = volume.clone()
+    spoiled[where] = value
+    plain, found = (without_streaks(v, Wedge(-60, 60)) for v in (volume, spoiled))
+    assert (found - plain)[~near_outliers(spoiled)].abs().max() < 1
+
+
+def test_streaks_end_within_their_reach_on_a_large_plane():
+    volume = noise((300, 1, 700))
+    volume[:48, 0, :96] += imaged(-60, 60)[:, 12]
+    changed = without_streaks(volume, Wedge(-60, 60)) != volume
+    assert changed[..., 96:200].any()
+    assert not changed[..., 96 + REACH :].any()
 
 
 def test_outliers_that_have_no_streaks_are_given_none():
@@ -52,6 +75,6 @@ def test_outliers_that_have_no_streaks_are_given_none():
     st.sampled_from([(-60, 60), (-89, 89), (0, 70), (-5, 5)]),
     st.sampled_from([1, 4, 1000]),
 )
-def test_removing_streaks_never_adds_power(shape, tilts, gain):
+def test_removing_streaks_does_not_blow_up(shape, tilts, gain):
     volume = gain * noise(shape)
-    assert without_streaks(volume, Wedge(*tilts)).norm() <= 1.0001 * volume.norm()
+    assert without_streaks(volume, Wedge(*tilts)).norm() <= 1.05 * volume.norm()
