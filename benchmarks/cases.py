@@ -167,7 +167,7 @@ def reuse(seeds: list[int] = SEEDS, epochs: int = SHORT) -> None:
 
 
 @app.command()
-def automatic(seconds: float = 25) -> None:
+def automatic(epochs: int = SHORT) -> None:
     """`ddw run` with no settings, against the three commands on hand-set cubes and tilts."""
 
     def run(
@@ -186,7 +186,7 @@ def automatic(seconds: float = 25) -> None:
             folder / "even.mrc",
             folder / "odd.mrc",
             project_dir=folder / "project",
-            time_limit=seconds,
+            num_epochs=epochs,
             seed=0,
             report=False,
             verbose=False,
@@ -195,7 +195,7 @@ def automatic(seconds: float = 25) -> None:
         show(name, phantom.score(mrcfile.read(output).transpose(np.argsort(order))))
 
     with simulated(seed=0) as phantom:
-        show("by hand", phantom.score(restored(phantom, time_limit=seconds)))
+        show("by hand", phantom.score(restored(phantom, num_epochs=epochs)))
         run(phantom, "run")
         run(phantom, "run, stored (y, z, x) as float16", order=(1, 0, 2), dtype="f2")
         run(phantom, "run, scaled by 1e-6", scale=1e-6)
