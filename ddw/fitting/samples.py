@@ -52,8 +52,6 @@ class Dataset:
         tomogram, (mean, deviation) = self.folder.tomogram_of(cube), self.scale_of(cube)
         halves = torch.stack([self.folder.read(cube, half) for half in (0, 1)])
         halves, filled = halves.sub_(mean).div_(deviation), None
-        if self.generation is None and self.without_streaks:
-            remove_streaks(halves, self.wedges[tomogram])
         if self.generation is not None:
             path = filled_path(self.generation, cube)
             if not (self.generation.is_dir() and await_file(path)):
@@ -61,6 +59,8 @@ class Dataset:
             filled = (
                 read_cube(path, self.folder.edge, _GENERATION_REMEDY).sub_(mean).div_(deviation)
             )
+        elif self.without_streaks:
+            remove_streaks(halves, self.wedges[tomogram])
         ctf = self.folder.manifest.tomograms[tomogram].ctf if self.folder.manifest else None
         return Sample(halves, filled, self.wedges[tomogram], ctf)
 

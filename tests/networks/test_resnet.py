@@ -19,6 +19,7 @@ def test_a_volume_alone_gets_the_answer_and_gradients_that_it_gets_in_a_batch(sh
 
 @torch.no_grad()
 def test_the_bypass_can_pass_on_every_frequency():
+    torch.manual_seed(0)
     network, volumes = TunedNet(4, 1, bypass=True), torch.randn(1, 8, 8, 8)
     closed = network(volumes)
     network.bypass.fill_(1)

@@ -4,7 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ddw.networks.outliers import near_outliers, streaks_by_row
+from ddw.networks.outliers import near_outliers, remove_streaks
 from ddw.physics.projection import detector_width, project, reconstruct
 from ddw.physics.streaks import REACH
 from ddw.physics.wedge import Wedge
@@ -24,8 +24,7 @@ def noise(shape=SHAPE):
 
 def without_streaks(volume, wedge):
     volume = volume.clone()
-    for row, found in streaks_by_row(volume, wedge):
-        volume[:, row] -= found
+    remove_streaks(volume[None], wedge)
     return volume
 
 
