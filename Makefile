@@ -3,13 +3,16 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 PIP = $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint benchmark chaos gpu-check docs
+.PHONY: demo test quick lint benchmark chaos gpu-check docs
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.demo
 
 test: $(VENV)/.developer
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+quick: $(VENV)/.developer
+	$(BIN)/pytest --numprocesses 2 --dist worksteal --quiet -m "not slow"
 
 lint: $(VENV)/.developer
 	$(BIN)/ruff check .
@@ -32,11 +35,12 @@ gpu-check:
 
 docs: $(VENV)/.installed
 	$(BIN)/python -m ddw.reference > docs/options.md
+	$(BIN)/python -m ddw.stub > ddw/api.pyi
 
 $(VENV)/.installed: setup.py constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) torch
-	$(PIP) --editable .
+	$(PIP) --editable '.[benchmarks]'
 	touch $@
 
 $(VENV)/.developer: $(VENV)/.installed

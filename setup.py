@@ -16,7 +16,7 @@ setup(
     license="BSD-3-Clause",
     python_requires=">=3.11",
     packages=find_packages(include=["ddw", "ddw.*"]),
-    package_data={"ddw": ["py.typed"], "ddw.reporting": ["page/*"]},
+    package_data={"ddw": ["py.typed", "api.pyi"], "ddw.reporting": ["page/*"]},
     entry_points={"console_scripts": ["ddw = ddw.app:main"]},
     install_requires=[
         "torch>=2.10",
@@ -25,16 +25,16 @@ setup(
         "mrcfile>=1.5",
         "typer>=0.15",
         "tqdm>=4.66",
-        "pydantic>=2.7",
+        "pydantic>=2.11",
         "PyYAML>=6",
         "psutil>=5.9",
         "tensorboard>=2.16",
-        "matplotlib>=3.8",
         "Jinja2>=3.1",
         "pillow>=10",
     ],
     extras_require={
         "s3": ["fsspec", "s3fs>=2025.1"],
+        "benchmarks": ["matplotlib>=3.8", "scipy"],
         "test": [
             "pytest",
             "pytest-xdist",

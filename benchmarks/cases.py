@@ -168,7 +168,7 @@ def reuse(seeds: list[int] = SEEDS, epochs: int = SHORT) -> None:
 
 @app.command()
 def automatic(epochs: int = SHORT) -> None:
-    """`ddw run` with no settings, against the three commands on hand-set cubes and tilts."""
+    """`ddw run` with no settings, against the three commands on hand-set subtomograms and tilts."""
 
     def run(
         phantom: Phantom,

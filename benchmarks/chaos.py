@@ -19,8 +19,8 @@ import torch
 import typer
 
 import ddw
-from ddw.inference.checkpoint import read_checkpoint
-from ddw.subtomos.folder import read_cube
+from ddw.checkpoints.checkpoint import read_checkpoint
+from ddw.subtomos.folder import read_subtomo
 
 GONE_WITHIN_SECONDS = 30
 HANG_SECONDS = 300
@@ -135,7 +135,7 @@ class Chaos:
         for path in self.folder.rglob("*.ckpt"):
             read_checkpoint(path)
         for path in self.folder.rglob("*.pt"):
-            read_cube(path)
+            read_subtomo(path)
 
 
 def _lives(process: psutil.Process) -> bool:

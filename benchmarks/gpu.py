@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.trial import Phantom, fitted, refined, show
-from ddw.inference.checkpoint import read_checkpoint
+from ddw.checkpoints.checkpoint import read_checkpoint
 
 # Each with the seconds that it may take: under eight minutes in all.
 CHECKS = {

@@ -14,14 +14,13 @@ import mrcfile
 import numpy as np
 import torch
 import typer
+from ddw.fitting.recipes import Tuned
 from matplotlib.figure import Figure
 
 from benchmarks.scores import best_blur
 from benchmarks.trial import PAPER, PAPER_EPOCHS, Phantom, fitted, fitting_seconds, refined, show
-from ddw.fitting.plan import Plan
-from ddw.fitting.recipes import Tuned
-from ddw.inference.checkpoint import Checkpoint, read_checkpoint, weights_of
-from ddw.inference.model import Model
+from ddw.checkpoints.checkpoint import Checkpoint, read_checkpoint, weights_of
+from ddw.recipes.registry import new_model
 
 SHARES = {"T/20": 1 / 20, "T/4": 1 / 4}
 Rows = dict[tuple[str, str], list[dict[str, float]]]
@@ -96,9 +95,9 @@ def _supervised(like: Checkpoint, tilts: tuple[float, float], out: Path) -> Path
             torch.tensor(np.stack([other.mean(), other.read("truth")]) / other.read("even").std())
         )
     torch.manual_seed(0)
-    plan, rng = Plan.model_validate(like.fit["plan"]), np.random.default_rng(0)
+    plan, rng = like.fit.plan, np.random.default_rng(0)
     model, recipe, size = (
-        Model(like.card).placed(torch.device("cpu"), "auto"),
+        new_model(like.card).placed(torch.device("cpu"), "auto"),
         Tuned(plan),
         plan.subtomo_size,
     )

@@ -1,4 +1,4 @@
-"""Memory and time on large inputs: `memory`, `refining`, `ranks` or `cubes`."""
+"""Memory and time on large inputs: `memory`, `refining`, `ranks` or `subtomograms`."""
 
 import json
 import math
@@ -15,13 +15,14 @@ import torch
 import typer
 
 import ddw
+from ddw.checkpoints.checkpoint import Checkpoint, weights_of
+from ddw.distributed.world import World
 from ddw.formats.mrc import Placement
-from ddw.inference.checkpoint import Checkpoint, network_arguments, weights_of
-from ddw.inference.model import Model, ModelCard
-from ddw.parallel.team import Team
+from ddw.recipes.model import Model, ModelCard
+from ddw.recipes.registry import new_model
 from ddw.settings.stages import UnetParams
-from ddw.tomograms.output import VolumeOutput
-from ddw.tomograms.volume import Axes, slabs
+from ddw.volumes.sink import MrcSink
+from ddw.volumes.volume import Axes, slabs
 
 app = typer.Typer()
 HALVES = ["--tomo0-files", "even.mrc", "--tomo1-files", "odd.mrc", "--mw-angle", "60"]
@@ -42,16 +43,16 @@ def write_pair(folder: Path, shape: tuple[int, int, int]) -> None:
         values = sum(
             torch.randn(block, generator=torch.Generator().manual_seed(s)) for s in (0, half)
         )
-        output = VolumeOutput(folder / f"{name}.mrc", shape, Axes(), Placement((10.0,) * 3), [])
+        output = MrcSink(folder / f"{name}.mrc", shape, Axes(), Placement((10.0,) * 3), [])
         output.write(
-            ((rows.start, values[:, : len(rows)]) for rows in slabs(shape)), Team()
+            ((rows.start, values[:, : len(rows)]) for rows in slabs(shape)), World()
         ).commit()
 
 
 def write_model(folder: Path, width: int) -> None:
     card = ModelCard(recipe="tuned", network={"width": width, "depth": 1, "bypass": True})
     (folder / "model.ckpt").write_bytes(
-        Checkpoint(card, weights_of(Model(card)), 1, 1, [], None).to_bytes()
+        Checkpoint(card, weights_of(new_model(card)), 1, 1, [], None).to_bytes()
     )
 
 
@@ -120,19 +121,23 @@ def refining(gpu: int | None = None) -> None:
             verbose=False,
         )
         ours, network = time.monotonic() - began, sum(inside)
-        paper = Model(ModelCard(recipe="paper", network=network_arguments(UnetParams()))).to(device)
+        paper = new_model(ModelCard(recipe="paper", network=UnetParams().network_arguments)).to(
+            device
+        )
         with torch.no_grad():
             for _ in range(3):
                 paper(torch.randn(1, 96, 96, 96, device=device))
-    cubes = 2 * math.prod((length - 96) // 64 + 2 for length in shape)
-    theirs = cubes * min(inside[-3:])
+    subtomos = 2 * math.prod((length - 96) // 64 + 2 for length in shape)
+    theirs = subtomos * min(inside[-3:])
     print(f"tuned: {ours:.1f} s, {network / ours:.0%} of it in the network")
-    print(f"paper, {cubes} cubes of 96³: {theirs:.0f} s, {theirs / ours:.1f} times as long")
+    print(
+        f"paper, {subtomos} subtomograms of 96³: {theirs:.0f} s, {theirs / ours:.1f} times as long"
+    )
 
 
 @app.command()
-def cubes() -> None:
-    """A fit of 3 s on 200 cubes and on 20,000, which are links to the same few files."""
+def subtomos() -> None:
+    """A fit of 3 s on 200 subtomograms and on 20,000, which are links to the same few files."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         write_pair(folder, (46, 92, 92))
@@ -149,7 +154,7 @@ def cubes() -> None:
             seconds, peak = measured(
                 folder, "fit-model", "--project-dir", ".", "--time-limit", "3s"
             )
-            print(f"{count} cubes: {seconds:.1f} s, {peak:.2f} GiB")
+            print(f"{count} subtomograms: {seconds:.1f} s, {peak:.2f} GiB")
 
 
 if __name__ == "__main__":

@@ -8,25 +8,25 @@ from unittest.mock import patch
 import numpy as np
 import torch
 import typer
+from ddw.fitting.recipes import recipe_for
 from scipy import ndimage
 
-from ddw.fitting.plan import Plan
-from ddw.fitting.recipes import recipe_for
-from ddw.fitting.samples import Sample
-from ddw.inference.checkpoint import network_arguments
-from ddw.inference.model import Model, ModelCard
+from ddw.checkpoints.plan import Plan
 from ddw.physics.rotation import random_rotation
 from ddw.physics.wedge import Wedge
+from ddw.recipes.model import ModelCard
+from ddw.recipes.registry import new_model
 from ddw.settings.stages import UnetParams, enlarged
+from ddw.subtomos.dataset import Subtomo
 
 
 def main(box: int = 96, device: str = "cpu") -> None:
     torch.set_num_threads(1)
     place, edge, rng = torch.device(device), enlarged(box), np.random.default_rng(0)
-    sample = Sample(torch.randn(2, edge, edge, edge), None, Wedge(-60, 60), None).to(place)
-    card = ModelCard(recipe="paper", network=network_arguments(UnetParams()), subtomo_size=box)
+    sample = Subtomo(torch.randn(2, edge, edge, edge), None, Wedge(-60, 60), None).to(place)
+    card = ModelCard(recipe="paper", network=UnetParams().network_arguments, subtomo_size=box)
     recipe = recipe_for(Plan.model_construct(card=card, adam={"lr": 4e-4}))
-    model = Model(card).placed(place, "auto")
+    model = new_model(card).placed(place, "auto")
     (optimizer,) = recipe.optimizers(model)
 
     def seconds(work: Callable[[], object], repeats: int = 3) -> float:
@@ -40,11 +40,11 @@ def main(box: int = 96, device: str = "cpu") -> None:
         return min(times)
 
     def with_splines(size: int) -> None:
-        """Both halves and a mask. DeepDeWedge rotates the stored cube whole, and then crops it."""
+        """Both halves and a mask. DeepDeWedge rotates all that is stored, and then crops it."""
         matrix = random_rotation(rng)
         offset = (edge - 1) / 2 - matrix @ np.full(3, (size - 1) / 2)
-        for cube in sample.halves.cpu().numpy()[[0, 1, 0]]:
-            ndimage.affine_transform(cube, matrix, offset, (size,) * 3, order=3)
+        for subtomo in sample.halves.cpu().numpy()[[0, 1, 0]]:
+            ndimage.affine_transform(subtomo, matrix, offset, (size,) * 3, order=3)
 
     def step() -> None:
         """All but the network, whose time varies by more than this takes."""

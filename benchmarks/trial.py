@@ -1,4 +1,4 @@
-"""One pass through the three commands on a phantom, on the cubes of the baseline."""
+"""One pass through the three commands on a phantom, on the subtomograms of the baseline."""
 
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -12,10 +12,10 @@ import numpy as np
 
 import ddw
 from benchmarks.scores import scores
-from ddw.inference.checkpoint import read_checkpoint
+from ddw.checkpoints.checkpoint import read_checkpoint
 
-# The baseline: 64 fitting cubes from a 64 × 160 × 160 phantom, and 960 steps of the paper recipe.
-CUBES = {"subtomo_size": 32, "subtomo_extraction_strides": [18, 22, 22], "seed": 42}
+# The baseline: 64 subtomograms from a 64 × 160 × 160 phantom, and 960 steps of the paper recipe.
+SUBTOMOS = {"subtomo_size": 32, "subtomo_extraction_strides": [18, 22, 22], "seed": 42}
 PAPER = {
     "unet_params_dict": {"chans": 16, "num_downsample_layers": 3},
     "adam_params_dict": {"lr": 0.0004},
@@ -73,7 +73,7 @@ def _inputs(phantoms: Sequence[Phantom]) -> dict[str, Any]:
 def fitted(phantoms: Sequence[Phantom], **options: Any) -> Iterator[Path]:
     """The last checkpoint of a fit, in a project that lasts as long as the context."""
     with tempfile.TemporaryDirectory() as project:
-        ddw.prepare_data(**_inputs(phantoms), **CUBES, project_dir=project)
+        ddw.prepare_data(**_inputs(phantoms), **SUBTOMOS, project_dir=project)
         yield Path(
             ddw.fit_model(project_dir=project, seed=42, logger="csv", verbose=False, **options)
         )
@@ -92,7 +92,7 @@ def restored(phantom: Phantom, **options: Any) -> np.ndarray:
 
 
 def fitting_seconds(checkpoint: Path) -> float:
-    return read_checkpoint(checkpoint).fit["state"]["seconds"]
+    return read_checkpoint(checkpoint).fit.state.seconds
 
 
 def show(label: str, values: dict[str, float]) -> None:

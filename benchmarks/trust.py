@@ -18,10 +18,10 @@ from scipy.stats import spearmanr
 
 import ddw
 from benchmarks.scores import scores
-from ddw.console import table
-from ddw.inference.checkpoint import read_checkpoint, weights_of
-from ddw.inference.model import Model
-from ddw.reporting.evidence import AGREEING, SHELLS, shell_frequencies
+from ddw.checkpoints.checkpoint import read_checkpoint, weights_of
+from ddw.formatting import table
+from ddw.inference.evidence import AGREEING, SHELLS, shell_frequencies
+from ddw.recipes.registry import new_model
 
 PHANTOMS = ((0.5, 60), (0.1, 60), (3.0, 54), (0.5, 45))  # SNR and largest tilt
 EPOCHS = (1, 4, 16)
@@ -103,7 +103,7 @@ def faults(folder: Path, seed: int) -> Iterator[tuple[str, Report]]:
     for draw in range(seed, seed + 3):
         torch.manual_seed(draw)
         model = folder / f"untrained{draw}.ckpt"  # with a fitted one's record, to give no hint
-        model.write_bytes(replace(fitted, weights=weights_of(Model(fitted.card))).to_bytes())
+        model.write_bytes(replace(fitted, weights=weights_of(new_model(fitted.card))).to_bytes())
         yield "untrained", restore(data, folder / f"untrained{draw}", tilt, model=model)
 
     rng = np.random.default_rng(seed)
@@ -131,7 +131,7 @@ def faults(folder: Path, seed: int) -> Iterator[tuple[str, Report]]:
         **few,
     )
     ddw.fit_model(num_epochs=1500, seed=seed, resume=True, **few)
-    yield "1,500 steps on two cubes", ddw.report(**few)
+    yield "1,500 steps on two subtomograms", ddw.report(**few)
 
 
 def _written(folder: Path, halves: dict[str, np.ndarray]) -> Path:

@@ -2,7 +2,6 @@
 
 import inspect
 import re
-import sys
 from typing import Annotated, Any
 
 import typer
@@ -11,7 +10,7 @@ from typer.core import TyperCommand
 
 from ddw import console
 from ddw.commands import COMMANDS, CONFIG_HELP, Command
-from ddw.errors import DdwError, Interrupted
+from ddw.errors import DdwError
 from ddw.settings.describing import default_text, is_list, is_switch, value_name
 from ddw.settings.groups import flag
 from ddw.version import VERSION
@@ -71,7 +70,7 @@ def _register(command: Command) -> None:
                 {name: value for name, value in options.items() if value != []}, owns_process=True
             )
         except DdwError as error:
-            print(console.ending(error, isinstance(error, Interrupted)), file=sys.stderr)
+            console.show_error(error)
             raise typer.Exit(error.exit_code) from None
 
     fields = (

@@ -1,19 +1,19 @@
 """The commands, as the command line and Python both call them. Imports torch only to run one."""
 
-import inspect
 import shlex
 import sys
-from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from ddw import console
+from ddw.console import Console, show_error
+from ddw.distributed.job import Job
+from ddw.distributed.launch import launch
 from ddw.errors import SettingsError
+from ddw.events import listening
 from ddw.formats.text import read_text
-from ddw.parallel.job import Job
-from ddw.parallel.launch import launch
+from ddw.project.layout import Project
 from ddw.settings.config import SECTIONS, checked, options_in
 from ddw.settings.groups import Devices, Settings
 from ddw.settings.stages import FitSettings, PrepareSettings, RefineSettings
@@ -33,6 +33,7 @@ class Command:
     name: str
     settings: type[Settings]
     stage: str  # "module:function"
+    returns: str = "None"  # its type, for api.pyi
     computes: bool = True
     exclusive: bool = False
 
@@ -44,10 +45,11 @@ class Command:
         given = {name: value for name, value in options.items() if value is not None}
         config = given.pop("config", None) if self.takes_config else None
         if path := config and Path(config).expanduser():
-            given = options_in(read_text(path), path, self.settings) | given
+            with listening(Console()):
+                given = options_in(read_text(path), path, self.settings) | given
         settings = checked(self.settings, given)
         if isinstance(settings, RunSettings):
-            if path and path.resolve() == Path(settings.project_dir, "config.yaml").resolve():
+            if path and path.resolve() == Project(Path(settings.project_dir)).config.resolve():
                 raise SettingsError(
                     f"`ddw run` writes {path} itself. Give your config another name."
                 )
@@ -55,10 +57,13 @@ class Command:
         if isinstance(settings, Devices):
             again = self._how_to_go_on(owns_process)
             return launch(
-                Job(self.stage, settings, self.computes, self.exclusive, again), owns_process
+                Job(
+                    self.stage, settings, Console, show_error, self.computes, self.exclusive, again
+                ),
+                owns_process,
             )
         module, _, function = self.stage.partition(":")
-        with console.command(not settings.verbose):
+        with listening(Console(not settings.verbose)):
             return getattr(import_module(module), function)(settings)
 
     def _how_to_go_on(self, typed: bool) -> str:
@@ -67,37 +72,6 @@ class Command:
             return f"To go on, call it again{' with resume=True' * resumes}."
         words = [word for word in sys.argv[1:] if word not in ("--resume", "--no-resume")]
         return "To go on, run:\n" + shlex.join(["ddw", *words, *["--resume"] * resumes])
-
-    def as_function(self) -> Callable[..., Any]:
-        """The Python function, with a real signature for `help()` and notebooks."""
-        fields = self.settings.options()
-        positional = self.settings.arguments
-
-        def function(*arguments: Any, **options: Any) -> Any:
-            if len(arguments) > len(positional) or options.keys() & positional[: len(arguments)]:
-                raise TypeError(
-                    f"{function.__name__}() takes {positional or 'nothing'} by position, once"
-                )
-            return self(dict(zip(positional, arguments, strict=False)) | options)
-
-        kinds = inspect.Parameter
-        defaults = {
-            name: kinds.empty if f.is_required() else f.default for name, f in fields.items()
-        }
-        defaults |= {"config": None} if self.takes_config else {}
-        parameters = [
-            kinds(name, kinds.POSITIONAL_OR_KEYWORD, default=defaults.pop(name))
-            for name in positional
-        ]
-        parameters += [
-            kinds(name, kinds.KEYWORD_ONLY, default=value) for name, value in defaults.items()
-        ]
-        function.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        function.__name__ = function.__qualname__ = self.name.replace("-", "_")
-        function.__module__ = "ddw"
-        described = "".join(f"\n{name}: {field.description}" for name, field in fields.items())
-        function.__doc__ = f"{self.settings.__doc__}\n{described}"
-        return function
 
 
 def with_visible_gpus(settings: RunSettings) -> RunSettings:
@@ -111,12 +85,17 @@ def with_visible_gpus(settings: RunSettings) -> RunSettings:
 COMMANDS = {
     command.name: command
     for command in (
-        Command("run", RunSettings, "ddw.pipeline:run", exclusive=True),
-        Command("inspect", InspectSettings, "ddw.surveying.stage:inspect"),
+        Command("run", RunSettings, "ddw.pipeline.run:run", "list[str]", exclusive=True),
+        Command("inspect", InspectSettings, "ddw.surveying.stage:inspect", "Inspection"),
         Command("prepare-data", PrepareSettings, "ddw.preparing.stage:prepare", computes=False),
-        Command("fit-model", FitSettings, "ddw.fitting.stage:fit_model", exclusive=True),
-        Command("refine-tomogram", RefineSettings, "ddw.refining.stage:refine_tomogram"),
-        Command("report", ReportSettings, "ddw.reporting.stage:report"),
+        Command("fit-model", FitSettings, "ddw.fitting.stage:fit_model", "str", exclusive=True),
+        Command(
+            "refine-tomogram",
+            RefineSettings,
+            "ddw.refining.stage:refine_tomogram",
+            "list[Tensor] | None",
+        ),
+        Command("report", ReportSettings, "ddw.reporting.stage:report", "Report"),
         Command("simulate", SimulateSettings, "ddw.simulating.phantom:simulate"),
         Command("make-halves", HalvesSettings, "ddw.simulating.halves:make_halves"),
     )

@@ -8,10 +8,19 @@ import pytest
 from hypothesis import settings
 
 import ddw
-from tests.support import RECIPES, TINY_CUBES, halves_in, tiny_fit
+from ddw.console import Console
+from ddw.events import listening
+from tests.support import RECIPES, TINY_SUBTOMOS, halves_in, tiny_fit
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def console():
+    """Shows the warnings of functions that a test calls below the commands."""
+    with listening(Console()):
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -30,29 +39,29 @@ def phantom(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def cubes(phantom, tmp_path_factory):
-    """Seven fitting cubes and two for validation, which no test may change."""
+def subtomos(phantom, tmp_path_factory):
+    """Seven fitting subtomograms and two for validation, which no test may change."""
     folder = tmp_path_factory.mktemp("cubes")
-    ddw.prepare_data(**halves_in(phantom), **TINY_CUBES, subtomo_dir=folder, verbose=False)
+    ddw.prepare_data(**halves_in(phantom), **TINY_SUBTOMOS, subtomo_dir=folder, verbose=False)
     return folder
 
 
 @pytest.fixture(scope="session")
-def many_cubes(phantom, tmp_path_factory):
-    """Options for a fit of one epoch that cannot afford to fill all of its 398 cubes."""
+def many_subtomos(phantom, tmp_path_factory):
+    """Options for a fit of one epoch that cannot afford to fill all of its 398 subtomograms."""
     folder = tmp_path_factory.mktemp("many")
     dense = {"subtomo_size": 8, "subtomo_extraction_strides": [3, 4, 4], "max_subtomos": 400}
-    options = TINY_CUBES | dense | {"val_fraction": 0.005}
+    options = TINY_SUBTOMOS | dense | {"val_fraction": 0.005}
     ddw.prepare_data(**halves_in(phantom), **options, subtomo_dir=folder, verbose=False)
     spaced = {"update_subtomo_missing_wedges_every_n_epochs": None}
     return spaced | {"subtomo_dir": folder, "num_epochs": 1, "batch_size": 12}
 
 
 @pytest.fixture(scope="session")
-def models(cubes, tmp_path_factory):
+def models(subtomos, tmp_path_factory):
     """A briefly fitted checkpoint of each recipe."""
     logs = tmp_path_factory.mktemp("models")
     return {
-        recipe: ddw.fit_model(subtomo_dir=cubes, logdir=logs, **tiny_fit(recipe, num_epochs=4))
+        recipe: ddw.fit_model(subtomo_dir=subtomos, logdir=logs, **tiny_fit(recipe, num_epochs=4))
         for recipe in RECIPES
     }

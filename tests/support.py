@@ -13,10 +13,10 @@ import numpy as np
 import psutil
 import torch
 
-from ddw.inference.checkpoint import read_checkpoint
+from ddw.checkpoints.checkpoint import read_checkpoint
 
 RECIPES = ("paper", "tuned")
-TINY_CUBES = {
+TINY_SUBTOMOS = {
     "subtomo_size": 16,
     "subtomo_extraction_strides": [24, 12, 16],
     "val_fraction": 0.2,
@@ -120,9 +120,9 @@ def metrics(version):
 
 def assert_same_model(first, second):
     """Compares outputs: Adam turns rounding noise into steps of weights that have no effect."""
-    cube = torch.randn(1, 16, 16, 16, generator=torch.Generator().manual_seed(0))
+    subtomo = torch.randn(1, 16, 16, 16, generator=torch.Generator().manual_seed(0))
     with torch.no_grad():
-        a, b = (read_checkpoint(Path(path)).model().eval()(cube) for path in (first, second))
+        a, b = (read_checkpoint(Path(path)).model().eval()(subtomo) for path in (first, second))
     assert (a - b).square().mean().sqrt() < 1e-2 * a.std()
 
 

@@ -8,13 +8,13 @@ import pytest
 import torch
 
 import ddw
-from ddw.fitting.plan import Plan
-from ddw.fitting.recipes import Paper, masked_loss
-from ddw.fitting.samples import Sample
-from ddw.inference.checkpoint import read_checkpoint
-from ddw.physics.fourier import filtered, spectrum
+from ddw.checkpoints.checkpoint import read_checkpoint
+from ddw.physics.fourier import filtered, mean_power, spectrum
 from ddw.physics.rotation import rotated
 from ddw.physics.wedge import Wedge, wedge_mask
+from ddw.recipes.paper import WEDGE_WEIGHT, Paper
+from ddw.recipes.turning import loss_weights
+from ddw.subtomos.dataset import Subtomo
 from tests.support import contents, correlation, metrics
 
 CHECKPOINTS = ["model.ckpt", "model_with_path.ckpt"]
@@ -42,12 +42,12 @@ def hermitian(centred_mask):
     return ((mask + mirrored) / 2)[..., : mask.shape[-1] // 2 + 1]
 
 
-def first_cube(original):
+def first_subtomo(original):
     folder = original / "subtomos" / "fitting_subtomos"
     return torch.stack([torch.load(folder / f"subtomo{half}" / "0.pt") for half in (0, 1)])
 
 
-def test_the_cubes_are_the_same(original, tmp_path):
+def test_the_subtomos_are_the_same(original, tmp_path):
     ddw.prepare_data(config="config.yaml")
     theirs = sorted(path.relative_to(original) for path in original.glob("subtomos/*/*/*"))
     project = tmp_path / "project"
@@ -61,8 +61,8 @@ def test_masks_and_rotation_agree(original, values):
     matrix = values["rotation_matrix"]
     turned = wedge_mask(torch.tensor([-60.0, 60]), (16,) * 3, matrix)
     assert (turned - hermitian(values["rotated_mask"])).abs().mean() < 0.04
-    inner = (slice(2, -2),) * 3  # the corners come from outside the stored cube
-    ours = rotated(first_cube(original)[None], matrix[None], 16)[0, 0]
+    inner = (slice(2, -2),) * 3  # the corners come from outside the stored subtomogram
+    ours = rotated(first_subtomo(original)[None], matrix[None], 16)[0, 0]
     assert (
         correlation(ours[inner], values["rotated0"][inner]) > 0.95
     )  # splines damp the finest noise
@@ -71,19 +71,19 @@ def test_masks_and_rotation_agree(original, values):
 
 
 @torch.no_grad()
-def test_the_network_the_loss_and_the_filled_cube_agree(original, values):
+def test_the_network_the_loss_and_the_filled_subtomo_agree(original, values):
     model = read_checkpoint(original / "model.ckpt").model().eval()
-    loc, scale = model.loc, model.scale
+    loc, scale = model.scale
     output = model((values["model_input"][None] - loc) / scale)[0] * scale + loc
     assert torch.allclose(output, values["model_output"], atol=1e-4)
 
     mask, turned = values["mask"], values["rotated_mask"]
     masks = hermitian(mask * turned), hermitian((1 - mask) * turned)
-    loss = masked_loss(spectrum(output - values["rotated1"]), *masks, Paper.wedge_weight)
+    loss = mean_power(spectrum(output - values["rotated1"]), loss_weights(*masks, WEDGE_WEIGHT), 16)
     assert float(loss) == pytest.approx(float(values["loss"]), abs=1e-4)
 
-    sample = Sample((first_cube(original) - loc) / scale, None, Wedge.of_width(60), None)
-    filled = Paper(Plan.model_construct()).filled(model, sample) * scale + loc
+    sample = Subtomo((first_subtomo(original) - loc) / scale, None, Wedge.of_width(60), None)
+    filled = Paper(model.card).filled(model, sample) * scale + loc
     assert torch.allclose(filled, values["filled"], atol=1e-4)
 
 
@@ -100,7 +100,7 @@ def test_its_checkpoints_refine(original, name, recompute):
 
 
 @pytest.mark.parametrize("name", CHECKPOINTS)
-def test_its_checkpoints_resume_on_its_cubes(original, name, tmp_path):
+def test_its_checkpoints_resume_on_its_subtomos(original, name, tmp_path):
     shutil.copytree(original / "subtomos", "project/subtomos")
     last = ddw.fit_model(config="config.yaml", resume_from_checkpoint=original / name, num_epochs=8)
     assert last.endswith("version_0/checkpoints/epoch/epoch=7.ckpt")

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from ddw.reference import reference
+from ddw.stub import stub
 from tests.support import flags, halves_in
 
 ROOT = Path(__file__).parents[1]
@@ -14,6 +15,10 @@ ROOT = Path(__file__).parents[1]
 
 def test_the_options_page_is_current():
     assert (ROOT / "docs/options.md").read_text() == reference(), "run `make docs`"
+
+
+def test_the_signatures_for_editors_are_current():
+    assert (ROOT / "ddw/api.pyi").read_text() == stub(), "run `make docs`"
 
 
 @pytest.mark.slow

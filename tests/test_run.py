@@ -9,7 +9,7 @@ import pytest
 
 import ddw
 from ddw.errors import DdwError, InputError
-from ddw.settings.defaults import DEFAULTS
+from ddw.recipes.registry import recipe_named
 from tests.support import correlation, flags, halves_in, rewritten, run_command
 
 QUICK = {"num_epochs": 2, "width": 4, "seed": 0, "precision": "float32", "subtomo_size": 16}
@@ -78,13 +78,15 @@ def test_a_project_skips_the_bad_and_grows_without_a_new_fit(run, phantom, tmp_p
     assert not list(project.glob("refined_tomograms/*~"))
 
     add_to_warp_folder(phantom, folder, "n", np.negative)
-    run(folder, **few)
+    with pytest.raises(DdwError, match=r"the voxels of .*n.mrc changed.*--refit"):
+        run(folder, **few)
+    run(folder, **few, refit=True)
     run(folder, **few, num_epochs=1)
     assert fits(project) == ["version_0", "version_1", "version_2"]
     assert len(list(project.glob("refined_tomograms/*~"))) == 5
 
 
-def test_a_run_does_not_replace_cubes_made_by_hand(run, phantom, tmp_path):
+def test_a_run_does_not_replace_subtomos_made_by_hand(run, phantom, tmp_path):
     halves = {"tomo0_files": phantom / "even.mrc", "tomo1_files": phantom / "odd.mrc"}
     ddw.prepare_data(**halves, subtomo_size=8, project_dir=tmp_path / "project")
     with pytest.raises(InputError, match="did not make"):
@@ -142,9 +144,9 @@ def test_inspect_prints_json(phantom, capsys):
     assert min(found["disk_bytes"], found["memory_bytes"]) > 10**6
 
 
-def test_wiped_cubes_come_back_the_same_so_the_fit_is_kept(run, phantom, tmp_path):
+def test_wiped_subtomos_come_back_the_same_so_the_fit_is_kept(run, phantom, tmp_path):
     (tmp_path / "project").mkdir()
-    (tmp_path / "project/subtomos").symlink_to(tmp_path / "scratch/cubes")
+    (tmp_path / "project/subtomos").symlink_to(tmp_path / "scratch/subtomograms")
     for _ in range(2):
         run(phantom / "even.mrc", phantom / "odd.mrc", seed=None)
         shutil.rmtree(tmp_path / "scratch")
@@ -192,7 +194,7 @@ def test_a_project_from_a_gpu_keeps_its_fit_on_a_node_without_one(run, phantom, 
     for _ in range(2):
         run(*halves)
         config = (tmp_path / "project/config.yaml").read_text()
-        assert f"max_subtomos: {DEFAULTS['cuda'].max_subtomos}" in config
+        assert f"max_subtomos: {recipe_named(None).defaults['cuda'].max_subtomos}" in config
     assert fits(tmp_path / "project") == ["version_0"]
 
 

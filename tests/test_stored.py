@@ -38,15 +38,15 @@ def test_a_stored_model_gives_the_stored_result(config):
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_a_stored_fit_resumes_on_its_stored_cubes(recipe):
-    version, cubes = Path(recipe, "logs/version_0"), contents(f"{recipe}/subtomos")
+def test_a_stored_fit_resumes_on_its_stored_subtomos(recipe):
+    version, subtomos = Path(recipe, "logs/version_0"), contents(f"{recipe}/subtomos")
     unbroken = (version / "checkpoints/epoch/epoch=1.ckpt").rename("unbroken.ckpt")
     shutil.copy(version / "checkpoints/epoch/epoch=0.ckpt", version / "resume.ckpt")
     rows = metrics(version)
     assert_same_model(ddw.fit_model(config=f"{recipe}.yaml", resume=True), unbroken)
     assert os.listdir(version.parent) == ["version_0"]
     assert [row["step"] for row in metrics(version)] == [row["step"] for row in rows]
-    assert contents(f"{recipe}/subtomos") == cubes
+    assert contents(f"{recipe}/subtomos") == subtomos
 
 
 def test_a_stored_run_gets_a_report():

@@ -1,1 +1,1 @@
-"""`ddw fit-model`: from a folder of cubes to checkpoints."""
+"""`ddw fit-model`: from a folder of subtomograms to checkpoints."""

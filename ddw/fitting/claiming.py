@@ -1,58 +1,35 @@
 """Choosing a fit's version_N: a new one, or with --resume the one that it was in."""
 
-import hashlib
-import json
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
-from ddw.console import note, warn
+from ddw.checkpoints.checkpoint import Checkpoint, read_checkpoint
+from ddw.checkpoints.versions import RESUME_STATE, FitRecord, Version, versions
 from ddw.errors import InputError
-from ddw.inference.checkpoint import Checkpoint, read_checkpoint
-from ddw.inference.versions import RESUME_STATE, Version, versions
-from ddw.physics.wedge import Wedge
-from ddw.settings.groups import Computing, Project, Wedges
-from ddw.settings.stages import FitSettings
+from ddw.events import note, warn
+from ddw.fitting.request import Request
 from ddw.storage.atomic import make_folder, sweep_drafts
 from ddw.storage.lease import Lease, leased
 from ddw.storage.remote import Destination
-from ddw.subtomos.folder import CubeFolder
+from ddw.storage.versioned import DamagedFile
 
 _LEASE = ".lease"
-_NO_EFFECT_ON_MODEL = {
-    *Computing.model_fields,
-    *Project.model_fields,
-    *Wedges.model_fields,
-    *("subtomo_dir", "logdir", "logger", "resume", "batch_size", "recipe"),
-    *("save_n_models_with_lowest_fitting_loss", "save_n_models_with_lowest_val_loss"),
-}
 
 
 @dataclass(frozen=True)
 class Claim:
     version: Version
     lease: Lease
-    request: str
     state: Checkpoint | None  # to go on from
 
 
-def request_of(
-    settings: FitSettings, folder: CubeFolder, wedges: Sequence[Wedge], start: Checkpoint | None
-) -> str:
-    """Equal for two commands that ask for the same fit."""
-    options = settings.model_dump(mode="json", exclude=_NO_EFFECT_ON_MODEL, exclude_defaults=True)
-    options |= dict.fromkeys(
-        options.keys() & {"init_from", "resume_from_checkpoint"}, start and start.digest
-    )
-    facts = [options, settings.asked_recipe or "tuned", folder.identity, [w.limits for w in wedges]]
-    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]
-
-
 @contextmanager
-def claimed(settings: FitSettings, request: str, ranks: int) -> Iterator[Claim]:
+def claimed(request: Request) -> Iterator[Claim]:
+    settings = request.settings
     logs = Destination.at(settings.logs_folder, settings.staging_dir)
     logs.check_writable(0, "the logs")
-    version = _resumable(logs, settings, request, ranks) if settings.resume else None
+    version = _resumable(logs, request) if settings.resume else None
     if version:
         lease = Lease(version.folder.local / _LEASE)
         lease.acquire(str(version.folder))
@@ -60,23 +37,32 @@ def claimed(settings: FitSettings, request: str, ranks: int) -> Iterator[Claim]:
         version, lease = _new_version(logs)
     try:
         sweep_drafts(version.folder.local)
-        yield Claim(version, lease, request, _newest_state(version))
+        yield Claim(version, lease, _newest_state(version))
     finally:
         lease.release()
 
 
-def _resumable(
-    logs: Destination, settings: FitSettings, request: str, ranks: int
-) -> Version | None:
+def _resumable(logs: Destination, request: Request) -> Version | None:
     found = versions(logs)
     for version in found.values():
-        record = version.record()
-        if record and record.request == request:
-            same_batch = (settings.batch_size or 0) * ranks == record.global_batch
-            if same_batch or settings.batch_size == record.batch_size:
-                return version
+        record = None
+        with suppress(DamagedFile):
+            record = version.record()
+        if record and request.is_answered_by(record):
+            return version
+        if not record and (record := _rebuilt(version, request)) and request.is_answered_by(record):
+            warn(f"The fit.json of {version.folder} was damaged or gone, and is made anew.")
+            version.write_record(record)
+            return version
     if found:
-        note(f"No fit in {logs} has these settings and cubes, so a new one starts.")
+        note(f"No fit in {logs} has these settings and subtomograms, so a new one starts.")
+    return None
+
+
+def _rebuilt(version: Version, request: Request) -> FitRecord | None:
+    with suppress(InputError):
+        if (state := _newest_state(version)) and state.fit:
+            return request.record_of(state.fit)
     return None
 
 

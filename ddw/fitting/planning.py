@@ -1,4 +1,4 @@
-"""From the settings, the cubes and the device to a plan.
+"""From the settings, the subtomograms and the device to a plan.
 
 Each choice is the option's value if it is given, or else that of the checkpoint being resumed, or
 else the recipe's default.
@@ -10,39 +10,57 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import torch
 
+from ddw.checkpoints.checkpoint import Checkpoint
+from ddw.checkpoints.plan import MAX_MEASURED_SUBTOMOS, Plan, Task
+from ddw.distributed.world import World
 from ddw.errors import SettingsError
-from ddw.fitting.plan import MAX_MEASURED_CUBES, Chore, Plan
-from ddw.fitting.schedule import cubes_per_update
-from ddw.inference.checkpoint import Checkpoint, network_arguments
-from ddw.inference.model import Model, ModelCard
-from ddw.networks.resnet import TunedNet
-from ddw.parallel.team import Team
+from ddw.fitting.schedule import subtomos_per_update
 from ddw.physics.wedge import Wedge
-from ddw.settings.defaults import DEFAULTS
-from ddw.settings.stages import FitSettings, RecipeName, UnetParams
-from ddw.subtomos.folder import CubeFolder
+from ddw.recipes.base import Arguments, Recipe
+from ddw.recipes.model import ModelCard
+from ddw.recipes.registry import asked_recipe, new_model, recipe_named
+from ddw.settings.groups import check_per_pair
+from ddw.settings.stages import FitSettings
+from ddw.subtomos.folder import SubtomoFolder
+from ddw.tomograms.acquisition import stated_wedge, warn_if_contradicted
 
-_PAPER_EPOCHS, _PAPER_EVERY, _PAPER_BATCH = 1000, 10, 5
-_BOX_SHARE = 0.87  # of the stored edge: a larger box gains more than its empty corners cost
-_BASE_NETWORK = {"width": 32, "depth": 1, "bypass": True}
-_BASE_VOXELS = 2**16
-_LEAST_VALIDATED, _VALIDATED_SHARE = 8, 0.01  # cubes, and their share of the fit's samples
+_LEAST_VALIDATED, _VALIDATED_SHARE = 8, 0.01  # subtomograms, and their share of the fit's samples
 _LEAST_FILLED = 16
-# The least budget, in steps of the base network on _BASE_VOXELS, at which each width is chosen.
-# docs/benchmarks.md has the measurements.
-_WIDTHS = {64: 25_000, 48: 7_000, 32: 700, 16: 0}
+_STEP_OVER_NETWORK = 1.5  # with making the examples, the optimizer and the updates
+
+
+def wedges_of(folder: SubtomoFolder, settings: FitSettings) -> list[Wedge]:
+    """Each tomogram's wedge: as the options state it, or else as prepare-data recorded it."""
+    origins = folder.manifest.tomograms if folder.manifest else [None]
+    try:
+        check_per_pair(settings, len(origins))
+    except ValueError as error:
+        raise SettingsError(f"{error}.") from None
+    wedges = []
+    for index, origin in enumerate(origins):
+        name = origin.files[0] if origin else str(folder.root)
+        measured, recorded = (origin.measured_wedge, origin.wedge) if origin else (None, None)
+        stated = stated_wedge(settings, index, name, measured, settings.staging_dir)
+        if stated and stated != recorded:
+            warn_if_contradicted(stated, measured, name)
+        if (wedge := stated or recorded) is None:
+            raise SettingsError(
+                f"The missing wedge of {name} is not known. Give --mw-angle, --tilt-range or "
+                "--tilt-files."
+            )
+        wedges.append(wedge)
+    return wedges
 
 
 @dataclass(frozen=True)
 class Planner:
     settings: FitSettings
-    folder: CubeFolder
+    folder: SubtomoFolder
     wedges: Sequence[Wedge]
-    team: Team
+    world: World
     start: Checkpoint | None  # where the weights come from
 
     def plan(self) -> Plan:
@@ -51,8 +69,8 @@ class Planner:
         self._require_compatible()
         optics = [set(origin.ctf.unusual_optics.items()) for origin in origins if origin.ctf]
         card = ModelCard(
-            recipe=self._recipe,
-            network=self._network or self._tuned_network(),
+            recipe=self._recipe.name,
+            network=self._network(),
             subtomo_size=self._box,
             wedge=self.wedges[0] if len(set(self.wedges)) == 1 else None,
             voxel_size=origins[0].voxel_size if origins else 0.0,
@@ -70,66 +88,56 @@ class Planner:
             time_limit=self._length[1],
             every=self._cadences(),
             adam=self._adam(),
-            validated_cubes=self._validated_cubes(),
-            filled_cubes=self._filled_cubes(),
+            validated_subtomos=self._validated_subtomos(),
+            filled_subtomos=self._filled_subtomos(),
         )
 
-    @property
-    def _recipe(self) -> RecipeName:
-        return self.start.card.recipe if self.start else self.settings.asked_recipe or "tuned"
-
-    @property
-    def _paper(self) -> bool:
-        return self._recipe == "paper"
+    @cached_property
+    def _recipe(self) -> type[Recipe]:
+        return recipe_named(self.start.card.recipe if self.start else asked_recipe(self.settings))
 
     @cached_property
     def _earlier(self) -> Plan | None:
         if self.start and self.start.fit and self.settings.resume_from_checkpoint:
-            return Plan.model_validate(self.start.fit["plan"])
+            return self.start.fit.plan
         return None
 
     @cached_property
-    def _network(self) -> dict[str, Any]:
-        """Empty if the budget decides."""
+    def _asked_network(self) -> Arguments:
+        return self._recipe.asked_network(self.settings)
+
+    def _network(self) -> Arguments:
         if self.start:
             return self.start.card.network
-        return (
-            network_arguments(self.settings.unet_params_dict or UnetParams()) if self._paper else {}
-        )
+        timed = self._length[1] is not None
+        default = self._recipe.default_network(lambda: self._samples * self._box**3, timed)
+        return default | self._asked_network
 
     def _require_compatible(self) -> None:
-        settings, source = (
-            self.settings,
-            self.settings.init_from or self.settings.resume_from_checkpoint,
-        )
-        if settings.recipe not in (None, self._recipe):
-            raise SettingsError(f"{source} is of the {self._recipe} recipe. Leave out --recipe.")
-        asked = {"width": settings.width} if settings.width else {}
-        if settings.unet_params_dict and settings.recipe != "tuned":
-            asked = network_arguments(settings.unet_params_dict)
-        if source and not asked.items() <= self._network.items():
+        settings, name = self.settings, self._recipe.name
+        source = settings.init_from or settings.resume_from_checkpoint
+        if settings.recipe not in (None, name):
+            raise SettingsError(f"{source} is of the {name} recipe. Leave out --recipe.")
+        if self.start and not (
+            asked_recipe(settings) in (None, name)
+            and self._asked_network.items() <= self.start.card.network.items()
+        ):
             raise SettingsError(
-                f"{source} holds the {self._recipe} network {self._network}, not {asked}. "
+                f"{source} holds the {name} network {self.start.card.network}. "
                 "Leave out --unet-params-dict and --width."
             )
 
     @cached_property
     def _box(self) -> int:
-        folder = self.folder
-        stride = 2 ** self._network["num_downsample_layers"] if self._paper else TunedNet.stride
-        if self._earlier:
-            default = self._earlier.subtomo_size
-        elif self._paper:
-            default = folder.manifest.subtomo_size if folder.manifest else int(folder.edge / 2**0.5)
-        else:
-            default = min(
-                int(_BOX_SHARE * folder.edge), DEFAULTS[self.team.device.type].largest_box
-            )
+        folder, recipe = self.folder, self._recipe
+        stride = recipe.stride(self.start.card.network if self.start else self._asked_network)
+        default = self._earlier and self._earlier.card.subtomo_size
+        default = default or recipe.default_box(folder, self.world.device.type)
         box = self.settings.subtomo_size or max(default // stride, 1) * stride
         if box > folder.edge:
             raise SettingsError(
-                f"The network needs cubes of {box}, but those in {folder.root} have an edge of "
-                f"{folder.edge}. Lower --subtomo-size, or prepare larger cubes."
+                f"The network needs subtomograms of {box}, but those in {folder.root} have an edge "
+                f"of {folder.edge}. Lower --subtomo-size, or prepare larger subtomograms."
             )
         if box % stride:
             raise SettingsError(
@@ -142,93 +150,79 @@ class Planner:
     def _global_batch(self) -> int:
         if self._earlier and self.settings.batch_size in (None, self._earlier.batch_size):
             return self._earlier.global_batch
-        filling = round(DEFAULTS[self.team.device.type].voxels_per_step / self._box**3)
-        default = _PAPER_BATCH if self._paper else min(max(filling, 1), 4)
-        return (self.settings.batch_size or default) * self.team.size
+        default = self._recipe.default_batch(self._box, self.world.device.type)
+        return (self.settings.batch_size or default) * self.world.size
 
     @cached_property
     def _length(self) -> tuple[int | None, float | None]:
         """In steps, and in seconds."""
-        settings = self.settings
+        settings, world = self.settings, self.world
         epoch = math.ceil(self.folder.counts["fitting"] / self._global_batch)
         if settings.num_epochs or settings.time_limit:
             return settings.num_epochs and settings.num_epochs * epoch, settings.time_limit
         if self._earlier:
             return self._earlier.max_steps, self._earlier.time_limit
-        if self._paper:
-            return _PAPER_EPOCHS * epoch, None
-        return DEFAULTS[self.team.device.type].steps // (4 if settings.init_from else 1), None
+        warm = bool(settings.init_from)
+        return max(self._recipe.default_steps(epoch, world.size, world.device.type, warm), 1), None
 
-    def _cadences(self) -> dict[Chore, int | None]:
-        given: dict[Chore, int | None] = {
+    def _cadences(self) -> dict[Task, int | None]:
+        given: dict[Task, int | None] = {
             "validation": self.settings.check_val_every_n_epochs,
             "update": self.settings.update_subtomo_missing_wedges_every_n_epochs,
             "checkpoint": self.settings.save_model_every_n_epochs,
         }
-        default = dict.fromkeys(given, _PAPER_EVERY if self._paper else None)
+        default = dict.fromkeys(given, self._recipe.epochs_between_tasks)
         default = self._earlier.every if self._earlier else default
-        return {chore: epochs or default[chore] for chore, epochs in given.items()}
+        return {task: epochs or default[task] for task, epochs in given.items()}
 
-    def _adam(self) -> dict[str, Any]:
-        params = self.settings.adam_params_dict
-        given = (
-            params.model_dump(
-                exclude_none=True, exclude={"capturable", "differentiable", "foreach"}
-            )
-            if params
-            else {}
-        )
+    def _adam(self) -> Arguments:
+        settings, start = self.settings, self.start
+        ours = {"capturable", "differentiable", "foreach"}
+        params = settings.adam_params_dict
+        given = params.model_dump(exclude_none=True, exclude=ours) if params else {}
         if self._earlier:
             return self._earlier.adam | given
-        if not self._paper:
-            # A DeepDeWedge config's rate is meant for its U-Net.
-            return {"lr": 6e-3, "betas": (0.9, 0.99)} | (
-                {} if self.settings.unet_params_dict else given
-            )
-        if self.start and self.start.optimizers and self.settings.resume_from_checkpoint:
-            return {"lr": self.start.optimizers[0]["param_groups"][0]["lr"]} | given
-        return {"lr": 1e-3 if params else 4e-4} | given  # Adam's own default, as DeepDeWedge has it
+        saved = start.optimizers if start and settings.resume_from_checkpoint else []
+        return self._recipe.adam(
+            settings, given, saved[0]["param_groups"][0]["lr"] if saved else None
+        )
 
-    def _tuned_network(self) -> dict[str, Any]:
-        if self.settings.width:
-            return _BASE_NETWORK | {"width": self.settings.width}
-        budget, seconds = self._samples * self._box**3 / _BASE_VOXELS, self._length[1]
-        width = max(width for width, least in _WIDTHS.items() if budget >= least)
-        # A narrow network wins only by taking more steps, which a fixed count rules out.
-        return _BASE_NETWORK | {"width": width if seconds else max(width, _BASE_NETWORK["width"])}
-
-    def _validated_cubes(self) -> int:
+    def _validated_subtomos(self) -> int:
         """Few for a short fit, which would otherwise spend its time on validation."""
         if self._earlier:
-            return self._earlier.validated_cubes
-        if self._paper or self.folder.counts["val"] <= _LEAST_VALIDATED:
-            return MAX_MEASURED_CUBES
-        return min(max(int(_VALIDATED_SHARE * self._samples), _LEAST_VALIDATED), MAX_MEASURED_CUBES)
+            return self._earlier.validated_subtomos
+        if self._recipe.epochs_between_tasks or self.folder.counts["val"] <= _LEAST_VALIDATED:
+            return MAX_MEASURED_SUBTOMOS
+        affordable = max(int(_VALIDATED_SHARE * self._samples), _LEAST_VALIDATED)
+        return min(affordable, MAX_MEASURED_SUBTOMOS)
 
-    def _filled_cubes(self) -> int | None:
+    def _filled_subtomos(self) -> int | None:
         """Some, if filling them all would leave the fit with few updates."""
         if self._cadences()["update"]:
             return None
-        affordable = cubes_per_update(self._samples, (self.folder.edge / self._box) ** 3)
-        validated = min(self.folder.counts["val"], self._validated_cubes())
+        affordable = subtomos_per_update(self._samples, (self.folder.edge / self._box) ** 3)
+        validated = min(self.folder.counts["val"], self._validated_subtomos())
         count = max(affordable - validated, _LEAST_FILLED, self._global_batch)
         return count if count < self.folder.counts["fitting"] else None
 
     @cached_property
     def _samples(self) -> float:
-        """How many cubes the base network would be fitted on within the budget."""
+        """How many subtomograms the recipe's base network would be fitted on within the budget."""
         steps, seconds = self._length
         affordable = min(steps or math.inf, seconds / self._step_seconds() if seconds else math.inf)
         return affordable * min(self._global_batch, self.folder.counts["fitting"])
 
     def _step_seconds(self) -> float:
         """Of the base network on this device."""
-        device, card = self.team.device, ModelCard(recipe="tuned", network=_BASE_NETWORK)
-        model, seconds = Model(card).placed(device, self.settings.precision), []
-        cubes = torch.zeros(self._global_batch // self.team.size, *[self._box] * 3, device=device)
+        device, base = self.world.device, self._recipe.default_network(lambda: 0, False)
+        model = new_model(ModelCard(recipe=self._recipe.name, network=base))
+        model, seconds = model.placed(device, self.settings.precision), []
+        inputs = torch.zeros(
+            self._global_batch // self.world.size or 1, *[self._box] * 3, device=device
+        )
         for _ in range(2):
             began = time.monotonic()
-            gradients = torch.autograd.grad(model(cubes).mean(), list(model.parameters()))
+            gradients = torch.autograd.grad(model(inputs).mean(), list(model.parameters()))
             float(gradients[0].sum())  # waits for the device
             seconds.append(time.monotonic() - began)
-        return 1.5 * min(seconds)  # with making the examples, the optimizer and the updates
+        return _STEP_OVER_NETWORK * min(seconds)

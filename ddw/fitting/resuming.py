@@ -1,26 +1,22 @@
 """Going on from a checkpoint: this fit's own newest state, or one that the user names."""
 
+from ddw.checkpoints.checkpoint import Checkpoint
+from ddw.checkpoints.state import FitState
 from ddw.errors import SettingsError
 from ddw.fitting.fit import Fit
-from ddw.fitting.schedule import Schedule, State
-from ddw.inference.checkpoint import Checkpoint
+from ddw.fitting.schedule import Schedule
 
 
-def state_in(checkpoint: Checkpoint) -> State:
-    if checkpoint.fit is None:
-        return State(epoch=checkpoint.epoch)
-    return State.model_validate(checkpoint.fit["state"])
-
-
-def carried_over(checkpoint: Checkpoint, schedule: Schedule) -> State:
+def carried_over(checkpoint: Checkpoint, schedule: Schedule) -> FitState:
     """Another fit's state, as the start of this one."""
-    state, theirs, batch = state_in(checkpoint), checkpoint.fit, schedule.plan.global_batch
-    if not theirs or (theirs["cubes"], theirs["plan"]["global_batch"]) != (
+    theirs, batch = checkpoint.fit, schedule.plan.global_batch
+    state = theirs.state.model_copy(deep=True) if theirs else FitState(epoch=checkpoint.epoch)
+    if not theirs or (theirs.subtomos, theirs.plan.global_batch) != (
         schedule.folder.identity,
         batch,
     ):
         # Its epochs may have had another number of steps, so those are counted anew.
-        state.position, state.loss_sum = 0, 0.0
+        state.position, state.loss_sum, state.calibration = 0, 0.0, []
         state.step = state.epoch * -(-schedule.epoch_size // batch)
         state.samples = state.epoch * schedule.epoch_size
     state.finished, state.checkpoints_due = False, []
@@ -35,12 +31,12 @@ def carried_over(checkpoint: Checkpoint, schedule: Schedule) -> State:
 
 def restore(fit: Fit, checkpoint: Checkpoint) -> None:
     """The optimizers' moments, but not their settings, and the latest generation."""
-    for optimizer, saved in zip(fit.optimizers, checkpoint.optimizers, strict=False):
+    for optimizer, saved in zip(fit.stepper.optimizers, checkpoint.optimizers, strict=False):
         optimizer.load_state_dict(optimizer.state_dict() | {"state": saved["state"]})
     if checkpoint.fit:
-        fit.filling_weights = checkpoint.fit["filling_weights"]
-        if checkpoint.fit["scaler"]:
-            fit.scaler.load_state_dict(checkpoint.fit["scaler"])
+        fit.filling_weights = checkpoint.fit.filling_weights
+        if checkpoint.fit.scaler:
+            fit.stepper.scaler.load_state_dict(checkpoint.fit.scaler)
     elif checkpoint.epoch >= (fit.schedule.plan.every["update"] or 0):
         fit.filling_weights = checkpoint.weights  # DeepDeWedge does not keep the ones that it used
-    fit.go_on()
+    fit.resume()

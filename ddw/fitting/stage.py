@@ -1,117 +1,137 @@
-"""fit-model: take the cubes and a version folder, plan or resume, and run the steps."""
+"""fit-model: take the subtomograms and a version folder, plan or resume, and run the fit."""
 
 from contextlib import ExitStack
 from pathlib import Path
 
 import torch
 
-from ddw.console import note, warn
+from ddw.checkpoints.checkpoint import Checkpoint, model_from, read_checkpoint
+from ddw.checkpoints.plan import Plan
+from ddw.checkpoints.state import FitState, SavedFit
+from ddw.checkpoints.versions import Version, checkpoint_name
+from ddw.distributed import signals
+from ddw.distributed.memory import resident_bytes
+from ddw.distributed.world import World
 from ddw.errors import Interrupted
-from ddw.fitting.claiming import Claim, claimed, request_of
+from ddw.events import note, warn
+from ddw.fitting.claiming import Claim, claimed
 from ddw.fitting.fit import Fit
-from ddw.fitting.generations import workspace
-from ddw.fitting.journal import Journal
-from ddw.fitting.lightning import run_steps
-from ddw.fitting.plan import Plan
-from ddw.fitting.planning import Planner
-from ddw.fitting.resuming import carried_over, restore, state_in
-from ddw.fitting.samples import Dataset, wedges_of
-from ddw.fitting.schedule import Schedule, State
-from ddw.inference.checkpoint import Checkpoint, model_from, read_checkpoint
-from ddw.inference.model import Model, memory_advice
-from ddw.inference.versions import FitRecord, Version, checkpoint_name
-from ddw.parallel import signals
-from ddw.parallel.team import Team
+from ddw.fitting.logger import FitLogger
+from ddw.fitting.planning import wedges_of
+from ddw.fitting.request import Request
+from ddw.fitting.resuming import carried_over, restore
+from ddw.fitting.schedule import Schedule
+from ddw.fitting.step import FitModule, Stepper
+from ddw.fitting.wedge_update import workspace
+from ddw.recipes.base import Recipe
+from ddw.recipes.model import Model, memory_advice
+from ddw.recipes.registry import new_model, recipe_for
 from ddw.settings.stages import FitSettings
 from ddw.storage.remote import fetched
-from ddw.subtomos.custody import as_reader
-from ddw.subtomos.folder import CubeFolder
+from ddw.subtomos.dataset import SubtomoDataset
+from ddw.subtomos.folder import SubtomoFolder
+from ddw.subtomos.ownership import as_reader
 
 _FEW_STEPS = 100
 
 
-def fit_model(settings: FitSettings, team: Team) -> str:
+def fit_model(settings: FitSettings, world: World) -> str:
     """Returns where the last checkpoint is."""
-    with memory_advice(team.device, "Lower --batch-size or --subtomo-size"), ExitStack() as stack:
-        dataset = _open_cubes(settings, team, stack)
-        folder, wedges = dataset.folder, dataset.wedges
-        start = team.lead(lambda: _named_checkpoint(settings))
-        plan = team.lead(Planner(settings, folder, wedges, team, start).plan)
-        request = request_of(settings, folder, wedges, start)
-        claim = stack.enter_context(team.holding(lambda: claimed(settings, request, team.size)))
-        version, saved = team.tell(claim and (claim.version, claim.state))
+    with memory_advice(world.device, "Lower --batch-size or --subtomo-size"), ExitStack() as stack:
+        request = _request(settings, world, stack)
+        plan = world.on_rank_zero(request.planner().plan)
+        claim = stack.enter_context(world.holding(lambda: claimed(request)))
+        version, saved = world.broadcast(claim and (claim.version, claim.state))
 
-        resumed = saved or (start if settings.resume_from_checkpoint else None)
-        schedule = Schedule(Plan.model_validate(saved.fit["plan"]) if saved else plan, folder)
+        resumed = saved or (request.start if settings.resume_from_checkpoint else None)
+        schedule = Schedule(saved.fit.plan if saved else plan, request.folder)
         state = (
-            state_in(saved) if saved else carried_over(resumed, schedule) if resumed else State()
+            saved.fit.state if saved else carried_over(resumed, schedule) if resumed else FitState()
         )
-        model = _model(schedule.plan, resumed or start, state.step * team.size + team.rank)
+        recipe = recipe_for(schedule.plan.card)
+        model = _model(
+            schedule.plan, resumed or request.start, state.step * world.size + world.rank
+        )
+        module = FitModule(
+            model.placed(world.device, settings.precision), recipe, schedule.plan.adam
+        )
+        device_batch = settings.batch_size or recipe.default_batch(recipe.box, world.device.type)
         fit = Fit(
-            schedule=schedule,
-            model=model.placed(team.device, settings.precision),
-            dataset=dataset,
-            state=state,
-            team=team,
-            workspace=_open_workspace(settings, schedule, version, team, stack),
-            journal=_open_journal(claim, settings, schedule, model, state, stack)
-            if claim
-            else None,
             settings=settings,
+            world=world,
+            schedule=schedule,
+            recipe=recipe,
+            model=model,
+            workspace=_open_workspace(settings, schedule, version, world, stack),
+            logger=_open_logger(claim, request, schedule, model, state, stack) if claim else None,
+            stepper=Stepper(module, world, settings.distributed_backend, device_batch),
+            dataset=_dataset(request, recipe, schedule),
+            state=state,
         )
         _announce(fit, version)
         with signals.handled(fit.stop.set):
             if resumed:
                 restore(fit, resumed)
             else:
-                fit.begin(has_weights=start is not None)
-            if not state.finished:
-                run_steps(fit)
+                fit.begin(has_weights=request.start is not None)
+            fit.run()
             return _conclude(fit, version)
 
 
-def _open_cubes(settings: FitSettings, team: Team, stack: ExitStack) -> Dataset:
-    root = Path(settings.cubes_folder)
-    stack.enter_context(team.holding(lambda: as_reader(root)))
-    folder = team.lead(lambda: CubeFolder.open(root))
-    team.require_same(lambda: CubeFolder.open(root).identity, root, "--subtomo-dir")
-    return Dataset(folder, team.lead(lambda: wedges_of(folder, settings)))
+def _request(settings: FitSettings, world: World, stack: ExitStack) -> Request:
+    root = Path(settings.subtomos_folder)
+    stack.enter_context(world.holding(lambda: as_reader(root)))
+    folder = world.on_rank_zero(lambda: SubtomoFolder.open(root))
+    world.require_same(lambda: SubtomoFolder.open(root).identity, root, "--subtomo-dir")
+    wedges = world.on_rank_zero(lambda: wedges_of(folder, settings))
+    return Request(settings, folder, wedges, world, world.on_rank_zero(lambda: _start(settings)))
 
 
-def _named_checkpoint(settings: FitSettings) -> Checkpoint | None:
+def _start(settings: FitSettings) -> Checkpoint | None:
     location = settings.resume_from_checkpoint or settings.init_from
     return read_checkpoint(fetched(location, settings.staging_dir)) if location else None
 
 
 def _model(plan: Plan, start: Checkpoint | None, dropout_seed: int) -> Model:
     torch.manual_seed(plan.seed)
-    model = model_from(plan.card, start.weights) if start else Model(plan.card)
+    model = model_from(plan.card, start.weights) if start else new_model(plan.card)
     torch.manual_seed((plan.seed + dropout_seed) % 2**63)
     return model
 
 
-def _open_workspace(
-    settings: FitSettings, schedule: Schedule, version: Version, team: Team, stack: ExitStack
-) -> Path:
-    where = (
-        schedule.folder,
-        settings.scratch_dir,
-        version.folder.local,
-        len(schedule.cubes_to_fill(1)),
+def _dataset(request: Request, recipe: Recipe, schedule: Schedule) -> SubtomoDataset:
+    folder, world = request.folder, request.world
+    volumes = 2 * sum(folder.counts.values()) + len(schedule.subtomos_to_fill(1))
+    return SubtomoDataset(
+        folder,
+        request.wedges,
+        erases_beads=recipe.erases_beads,
+        device=world.device,
+        resident=4 * volumes * folder.edge**3 <= resident_bytes(world),
     )
-    folder: Path = team.tell(stack.enter_context(team.holding(lambda: workspace(*where))))
-    team.require_shared(folder, "--scratch-dir")
+
+
+def _open_workspace(
+    settings: FitSettings, schedule: Schedule, version: Version, world: World, stack: ExitStack
+) -> Path:
+    filled = len(schedule.subtomos_to_fill(1))
+    held = world.holding(
+        lambda: workspace(schedule.folder, settings.scratch_dir, version.folder.local, filled)
+    )
+    folder: Path = world.broadcast(stack.enter_context(held))
+    world.require_shared(folder, "--scratch-dir")
     return folder
 
 
-def _open_journal(
+def _open_logger(
     claim: Claim,
-    settings: FitSettings,
+    request: Request,
     schedule: Schedule,
     model: Model,
-    state: State,
+    state: FitState,
     stack: ExitStack,
-) -> Journal:
+) -> FitLogger:
+    settings, plan = request.settings, schedule.plan
     size = 16 * sum(parameter.numel() for parameter in model.parameters())
     best = (
         settings.save_n_models_with_lowest_fitting_loss
@@ -119,50 +139,42 @@ def _open_journal(
     )
     files = 2 if claim.state else 2 + best + schedule.periodic_checkpoints()
     claim.version.folder.check_writable(files * size, f"{files} checkpoints")
+    digest = request.digest(plan.card.recipe)
     if not claim.state:
-        record = FitRecord(
-            request=claim.request,
-            batch_size=settings.batch_size,
-            global_batch=schedule.plan.global_batch,
-            subtomo_dir=str(schedule.folder.root.absolute()),
-        )
-        claim.version.write_record(record)
-    journal = Journal(claim.version, claim.lease, settings, state.step)
-    stack.callback(journal.close)
-    journal.write_hparams(schedule.plan)
-    return journal
+        saved = SavedFit(plan=plan, state=state, subtomos=request.folder.identity, request=digest)
+        claim.version.write_record(request.record_of(saved))
+    logger = FitLogger(claim.version, claim.lease, settings, digest, state.step)
+    stack.callback(logger.close)
+    logger.write_hparams(plan)
+    return logger
 
 
 def _announce(fit: Fit, version: Version) -> None:
-    plan, team, settings = fit.schedule.plan, fit.team, fit.settings
+    plan, world = fit.schedule.plan, fit.world
+    if fit.state.finished:
+        note(f"The fit in {version.folder} has ended already, and is kept.")
+        return
     network = ", ".join(f"{name} {value}" for name, value in plan.card.network.items())
     limits = {"steps": plan.max_steps, "s": plan.time_limit}
     length = " or ".join(f"{limit:.10g} {unit}" for unit, limit in limits.items() if limit)
     note(
-        f"{'Resuming' if fit.state.step else 'Fitting'} in {version.folder}: recipe "
-        f"{plan.card.recipe} ({network}), batch {plan.global_batch} of {plan.subtomo_size}³, for "
-        f"{length}, on {team.size} × {team.device.type} in {str(fit.model.dtype).split('.')[1]}."
+        f"{'Resuming' if fit.state.step else 'Fitting'} in {version.folder}: {plan.card.method} "
+        f"({network}), batch {plan.global_batch} of {fit.recipe.box}³, for {length}, on "
+        f"{world.size} × {world.device.type} in {str(fit.model.dtype).split('.')[1]}."
     )
-    if plan.card.recipe == "paper" and settings.recipe is None and settings.unet_params_dict:
-        note("Hint: --recipe tuned gives a better tomogram in a fraction of the time.")
     if not fit.schedule.folder.counts["val"]:
-        note("There are no validation cubes, so there is no validation.")
-    if team.leads and plan.card.recipe == "tuned" and settings.unet_params_dict:
-        warn("The tuned recipe ignores --unet-params-dict, and --adam-params-dict with it.")
-    team.warn_of_idle_gpus()
+        note("There are no validation subtomograms, so there is no validation.")
+    world.warn_of_idle_gpus()
 
 
 def _conclude(fit: Fit, version: Version) -> str:
-    plan, state, team = fit.schedule.plan, fit.state, fit.team
+    plan, state, world = fit.schedule.plan, fit.state, fit.world
     final = f"checkpoints/{checkpoint_name('epoch', state.epoch - 1)}"
-    team.lead(lambda: version.mark_finished(final))
-    if any(team.gather(fit.stop.signal)):
+    world.on_rank_zero(lambda: version.mark_finished(final))
+    if any(world.all_gather(fit.stop.signal)):
         raise Interrupted("Stopped by a signal, just as the fit had ended.")
-    if (
-        team.leads
-        and plan.time_limit
-        and state.step < min(_FEW_STEPS, plan.max_steps or _FEW_STEPS)
-    ):
+    few = state.step < min(_FEW_STEPS, plan.max_steps or _FEW_STEPS)
+    if world.is_rank_zero and plan.time_limit and few:
         warn(f"{state.step} steps are too few to trust this model. Raise --time-limit.")
     note(f"Fitted {state.step} steps in {state.seconds:.0f} s: {version.folder / final}")
     return str(version.folder / final)

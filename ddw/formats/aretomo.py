@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
-from ddw.console import warn
 from ddw.errors import InputError
+from ddw.events import warn
 from ddw.formats.numbers import Cell, folded, lines
 
 _ALN_WIDTH = 10

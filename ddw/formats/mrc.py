@@ -17,7 +17,7 @@ import numpy as np
 from mrcfile.dtypes import HEADER_DTYPE
 from mrcfile.utils import data_dtype_from_header, machine_stamp_from_byte_order, mode_from_dtype
 
-from ddw import pulse
+from ddw import heartbeat
 from ddw.errors import InputError, reading
 from ddw.storage.atomic import write_file
 
@@ -126,7 +126,7 @@ class MrcFile:
                 if stream.readinto(plane.view(np.uint8).data) != plane.nbytes:
                     raise InputError(f"{self.path} is cut short. Copy or reconstruct it again.")
                 block[index] = plane[:, columns.start : columns.stop]
-                pulse.beat()
+                heartbeat.beat()
                 if not np.isfinite(block[index]).all():
                     raise InputError(
                         f"{self.path} holds NaN or infinite voxels (section {section}). "

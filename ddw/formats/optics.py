@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
-from ddw.console import warn
 from ddw.errors import InputError
+from ddw.events import warn
 from ddw.formats.aretomo import parse_ctf_rows
 from ddw.formats.kinds import kind_of
 from ddw.formats.numbers import Cell

@@ -1,1 +1,1 @@
-"""A fitted model: its checkpoint, and running it over a volume."""
+"""Using a fitted model: restoring whole tomograms, and testing it against hidden data."""

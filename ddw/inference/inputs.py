@@ -1,63 +1,59 @@
-"""What each recipe's network is shown of a pair: a box that spans the whole XZ plane."""
+"""Reading what a recipe shows its network, for a slab of whole XZ planes."""
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from ddw import pulse
-from ddw.networks.outliers import MARGIN, streaks_by_row
-from ddw.physics.wedge import Wedge, filtered_by_plane
-from ddw.tomograms.pair import Pair
-from ddw.tomograms.volume import reflected, slabs
+from ddw.physics.beads import CONTEXT_ROWS, Patch, erase_beads
+from ddw.physics.scale import Scale
+from ddw.physics.wedge import Wedge
+from ddw.recipes.base import Recipe
+from ddw.tomograms.tomogram import Tomogram
+from ddw.volumes.volume import mirrored, reflected, slabs
 
-_READ_VOXELS = 2**22
-
-Scales = Sequence[tuple[float, float]]
-
-
-def pooled(scales: Scales) -> tuple[float, float]:
-    """One mean and deviation for both halves."""
-    means, deviations = zip(*scales, strict=True)
-    return sum(means) / len(means), math.hypot(*deviations) / math.sqrt(len(deviations))
+_READ_VOXELS = 2**21
 
 
-def tuned_input(pair: Pair, scales: Scales, box: Sequence[range], wedge: Wedge | None) -> Tensor:
-    """The halves' mean, without the streaks of gold beads if the wedge is known."""
-    count, (depth, _, width) = len(pair.volumes), pair.shape
-    box = box[0], range(box[1].start - MARGIN, box[1].stop + MARGIN), box[2]
-    block = torch.zeros([len(span) for span in box])
-    for rows, place in _parts(pair, box):
-        for index, (mean, _) in enumerate(scales[:count]):
-            values = pair.read(index, (box[0], rows, box[2])).sub_(mean)
-            block[:, place] += values.div_(count * pooled(scales)[1])
-    if wedge:
-        inside = block.narrow(0, -box[0].start, depth).narrow(2, -box[2].start, width)
-        z, x = reflected(box[0], depth), reflected(box[2], width)
-        for row, found in streaks_by_row(inside, wedge):
-            block[:, row] -= found[z][:, x]
-            pulse.beat()
-    return block[:, MARGIN:-MARGIN]
+def read_standardized(tomogram: Tomogram, scales: Sequence[Scale], box: Sequence[range]) -> Tensor:
+    """(volumes, z, y, x)."""
+    return torch.stack(
+        [scales[i].standardize(tomogram.read(i, box)) for i in range(len(tomogram.volumes))]
+    )
 
 
-def paper_inputs(pair: Pair, scales: Scales, box: Sequence[range]) -> list[Tensor]:
-    """Each half under its wedge."""
-    assert pair.wedge is not None
-    depth, _, width = pair.shape
-    blocks = [torch.zeros([len(span) for span in box]) for _ in pair.volumes]
-    z, x = reflected(box[0], depth), reflected(box[2], width)
-    for rows, place in _parts(pair, box):
-        for index, (mean, deviation) in enumerate(scales[: len(blocks)]):
-            values = pair.read(index, (range(depth), rows, range(width))).sub_(mean).div_(deviation)
-            masked = filtered_by_plane(values, pair.wedge.mask((depth, 1, width)))
-            blocks[index][:, place] = masked[z][..., x]
-    return blocks
+def read_inputs(
+    tomogram: Tomogram,
+    recipe: Recipe,
+    scales: Sequence[Scale],
+    box: Sequence[range],
+    wedge: Wedge | None,
+    without_beads: bool,
+) -> tuple[list[Tensor], dict[int, Patch]]:
+    """The inputs over `box`, and by the tomogram's row what was taken from the last of them."""
+    depth, height, width = tomogram.shape
+    wanted = reflected(box[1], height)
+    first = max(int(wanted.min()) - CONTEXT_ROWS, 0)
+    rows = range(first, min(int(wanted.max()) + 1 + CONTEXT_ROWS, height))
+    held = range(depth), rows, range(width)
+    count = recipe.shown_count(len(tomogram.volumes))
+    blocks = [torch.empty(depth, len(rows), width) for _ in range(count)]
+    for part in slabs(blocks[0].shape, _READ_VOXELS * (48 if _is_costly(tomogram) else 1)):
+        halves = read_standardized(
+            tomogram, scales, (held[0], rows[part.start : part.stop], held[2])
+        )
+        for block, shown in zip(blocks, recipe.shown(halves, wedge), strict=True):
+            block[:, part.start : part.stop] = shown
+    beads = [bead.seen_from((0, first, 0)) for bead in tomogram.statistics.beads]
+    patches = {
+        patch.row + first: patch
+        for block in (blocks if without_beads else [])
+        for patch in erase_beads(block, beads, wedge)
+    }
+    return [mirrored(blocks.pop(0), held, box, tomogram.shape) for _ in range(count)], patches
 
 
-def _parts(pair: Pair, box: Sequence[range]) -> Iterator[tuple[range, slice]]:
-    """The rows of each read, and their place in the box. Costly reads are few and large."""
-    compressed = any(volume.file.compressed for volume in pair.volumes)
-    costly = pair.ctf or compressed or pair.volumes[0].axes.tilt == 2
-    for part in slabs([len(span) for span in box], _READ_VOXELS * (64 if costly else 1)):
-        yield box[1][part.start : part.stop], slice(part.start, part.stop)
+def _is_costly(tomogram: Tomogram) -> bool:
+    """Then reads are few and large."""
+    compressed = any(volume.source.compressed for volume in tomogram.volumes)
+    return bool(tomogram.ctf or compressed or tomogram.axes.tilt == 2)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ddw.networks.outliers import near_outliers
+from ddw.physics.outliers import near_outliers
 
 _SLOPE = 0.1
 _BYPASS_PACE = 4.0  # so that Adam can take the bypass from 0 to 1 in a short fit

@@ -43,7 +43,7 @@ class _Upsampler(nn.Module):
         return nn.functional.leaky_relu_(joined, _SLOPE)
 
 
-class PaperUnet(nn.Module):
+class UNet3D(nn.Module):
     """(batch, z, y, x) to the same. Its output depends on the statistics of the whole cube."""
 
     def __init__(

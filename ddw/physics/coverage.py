@@ -1,4 +1,4 @@
-"""Reading the acquisition from a tomogram's spectrum: its axes, its tilts, its shared signal."""
+"""Reading the acquisition from a tomogram's spectrum: its axes and its tilts."""
 
 import math
 from collections.abc import Iterable
@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ddw.physics.fourier import frequencies, spectrum
 from ddw.physics.wedge import Wedge
 
 MIN_EDGE = 24  # smaller blocks blur the wedge's edges by more than its limits are worth
@@ -115,19 +114,3 @@ def _gap(profile: Tensor) -> tuple[float, float]:
         edge = int((walk > floor + 0.7 * (plateau - floor)).int().argmax())
         edges.append(float(lowest + direction * edge) / 2)
     return edges[0], edges[1]
-
-
-def shared_signal(pairs: Iterable[Tensor]) -> float:
-    """By how many standard errors the phases of (2, z, y, x) halves agree, at the best cut-off."""
-    cutoffs = torch.tensor([0.03, 0.06, 0.12, 0.25, 0.5])
-    agreement, counts = torch.zeros(len(cutoffs)), torch.zeros(len(cutoffs))
-    for pair in pairs:
-        first, second = torch.sgn(spectrum(pair - pair.mean((1, 2, 3), keepdim=True)))
-        k = frequencies(tuple(pair.shape[1:]))
-        # The axes carry the slab's outline and the block's faces, which any two tomograms share.
-        off_axis = ((k != 0).sum(-1) >= 2) & (k[..., 2] > 0)
-        within = k.norm(dim=-1)[off_axis] <= cutoffs[:, None]
-        cosines = (first * second.conj()).real[off_axis]
-        agreement += (within * cosines).sum(1)
-        counts += (within * cosines**2).sum(1)
-    return float((agreement / counts.clamp(min=1).sqrt()).max())

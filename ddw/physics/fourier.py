@@ -36,6 +36,15 @@ def radii(shape: Sequence[int], device: torch.device | None = None) -> Tensor:
     return frequencies(tuple(shape[-3:]), device).norm(dim=-1)
 
 
+def taper(shape: Sequence[int], device: torch.device | None = None) -> Tensor:
+    """Flat in the middle, and zero at the faces, whose jumps would leak into every direction."""
+    z, y, x = (
+        (2 * torch.hann_window(n + 2, periodic=False, device=device)[1:-1]).clamp(max=1)
+        for n in shape
+    )
+    return z[:, None, None] * y[:, None] * x
+
+
 def multiplicity(width: int, device: torch.device | None = None) -> Tensor:
     """How many coefficients of the full FFT each column of the real FFT stands for."""
     column = torch.arange(width // 2 + 1, device=device)

@@ -1,1 +1,1 @@
-"""`ddw prepare-data`: from pairs of halves to a folder of cubes."""
+"""`ddw prepare-data`: from pairs of halves to a folder of subtomograms."""

@@ -1,4 +1,4 @@
-"""Which cubes of a tomogram are kept, and which of them validate."""
+"""Which subtomograms of a tomogram are kept, and which of them validate."""
 
 import math
 import random
@@ -7,14 +7,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from ddw.errors import InputError, SettingsError
-from ddw.settings.stages import PrepareSettings, enlarged
+from ddw.settings.stages import Cutting, enlarged
 from ddw.subtomos.manifest import Split
-from ddw.tomograms.volume import Volume
+from ddw.volumes.volume import Volume
 
 MAX_CORNERS = 5_000_000
 
 
-def grid_corners(shape: Sequence[int], settings: PrepareSettings, name: str) -> np.ndarray:
+def grid_corners(shape: Sequence[int], settings: Cutting, name: str) -> np.ndarray:
     """(n, 3) corners at multiples of the strides, in C order."""
     edge = settings.stored_edge
     starts = []
@@ -32,19 +32,19 @@ def grid_corners(shape: Sequence[int], settings: PrepareSettings, name: str) -> 
         )
         raise InputError(
             f"{name} is {min(shape)} voxels thin, but --subtomo-size {settings.subtomo_size} "
-            f"stores cubes of {edge}. Give --pad-before-subtomo-extraction"
+            f"stores subtomograms of {edge}. Give --pad-before-subtomo-extraction"
             + (f", or --subtomo-size {fits}, the largest that fits." if fits else ".")
         )
     if count > MAX_CORNERS:
         raise SettingsError(
-            f"{name} would give {count:,} cubes, past the limit of {MAX_CORNERS:,}. "
+            f"{name} would give {count:,} subtomograms, past the limit of {MAX_CORNERS:,}. "
             "Raise --subtomo-extraction-strides."
         )
     return np.stack(np.meshgrid(*starts, indexing="ij"), axis=-1).reshape(-1, 3)
 
 
 def inside_mask(corners: np.ndarray, mask: Volume, edge: int, least: float) -> np.ndarray:
-    """The corners whose cubes hold at least the fraction `least` of mask."""
+    """The corners whose subtomograms hold at least the fraction `least` of mask."""
     depth, _, width = corners.max(axis=0) + edge
     z, y, x = corners.T
     counts = np.zeros(len(corners), np.int64)
@@ -52,7 +52,7 @@ def inside_mask(corners: np.ndarray, mask: Volume, edge: int, least: float) -> n
         rows = mask.read((range(depth), range(first, first + 16), range(width))).numpy()
         if ((rows != 0) & (rows != 1)).any():
             raise InputError(
-                f"{mask.file.path} holds values other than 0 and 1. Threshold it first."
+                f"{mask.source.path} holds values other than 0 and 1. Threshold it first."
             )
         for start in np.unique(y[(y < first + 16) & (y + edge > first)]):
             plane = rows[:, max(start - first, 0) : start + edge - first].sum(
@@ -70,7 +70,7 @@ def inside_mask(corners: np.ndarray, mask: Volume, edge: int, least: float) -> n
 
 
 def quotas(counts: Sequence[int], total: int | None) -> list[int]:
-    """How many cubes each tomogram keeps: equal shares, as far as the small ones can fill them."""
+    """How many each tomogram keeps: equal shares, as far as the small ones can fill them."""
     kept, left = list(counts), sum(counts) if total is None else total
     for place, index in enumerate(sorted(range(len(counts)), key=counts.__getitem__)):
         kept[index] = min(counts[index], left // (len(counts) - place))
@@ -79,9 +79,9 @@ def quotas(counts: Sequence[int], total: int | None) -> list[int]:
 
 
 def split_corners(
-    corners: np.ndarray, quota: int, settings: PrepareSettings, seed: int
+    corners: np.ndarray, quota: int, settings: Cutting, seed: int
 ) -> dict[Split, np.ndarray]:
-    """At most `quota` of a tomogram's cubes, for fitting and for validation, each in C order."""
+    """At most `quota` of a tomogram's corners, for fitting and for validation, each in C order."""
     fraction = settings.val_fraction
     if settings.val_split == "region":
         validates, fits = _regions(
@@ -106,7 +106,7 @@ def _thinned(corners: np.ndarray, count: int, rng: np.random.Generator) -> np.nd
 
 
 def _regions(corners: np.ndarray, edge: int, wanted: int) -> tuple[np.ndarray, np.ndarray]:
-    """Validation cubes in the XY corner where they cost least, and the cubes clear of them."""
+    """Validation subtomograms in the XY corner where they cost least, and those clear of them."""
     best = np.zeros(len(corners), bool), np.ones(len(corners), bool)
     options = []
     for signs in ((1, 1), (1, -1), (-1, 1), (-1, -1)) if wanted else ():

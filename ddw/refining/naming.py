@@ -2,14 +2,16 @@
 
 import os
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
 from ddw.errors import SettingsError
+from ddw.storage.atomic import check_name
 
 
-def output_names(tomo0_files: list[str], tomo1_files: list[str]) -> list[str]:
+def output_names(pairs: Sequence[Sequence[str]]) -> list[str]:
     """<stem0>+<stem1>_refined<ext>, led by as many folder names as tell the pairs apart."""
-    pairs = [[file, *tomo1_files[index : index + 1]] for index, file in enumerate(tomo0_files)]
+    tomo0_files = [pair[0] for pair in pairs]
     names = [_name(pair) for pair in pairs]
     folders = [list(Path(os.path.abspath(file)).parts[1:-1]) for file in tomo0_files]
     while clashes := _repeated(names):
@@ -18,10 +20,12 @@ def output_names(tomo0_files: list[str], tomo1_files: list[str]) -> list[str]:
         for index in clashes:
             if folders[index]:
                 names[index] = f"{folders[index].pop()}_{names[index]}"
+    for name, file in zip(names, tomo0_files, strict=True):
+        check_name(name, file)
     return names
 
 
-def _name(pair: list[str]) -> str:
+def _name(pair: Sequence[str]) -> str:
     paths = [PurePosixPath(file.removesuffix(".gz").removesuffix(".bz2")) for file in pair]
     return "+".join(path.stem for path in paths) + "_refined" + paths[-1].suffix
 

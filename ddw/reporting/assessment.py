@@ -1,26 +1,30 @@
 """What can be measured on one tomogram, and why the rest cannot."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from ddw.inference.model import Model
-from ddw.reporting.course import Rival, Skill, Standing
-from ddw.reporting.evidence import (
+from ddw.inference.evidence import (
+    Blocks,
     Denoising,
     Filling,
-    Sample,
     measure_denoising,
     measure_filling,
-    refining_mix,
 )
-from ddw.reporting.project import Fitted
-from ddw.reporting.subjects import Subject
+from ddw.recipes.model import Model
+from ddw.recipes.registry import recipe_for
+from ddw.reporting.cases import Case
+from ddw.reporting.comparison import CheckpointScores, OtherCheckpoint, Scores
+from ddw.reporting.fit import Fitted
+from ddw.tomograms.acquisition import differ_in_voxel_size
 
-_BLOCK_EDGE = 64
+_BLOCK_ANGSTROM = 640.0
+_BLOCK_EDGES = 48, 96  # voxels, at least and at most
 _SMALLEST_EDGE = 16
 _MOST_BLOCKS = 16
-_FEW_CUBES = 16
+_COMPARED_BLOCKS = 4
+_FEW_SUBTOMOS = 16
 _MANY_EPOCHS = 100
+_CLEARLY_BETTER = 0.03
 
 _NO_HALVES = "this tomogram has no halves, so there is no independent data to compare with"
 
@@ -34,8 +38,13 @@ class Assessment:
     filling: Filling | None = None
     why_no_filling: str = ""
     fitted_on: bool | None = None  # None: not known
-    on_fitting_cubes: float | None = None  # the wedge's score there, after a long fit on a few
-    standings: list[Standing] = field(default_factory=list)  # the model's own, then its rivals'
+    on_fitting_subtomos: float | None = None  # the wedge's score there, after a long fit on a few
+    compared: list[CheckpointScores] = field(
+        default_factory=list
+    )  # the model's own, then the others'
+    filling_held_out: bool = False  # whether the fit never saw the blocks that gave `filling`
+    judged: Denoising | None = None  # on unseen blocks if they hold signal, or else on any
+    likely_cause: str = ""  # of a poor score
 
     @classmethod
     def impossible(cls, why: str) -> "Assessment":
@@ -46,86 +55,117 @@ class Assessment:
 class Assessor:
     fitted: Fitted
     model: Model
-    rivals: Sequence[tuple[Rival, Model]]
+    others: Sequence[tuple[OtherCheckpoint, Model]]
 
-    def assess(self, subject: Subject, with_rivals: bool) -> Assessment:
-        """The rivals are also tested, whatever `with_rivals` is, if the fit saw the tomogram."""
-        if subject.pair.single:
+    def assess(self, case: Case, with_others: bool) -> Assessment:
+        """The other checkpoints are tested `with_others`, or if the fit saw the tomogram."""
+        if case.tomogram.single:
             return Assessment.impossible(_NO_HALVES)
-        if min(subject.pair.shape) < _SMALLEST_EDGE:
+        if min(case.tomogram.shape) < _SMALLEST_EDGE:
             return Assessment.impossible(f"this tomogram is under {_SMALLEST_EDGE} voxels thick")
-        edge, count = self._blocks()
-        cubes = self.fitted.cubes
-        traced = bool(cubes and cubes.manifest)
-        anywhere = subject.anywhere(edge, count)
-        unseen = subject.unseen(edge, count) if subject.footprint else anywhere
-        if cubes and not traced:
-            unseen = Sample([], anywhere.wedge, anywhere.ctf)
-        why_no_denoising = self._why_not_held_out(subject, unseen)
-        filling = measure_filling(self.model, anywhere) if anywhere.wedge else None
-        compared = self.rivals and (with_rivals or subject.footprint)
+        edge, count = self._blocks(case)
+        subtomos = self.fitted.subtomos
+        traced = bool(subtomos and subtomos.manifest)
+        anywhere = case.anywhere(edge, count)
+        unseen = case.unseen(edge, count) if case.footprint else anywhere
+        if subtomos and not traced:
+            unseen = replace(anywhere, blocks=[])
+        why_no_denoising = self._why_not_held_out(case, unseen)
+        denoising = {} if why_no_denoising else self._denoising(unseen)
+        as_refined = next(iter(denoising.values()), None)
+        filling, held_out = None, bool(as_refined and as_refined.tally.shared)
+        if anywhere.wedge and held_out:
+            filling = measure_filling(self.model, unseen)
+            held_out = bool(filling.tally.shared)
+        if anywhere.wedge and not held_out:
+            filling = measure_filling(self.model, anywhere)
+        if not (as_refined and as_refined.tally.shared):
+            as_refined = measure_denoising(self.model, anywhere)
+        compared = self.others and (with_others or case.footprint)
         return Assessment(
-            {} if why_no_denoising else self._denoising(unseen),
+            denoising,
             why_no_denoising,
             filling,
             "" if filling else "the missing wedge is not known. Give --tilt-range when refining",
-            subject.footprint is not None if traced else None,
-            self._on_fitting_cubes(subject, filling, count) if filling else None,
-            self._standings(anywhere, unseen, filling) if compared and filling else [],
+            case.footprint is not None if traced else None,
+            self._on_fitting_subtomos(case, filling, count) if filling else None,
+            self._compared(anywhere, unseen)
+            if compared and filling and filling.tally.shared
+            else [],
+            held_out,
+            as_refined,
+            self._likely_cause(case, anywhere, as_refined),
         )
 
-    def _denoising(self, unseen: Sample) -> dict[str, Denoising]:
-        mix = refining_mix(self.model)
+    def _denoising(self, unseen: Blocks) -> dict[str, Denoising]:
+        mix = recipe_for(self.model.card).test_mix
         mixes = ({"both_halves": mix} if mix < 1 else {}) | {"one_half": 1.0}
         return {name: measure_denoising(self.model, unseen, x) for name, x in mixes.items()}
 
-    def _blocks(self) -> tuple[int, int]:
-        """Their edge and number. The paper's network is slow, and normalizes over what it sees."""
-        size = self.model.card.subtomo_size or _BLOCK_EDGE
-        paper = self.model.card.recipe == "paper"
-        edge = max(size, _BLOCK_EDGE // 2 if paper else _BLOCK_EDGE)
-        voxels = 2**23 if self.model.device.type == "cuda" else 2**18 if paper else 2**20
+    def _blocks(self, case: Case) -> tuple[int, int]:
+        """Their edge and number."""
+        wanted = 8 * round(_BLOCK_ANGSTROM / case.tomogram.angstrom_per_voxel / 8)
+        edge = case.recipe.test_edge(min(max(wanted, _BLOCK_EDGES[0]), _BLOCK_EDGES[1]))
+        voxels = 2**23 if self.model.device.type == "cuda" else case.recipe.tested_voxels
         return edge, min(max(voxels // edge**3, 1), _MOST_BLOCKS)
 
-    def _why_not_held_out(self, subject: Subject, unseen: Sample) -> str:
-        cubes = self.fitted.cubes
-        if cubes is None:
-            own = self.fitted.version is not None
-            return "the fit's cubes are gone, so it is not known what it saw" if own else ""
-        if cubes.manifest is None:
-            return "the cubes have no manifest, so it is not known what the fit saw"
-        if subject.footprint and cubes.manifest.val_split != "region":
+    def _likely_cause(self, case: Case, blocks: Blocks, own: Denoising) -> str:
+        """Of a poor score, with what to try; empty if the tomogram is like the fitted ones."""
+        if own.score() >= own.score("linear_filter") or case.footprint:
+            return ""
+        inverted = replace(blocks, blocks=[-block for block in blocks.blocks])
+        if measure_denoising(self.model, inverted).score() > own.score() + _CLEARLY_BETTER:
             return (
-                "validation cubes were drawn at random, and may overlap fitting cubes. "
+                "Its contrast seems to be inverted against that of the fitted data. Invert it, or "
+                "fit on it."
+            )
+        sizes = case.tomogram.voxel_size, self.model.card.voxel_size
+        if differ_in_voxel_size(list(sizes)):
+            return (
+                f"Its voxels are {sizes[0]:g} Å, and those of the fitted data {sizes[1]:g} Å. "
+                "Resample it, or fit on it."
+            )
+        return ""
+
+    def _why_not_held_out(self, case: Case, unseen: Blocks) -> str:
+        subtomos = self.fitted.subtomos
+        if subtomos is None:
+            own = self.fitted.version is not None
+            return "the fit's subtomograms are gone, so it is not known what it saw" if own else ""
+        if subtomos.manifest is None:
+            return "the subtomograms have no manifest, so it is not known what the fit saw"
+        if case.footprint and subtomos.manifest.val_split != "region":
+            return (
+                "validation subtomograms were drawn at random, and may overlap the fitting ones. "
                 "Give prepare-data --val-split region"
             )
-        return "" if unseen.blocks else "the fitting cubes leave no part of this tomogram unseen"
+        return (
+            ""
+            if unseen.blocks
+            else "the fitting subtomograms leave no part of this tomogram unseen"
+        )
 
-    def _on_fitting_cubes(self, subject: Subject, anywhere: Filling, count: int) -> float | None:
-        """With many cubes, a sample of them would differ from the rest by its specimen alone."""
-        cubes = self.fitted.cubes
-        few = cubes and cubes.counts["fitting"] <= _FEW_CUBES
-        if not (few and self.fitted.checkpoint.epoch >= _MANY_EPOCHS and subject.footprint):
+    def _on_fitting_subtomos(self, case: Case, anywhere: Filling, count: int) -> float | None:
+        """With many, a sample of them would differ from the rest by its specimen alone."""
+        subtomos = self.fitted.subtomos
+        few = subtomos and subtomos.counts["fitting"] <= _FEW_SUBTOMOS
+        if not (few and self.fitted.checkpoint.epoch >= _MANY_EPOCHS and case.footprint):
             return None
-        filling = measure_filling(self.model, subject.fitting_cubes(count))
+        filling = measure_filling(self.model, case.fitting_subtomos(count))
         return filling.score_over(anywhere.tally.informative)
 
-    def _standings(self, anywhere: Sample, unseen: Sample, filling: Filling) -> list[Standing]:
-        if not filling.tally.shared:
-            return []
-        held_out = bool(unseen.blocks and self.fitted.cubes)
-        own = Standing(
-            self.fitted.location,
-            self.fitted.checkpoint.step,
-            Skill(measure_denoising(self.model, anywhere).score(), filling.score),
-            Skill.of(self.model, unseen) if held_out else None,
+    def _compared(self, anywhere: Blocks, unseen: Blocks) -> list[CheckpointScores]:
+        held_out = bool(unseen.blocks and self.fitted.subtomos)
+        anywhere, unseen = (
+            replace(own, blocks=own.blocks[:_COMPARED_BLOCKS]) for own in (anywhere, unseen)
         )
-        return [own] + [
-            Standing(
-                rival.location,
-                rival.checkpoint.step,
-                Skill.of(model, anywhere) if rival.sets_trend else None,
-                Skill.of(model, unseen) if held_out else None,
+        own = OtherCheckpoint(self.fitted.location, self.fitted.checkpoint, sets_trend=True)
+        return [
+            CheckpointScores(
+                other.location,
+                other.checkpoint.step,
+                Scores.of(model, anywhere) if other.sets_trend else None,
+                Scores.of(model, unseen) if held_out else None,
             )
-            for rival, model in self.rivals
+            for other, model in [(own, self.model), *self.others]
         ]

@@ -13,14 +13,14 @@ _MAX_CANDIDATES = 32  # along an axis
 
 @dataclass(frozen=True)
 class Footprint:
-    """The (n, 3) corners of the cubes that were cut from a tomogram."""
+    """The (n, 3) corners of the subtomograms that were cut from a tomogram."""
 
     fitting: np.ndarray
     val: np.ndarray
     edge: int
 
     def touches(self, box: Box, shape: Sequence[int]) -> bool:
-        """Whether a fitting cube holds a voxel of the box, be it reflected at the far end."""
+        """Whether a fitting subtomogram holds a voxel of the box, even a reflected one."""
         stops = self.fitting + self.edge
         starts = np.minimum(self.fitting, 2 * np.array(shape) - 1 - stops)
         low, high = np.array([(span.start, span.stop) for span in box]).T
@@ -48,7 +48,7 @@ def unseen_boxes(
     depth: int,
     wanted: Callable[[Box], bool],
 ) -> list[Box]:
-    """Boxes that share no voxel with a fitting cube, as large as there is room for."""
+    """Boxes that share no voxel with a fitting subtomogram, as large as there is room for."""
     val, clear = footprint.val.tolist(), []
     for size in sorted({edge, 3 * edge // 4, edge // 2, min(footprint.edge, edge)}, reverse=True):
         ys, xs = (

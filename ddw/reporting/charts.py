@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from ddw.reporting.evidence import AGREEING, shell_frequencies
+from ddw.inference.evidence import AGREEING, shell_frequencies
 
 WIDTH, HEIGHT = 340, 170  # of the plotting area
 
@@ -69,7 +69,7 @@ def _by_shell(
     lines: dict[str, list[list[Point]]] = {}
     for name, curve in curves.items():
         runs: list[list[Point]] = [[]]
-        for frequency, value in zip(shell_frequencies(), curve, strict=True):
+        for frequency, value in zip(shell_frequencies(len(curve) + 1), curve, strict=True):
             if value is None:
                 runs.append([])
             else:

@@ -7,12 +7,13 @@ from datetime import UTC, datetime
 from importlib import metadata
 from typing import Any
 
+from ddw.inference.evidence import AGREEING, shell_count, shell_frequencies
 from ddw.reporting.assessment import Assessment
-from ddw.reporting.course import Standing
-from ddw.reporting.evidence import shell_frequencies
-from ddw.reporting.project import Fitted
-from ddw.reporting.subjects import Listing
+from ddw.reporting.cases import Listing
+from ddw.reporting.comparison import CheckpointScores
+from ddw.reporting.fit import Fitted
 from ddw.reporting.verdict import Verdict, doubt
+from ddw.returns import Report
 from ddw.version import VERSION
 
 REPORT_FORMAT = 1
@@ -21,7 +22,7 @@ Json = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Entry:
+class Section:
     """All that was found of a tomogram. One that cannot be read has only the first two."""
 
     listing: Listing
@@ -38,8 +39,12 @@ class Entry:
 
 
 def compose(
-    verdict: Verdict, fitted: Fitted, course: Sequence[Standing], entries: Sequence[Entry]
-) -> Json:
+    verdict: Verdict,
+    fitted: Fitted,
+    compared: Sequence[CheckpointScores],
+    entries: Sequence[Section],
+    seconds: float,
+) -> Report:
     packages = ("torch", "pytorch-lightning", "numpy")
     return {
         "ddw_report_format": REPORT_FORMAT,
@@ -49,16 +54,21 @@ def compose(
         "reason": verdict.reason,
         "better_checkpoint": verdict.better_checkpoint,
         "notes": _notes(fitted, entries),
-        "shell_frequencies": shell_frequencies(),
+        "shell_frequencies": _frequencies(entries[0].listing.voxel_size if entries else 0.0),
         "tomograms": [_tomogram(entry) for entry in entries],
-        "fit": _fit(fitted, course),
+        "fit": _fit(fitted, compared),
         "versions": {"ddw": VERSION, "python": platform.python_version()}
         | {name: metadata.version(name) for name in packages},
         "written": datetime.now(UTC).isoformat(timespec="seconds"),
+        "seconds": seconds,
     }
 
 
-def _notes(fitted: Fitted, entries: Sequence[Entry]) -> list[str]:
+def _frequencies(voxel_size: float) -> list[float]:
+    return shell_frequencies(shell_count(voxel_size))
+
+
+def _notes(fitted: Fitted, entries: Sequence[Section]) -> list[str]:
     notes = []
     results = [entry.listing.result for entry in entries if entry.listing.result]
     if entries and not results:
@@ -70,12 +80,14 @@ def _notes(fitted: Fitted, entries: Sequence[Entry]) -> list[str]:
         )
     if fitted.version is None:
         notes.append("The model was not fitted in this project, so its fit's length is not judged.")
-    if fitted.version is None and fitted.cubes is None:
-        notes.append("Its cubes were not found. The scores assume that it never saw this data.")
+    if fitted.version is None and fitted.subtomos is None:
+        notes.append(
+            "Its subtomograms were not found. The scores assume that it never saw this data."
+        )
     return notes
 
 
-def _tomogram(entry: Entry) -> Json:
+def _tomogram(entry: Section) -> Json:
     listing, found = entry.listing, entry.assessment
     return {
         "name": listing.name,
@@ -89,6 +101,7 @@ def _tomogram(entry: Entry) -> Json:
         "defocus_um": listing.ctf and listing.ctf.defocus_um,
         "fitted_on": found.fitted_on,
         "doubt": doubt(found),
+        "shell_frequencies": _frequencies(listing.voxel_size),
         "denoising": _denoising(found),
         "wedge": _wedge(found, listing.voxel_size),
         "disagreement_map": entry.disagreement_map,
@@ -122,32 +135,38 @@ def _wedge(found: Assessment, voxel_size: float) -> Json:
         return {"measured": False, "summary": f"Wedge filling was not measured: {why}."}
     voxels = filling.limit and 1 / filling.limit
     angstrom = voxels * voxel_size if voxels and voxel_size else None
-    summary = "The filled wedge does not agree with the data at any resolution."
+    summary = (
+        f"The filled wedge correlates at {filling.score:.2f} with the data, and at no resolution "
+        f"reaches {AGREEING}: take what was filled in as a guess."
+    )
     if voxels:
         size = f"{angstrom:.0f} Å" if angstrom else f"{voxels:.1f} voxels"
         summary = f"The filled wedge agrees with the data down to {size}."
+    if not found.filling_held_out:
+        summary += " The fit may have seen the blocks of this test, which flatters it."
     return {
         "measured": True,
         "summary": summary,
         "score": filling.score,
-        "score_on_fitting_cubes": found.on_fitting_cubes,
+        "on_unseen_data": found.filling_held_out,
+        "score_on_fitting_cubes": found.on_fitting_subtomos,
         "agrees_down_to_angstrom": angstrom,
         "agrees_down_to_voxels": voxels,
         "by_shell": filling.curve(),
     }
 
 
-def _fit(fitted: Fitted, course: Sequence[Standing]) -> Json:
+def _fit(fitted: Fitted, compared: Sequence[CheckpointScores]) -> Json:
     checkpoint, history = fitted.checkpoint, fitted.history
-    plan = checkpoint.fit["plan"] if checkpoint.fit else {}
+    plan = checkpoint.fit.plan.model_dump(mode="json") if checkpoint.fit else {}
     updates = [row["step"] for row in history[1:] if "normalization/loc" in row]
     return {
         "checkpoint": fitted.location,
         "finished": fitted.finished,
         "epochs": checkpoint.epoch,
         "steps": checkpoint.step,
-        "seconds": checkpoint.fit and checkpoint.fit["state"]["seconds"],
-        "cubes": fitted.cubes and dict(fitted.cubes.counts),
+        "seconds": checkpoint.fit and checkpoint.fit.state.seconds,
+        "cubes": fitted.subtomos and dict(fitted.subtomos.counts),
         "settings": checkpoint.card.model_dump(mode="json")
         | {name: value for name, value in plan.items() if name != "card"},
         "losses": {
@@ -155,5 +174,5 @@ def _fit(fitted: Fitted, course: Sequence[Standing]) -> Json:
             for name in ("fitting_loss", "val_loss")
         },
         "wedge_updates": sorted(set(updates)),
-        "compared": [asdict(standing) for standing in course],
+        "compared": [asdict(scored) for scored in compared],
     }

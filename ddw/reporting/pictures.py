@@ -12,12 +12,11 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
-from ddw.inference.model import Model
-from ddw.physics.fourier import filtered
+from ddw.inference.evidence import answers
+from ddw.recipes.model import Model
 from ddw.reporting.blocks import Box, central_box
-from ddw.reporting.evidence import answers
-from ddw.reporting.subjects import Subject
-from ddw.tomograms.volume import SLAB_VOXELS, cut
+from ddw.reporting.cases import Case
+from ddw.volumes.volume import SLAB_VOXELS, cut
 
 PLANES = ("XY", "XZ", "YZ")  # across z, y and x
 
@@ -26,7 +25,8 @@ Reader = Callable[[Box], Tensor]
 _SPECTRUM_BOX = (128, 48, 192)
 _SPECTRUM_PIXELS = 192
 _SPECTRUM_DECADES = 4
-_PREVIEW_EDGE = {"tuned": 160, "paper": 96}
+_PREVIEW_EDGE = 160
+_LOW_PASS_ANGSTROM = 25.0  # on each side of a voxel
 
 
 @dataclass(frozen=True)
@@ -43,29 +43,37 @@ class Detail:
         return next(cls(slices, pixels) for most, slices, pixels in steps if tomograms <= most)
 
 
-def draw(subject: Subject, model: Model, detail: Detail) -> dict[str, Any]:
+def draw(case: Case, model: Model, detail: Detail) -> dict[str, Any]:
     """Of the refined tomogram; until there is one, of its middle as the model restores it now."""
-    pair = subject.pair
-    box: Box = tuple(map(range, pair.shape))
-    if subject.output:
-        after: Reader = subject.output.read
+    tomogram = case.tomogram
+    box: Box = tuple(map(range, tomogram.shape))
+    if case.output:
+        after: Reader = case.output.read
     else:
-        box = central_box(pair.shape, [_PREVIEW_EDGE[model.card.recipe]] * 3)
-        after = _preview(subject, model, box)
+        box = central_box(tomogram.shape, [case.recipe.test_edge(_PREVIEW_EDGE)] * 3)
+        after = _preview(case, model, box)
 
     def before(part: Box) -> Tensor:
-        return torch.stack([volume.read(part) for volume in pair.volumes]).mean(0)
+        return torch.stack(
+            [tomogram.read_recorded(i, part) for i in range(len(tomogram.volumes))]
+        ).mean(0)
 
     binning = math.ceil(max(map(len, box)) / detail.pixels)
     places = [_places(span, detail.slices) for span in box]
-    voxels = SLAB_VOXELS * (4 if any(v.file.compressed for v in pair.volumes) else 1) // 2
-    readers = {"before": before, "after": after, "mask": subject.mask.read}
+    voxels = SLAB_VOXELS * (4 if any(v.source.compressed for v in tomogram.volumes) else 1) // 2
+    reach = max(round(_LOW_PASS_ANGSTROM / tomogram.angstrom_per_voxel), 1)
+    raw, thick = _slices(before, box, places, binning, voxels, (0, reach))
+    kinds = {
+        "before": raw,
+        "smooth": [_blurred(stack, reach / binning) for stack in thick],
+        "after": _slices(after, box, places, binning, voxels)[0],
+        "mask": _slices(case.mask.read, box, places, binning, voxels)[0],
+    }
     planes: list[dict[str, Any]] = [
         {"name": name, "axis": "zyx"[axis], "places": places[axis]}
         for axis, name in enumerate(PLANES)
     ]
-    for kind, read in readers.items():
-        stacks = _slices(read, box, places, binning, voxels)
+    for kind, stacks in kinds.items():
         levels = stacks if kind == "mask" else _contrasted(stacks)
         for plane, stack in zip(planes, levels, strict=True):
             plane[kind] = [_outline(s) if kind == "mask" else _jpeg(s) for s in stack]
@@ -73,18 +81,15 @@ def draw(subject: Subject, model: Model, detail: Detail) -> dict[str, Any]:
     return {
         "planes": planes,
         "binning": binning,
-        "whole": subject.output is not None,
+        "whole": case.output is not None,
         "spectra": _spectra(before, after, box),
     }
 
 
-def _preview(subject: Subject, model: Model, box: Box) -> Reader:
-    pair, halves = subject.pair, subject.standardized(box).to(model.device)
-    if model.card.recipe == "tuned":
-        halves = halves.mean(0, keepdim=True)
-    elif pair.wedge:
-        halves = filtered(halves, pair.wedge.mask(halves.shape, halves.device))
-    restored = answers(model, halves).mean(0).cpu() * pair.deviation + pair.mean
+def _preview(case: Case, model: Model, box: Box) -> Reader:
+    tomogram, halves = case.tomogram, case.standardized(box).to(model.device)
+    shown = case.recipe.shown(halves, tomogram.wedge)
+    restored = tomogram.scale.undo(answers(model, shown).mean(0).cpu())
 
     def read(part: Box) -> Tensor:
         spans = zip(part, box, strict=True)
@@ -98,18 +103,36 @@ def _places(span: range, count: int) -> list[int]:
 
 
 def _slices(
-    read: Reader, box: Box, places: Sequence[list[int]], binning: int, voxels: int
-) -> list[Tensor]:
-    """For each plane, a (slices, rows, columns) stack. Only one slab of Y is held at a time."""
+    read: Reader,
+    box: Box,
+    places: Sequence[list[int]],
+    binning: int,
+    voxels: int,
+    reaches: Sequence[int] = (0,),
+) -> list[list[Tensor]]:
+    """For each plane, a (slices, rows, columns) stack. Only one slab of Y is held at a time.
+
+    There is one such list for each of `reaches`, over which a slice is averaged on both sides.
+    """
     z, y, x = ([at - span.start for at in own] for own, span in zip(places, box, strict=True))
     step = binning * max(1, voxels // (len(box[0]) * len(box[2]) * binning))
-    xy, xz, yz = [], [], []
+    parts: list[tuple[list[Tensor], ...]] = [([], [], []) for _ in reaches]
     for rows in cut(len(box[1]), step):
         slab = read((box[0], box[1][rows.start : rows.stop], box[2]))
-        xy.append(_binned(slab[z], binning))
-        xz += [_binned(slab[None, :, row - rows.start], binning) for row in y if row in rows]
-        yz.append(_binned(slab[:, :, x].movedim(2, 0), binning))
-    return [torch.cat(xy, dim=1), torch.cat(xz), torch.cat(yz, dim=2)]
+        within = z, [row - rows.start for row in y if row in rows], x
+        for reach, planes in zip(reaches, parts, strict=True):
+            for axis, own in enumerate(within):
+                layers = slab.movedim(axis, 0)
+                if means := [layers[max(at - reach, 0) : at + reach + 1].mean(0) for at in own]:
+                    planes[axis].append(_binned(torch.stack(means), binning))
+    return [[torch.cat(xy, dim=1), torch.cat(xz), torch.cat(yz, dim=2)] for xy, xz, yz in parts]
+
+
+def _blurred(stack: Tensor, pixels: float) -> Tensor:
+    """About as a Gaussian does whose deviation is 0.6 of `pixels`."""
+    for _ in range(round(pixels**2 / 2)):
+        stack = functional.avg_pool2d(stack, 3, 1, 1, count_include_pad=False)
+    return stack
 
 
 def _binned(stack: Tensor, binning: int) -> Tensor:
@@ -144,10 +167,12 @@ def _jpeg(levels: Tensor) -> str:
 
 
 def _outline(mask: Tensor) -> str:
-    """A tint over what the mask leaves out."""
-    image = Image.fromarray(_bytes((mask < 0.5) / 255))
+    """A line along the mask's edge."""
+    inside = (mask >= 0.5).float()[None]
+    edge = functional.max_pool2d(inside, 3, 1, 1) + functional.max_pool2d(-inside, 3, 1, 1)
+    image = Image.fromarray(_bytes(edge[0] / 255))
     image.putpalette([0, 0, 0, 213, 94, 0])
-    return _address(image, "png", transparency=bytes([0, 110]), bits=1)
+    return _address(image, "png", transparency=bytes([0, 230]), bits=1)
 
 
 def _bytes(levels: Tensor) -> Any:

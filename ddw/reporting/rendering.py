@@ -10,11 +10,12 @@ from markupsafe import Markup
 
 from ddw.reporting import charts
 from ddw.reporting.document import Json
+from ddw.returns import Report
 
 _PAGE = Path(__file__).parent / "page"
 
 
-def render(document: Json, pictures: Sequence[Json | None], project: Path, config: str) -> bytes:
+def render(document: Report, pictures: Sequence[Json | None], project: Path, config: str) -> bytes:
     """`pictures` go with the document's tomograms. Every value is escaped by the template."""
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_PAGE),

@@ -1,19 +1,16 @@
 """From the measurements to plain words."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from statistics import fmean
-from typing import Literal
 
 from ddw.reporting.assessment import Assessment
-from ddw.reporting.course import Standing
-from ddw.reporting.evidence import AGREEING
-from ddw.reporting.project import Fitted
+from ddw.reporting.comparison import CheckpointScores
+from ddw.reporting.fit import Fitted
+from ddw.returns import VerdictKind
 
-Kind = Literal["fit_longer", "overfitted", "unsupported", "fine"]
-
-HEADLINES: dict[Kind, str] = {
+HEADLINES: dict[VerdictKind, str] = {
     "fit_longer": "Fit longer",
     "overfitted": "Overfitted",
     "unsupported": "Not supported by the data",
@@ -24,13 +21,18 @@ _NOTICEABLE = 0.05  # a difference in a score; neighbouring checkpoints differ b
 _STILL_RISING = 0.15  # the share of a score that was gained in the last doubling of the steps
 _LEARNED_BY_HEART = 3 * _NOTICEABLE  # between different places, whose specimens differ too
 _FEW_EPOCHS = 10
-_NO_SIGNAL = "The halves share no signal, so whatever the result shows was made up."
+_LEAST_FILLING = 0.15  # the wedge score of a model that has learned to fill anything
+_NAMED = 3  # tomograms
+_NO_SIGNAL = (
+    "The halves share no signal, so whatever the result shows was made up. Check the alignment of "
+    "the tilt series, and that the files are halves of one tomogram."
+)
 _LONGER = "Raise --time-limit or --num-epochs; --init-from its checkpoint keeps what it learned."
 
 
 @dataclass(frozen=True)
 class Verdict:
-    kind: Kind
+    kind: VerdictKind
     reason: str
     better_checkpoint: str | None = None
     checked: bool = True  # False: there was nothing to measure
@@ -41,75 +43,111 @@ class Verdict:
 
 
 def doubt(found: Assessment) -> str | None:
-    """What speaks against a tomogram's restoration."""
-    denoising, filling = next(iter(found.denoising.values()), None), found.filling
-    if (widest := filling or denoising) is None:
+    """What speaks against a tomogram's restoration, and its likely cause."""
+    denoising, filling = found.judged, found.filling
+    if not (filling or denoising):
         return f"Nothing was measured: {found.why_no_filling}."
-    if not widest.tally.shared:
+    if not any(test and test.tally.shared for test in (denoising, filling)):
         return _NO_SIGNAL
-    if denoising and denoising.score() < denoising.score("linear_filter") / 2:
-        return "The model recovers less than half of the signal that a linear filter does."
-    if filling and filling.limit is None:
+    if denoising and _loses_to_a_filter(found):
         return (
-            f"In no shell does the filled wedge reach a correlation of {AGREEING} with the data, "
-            "so do not rely on what was filled in."
+            f"The model recovers {max(denoising.score(), 0):.0%} of the signal, and a linear "
+            f"filter {denoising.score('linear_filter'):.0%}. {found.likely_cause}"
+        ).strip()
+    if filling and filling.tally.shared and filling.score < _LEAST_FILLING:
+        return (
+            f"The filled wedge hardly agrees with the data (score {filling.score:.2f}), so do not "
+            "rely on what was filled in."
         )
     return None
 
 
-def judge(fitted: Fitted, tomograms: Sequence[Assessment], course: Sequence[Standing]) -> Verdict:
-    """`course` is the model's own standing and then its rivals', or empty."""
-    doubts = [doubt(found) for found in tomograms if found.filling or found.denoising]
-    raised = [text for text in doubts if text]
-    failing = max(raised, key=raised.count) if 2 * len(raised) > len(doubts) else None
-    if failing == _NO_SIGNAL:
-        return Verdict("unsupported", _NO_SIGNAL)
+def judge(
+    fitted: Fitted, tomograms: Mapping[str, Assessment], compared: Sequence[CheckpointScores]
+) -> Verdict:
+    """`tomograms` are by name. `compared` has the model's scores and the others', or is empty."""
+    measured = {name: one for name, one in tomograms.items() if one.filling or one.judged}
+    doubts = {name: text for name, one in tomograms.items() if (text := doubt(one))}
+    failed = [name for name in measured if name in doubts]
+    losing = [name for name in failed if _loses_to_a_filter(measured[name])]
+    failing = 2 * len(failed) > len(measured) or bool(losing)
+    worst = next(iter(losing + failed), None)
+    fault = f"{worst}: {doubts[worst]} " if worst else ""
+    if failing and all(doubts[name] == _NO_SIGNAL for name in failed):
+        return Verdict("unsupported", fault.strip())
     if not fitted.checkpoint.step:
         return Verdict("unsupported", "The model has not been fitted for a single step.")
-    # Cubes that were seen only a few times cannot have been learned by heart.
-    if fitted.checkpoint.epoch > _FEW_EPOCHS and (verdict := _overfitted(tomograms, course)):
+    # Subtomograms that were seen only a few times cannot have been learned by heart.
+    if fitted.checkpoint.epoch > _FEW_EPOCHS and (
+        verdict := _overfitted(list(tomograms.values()), compared)
+    ):
         return verdict
-    if verdict := _cut_short(fitted, course, bool(doubts), bool(failing)):
-        return verdict
-    if not doubts:
-        why = tomograms[0].why_no_filling if tomograms else "no tomogram has been refined yet"
+    explained = bool(worst and measured[worst].likely_cause)
+    if not explained and (verdict := _cut_short(fitted, compared, bool(measured), failing)):
+        return replace(verdict, reason=fault + verdict.reason)
+    if not measured:
+        why = next((one.why_no_filling for one in tomograms.values()), "nothing is refined yet")
         return Verdict("unsupported", f"Nothing could be measured: {why}.", checked=False)
     if failing:
-        return Verdict("unsupported", failing)
-    reason = "The model predicts data that was hidden from it."
-    if others := len(tomograms) - len(doubts) + len(raised):
-        reason += f" But {others} of the {len(tomograms)} tomograms are doubtful."
-    if fitted.version and not (course and course[0].unseen):
+        if explained:
+            return Verdict("unsupported", fault.strip())
+        own = fitted.version is not None
+        near = all(_share_of_filter(measured[name]) > 0.5 for name in losing)
+        kind: VerdictKind = "fit_longer" if own and losing and near else "unsupported"
+        return Verdict(kind, fault + (_LONGER if own else "Fit a model on this tomogram."))
+    reason = "The model predicts data that was hidden from it, at least as well as a linear filter."
+    if doubts:
+        names = ", ".join(list(doubts)[:_NAMED]) + ", …" * (len(doubts) > _NAMED)
+        first = next(iter(doubts.values()))
+        reason += (
+            f" But {len(doubts)} of the {len(tomograms)} tomograms are doubtful: {names}. {first}"
+        )
+    if fitted.version and not (compared and compared[0].unseen):
         reason += " Overfitting was not checked, for want of unseen data or earlier checkpoints."
     return Verdict("fine", reason)
 
 
-def _overfitted(tomograms: Sequence[Assessment], course: Sequence[Standing]) -> Verdict | None:
-    """Either the fit got worse on unseen data, or it does far better on its own few cubes."""
-    if not course or (own := course[0].unseen) is None:
+def _loses_to_a_filter(found: Assessment) -> bool:
+    """In the whole percents that the report shows."""
+    test = found.judged
+    return bool(test and round(100 * test.score()) < round(100 * test.score("linear_filter")))
+
+
+def _share_of_filter(found: Assessment) -> float:
+    assert found.judged is not None
+    return found.judged.score() / max(found.judged.score("linear_filter"), 1e-9)
+
+
+def _overfitted(
+    tomograms: Sequence[Assessment], compared: Sequence[CheckpointScores]
+) -> Verdict | None:
+    """Either the fit got worse on unseen data, or it does far better on the little it saw."""
+    if not compared or (own := compared[0].unseen) is None:
         return None
-    earlier = [(s.unseen.overall, s) for s in course if s.unseen and s.step <= course[0].step]
+    earlier = [(s.unseen.overall, s) for s in compared if s.unseen and s.step <= compared[0].step]
     score, best = max(earlier, key=lambda entry: entry[0])
-    seen = [found.on_fitting_cubes for found in tomograms if found.on_fitting_cubes is not None]
-    elsewhere = max(skill.filling for skill in (own, course[0].anywhere) if skill)
+    seen = [
+        found.on_fitting_subtomos for found in tomograms if found.on_fitting_subtomos is not None
+    ]
+    elsewhere = max(score.filling for score in (own, compared[0].anywhere) if score)
     if score > 0 and score - own.overall >= _NOTICEABLE:
         reason = (
             f"On data that the fit never saw, it did better at step {best.step} (score "
-            f"{score:.2f}) than at step {course[0].step} ({own.overall:.2f})."
+            f"{score:.2f}) than at step {compared[0].step} ({own.overall:.2f})."
         )
     elif seen and fmean(seen) - elsewhere >= _LEARNED_BY_HEART:
         reason = (
-            f"The model has learned its few cubes by heart: its wedge score is {fmean(seen):.2f} "
+            f"The model knows its few subtomograms by heart: its wedge score is {fmean(seen):.2f} "
             f"on them, and {elsewhere:.2f} elsewhere."
         )
     else:
         return None
-    advice = f"Fit on more cubes. Until then, the best checkpoint is {best.location}"
+    advice = f"Fit on more subtomograms. Until then, the best checkpoint is {best.location}"
     return Verdict("overfitted", f"{reason} {advice}", best.location)
 
 
 def _cut_short(
-    fitted: Fitted, course: Sequence[Standing], measured: bool, failing: bool
+    fitted: Fitted, compared: Sequence[CheckpointScores], measured: bool, failing: bool
 ) -> Verdict | None:
     checkpoint = fitted.checkpoint
     if fitted.version is None:
@@ -117,10 +155,10 @@ def _cut_short(
     if not fitted.finished:
         reason = f"The fit has not ended (step {checkpoint.step}). Let it run on, or resume it."
         return Verdict("fit_longer", reason)
-    trend = sorted((s for s in course if s.anywhere), key=lambda standing: standing.step)
+    trend = sorted((s for s in compared if s.anywhere), key=lambda scored: scored.step)
     brief = checkpoint.epoch <= _FEW_EPOCHS
     if len(trend) == 2 and (rising := _rising(trend, 0.0 if brief else _STILL_RISING, failing)):
-        if trend[1] is course[0]:
+        if trend[1] is compared[0]:
             return Verdict("fit_longer", f"{rising} {_LONGER}")
         return Verdict("fit_longer", f"{rising} Refine with {trend[1].location}", trend[1].location)
     if measured and brief and (failing or len(trend) < 2):
@@ -129,7 +167,7 @@ def _cut_short(
     return None
 
 
-def _rising(trend: Sequence[Standing], share: float, failing: bool) -> str | None:
+def _rising(trend: Sequence[CheckpointScores], share: float, failing: bool) -> str | None:
     """Denoising is learned long before filling, so it only counts while the model still fails."""
     first, second = trend
     assert first.anywhere and second.anywhere

@@ -9,11 +9,12 @@ import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from ddw.console import warn
 from ddw.errors import SettingsError
+from ddw.events import warn
 from ddw.settings.groups import Settings, flag
 from ddw.settings.stages import AdamParams, FitSettings, PrepareSettings, RefineSettings, UnetParams
 from ddw.settings.workflows import InspectSettings, ReportSettings, RunSettings
+from ddw.storage.versioned import NewerFile, require_known_version
 
 S = TypeVar("S", bound=Settings)
 
@@ -26,6 +27,7 @@ SECTIONS: dict[str, type[Settings]] = {
     "inspect": InspectSettings,
     "report": ReportSettings,
 }
+_KEY = "ddw_format"
 _NO_VALUE = ("None", "none")
 
 
@@ -41,8 +43,12 @@ def checked(kind: type[S], options: Mapping[str, Any]) -> S:
 def options_in(text: str, source: Path, kind: type[Settings]) -> dict[str, Any]:
     """What a config holds for one command: its own section over `shared`."""
     document = _keyed(_parse(text, source), source, "the file")
-    if document.pop("ddw_format", CONFIG_FORMAT) != CONFIG_FORMAT:
-        raise SettingsError(f"{source} was written by a newer ddw. Upgrade ddw.")
+    try:
+        require_known_version({_KEY: document.pop(_KEY, 1)}, _KEY, CONFIG_FORMAT, source)
+    except NewerFile as error:
+        raise SettingsError(str(error)) from None
+    except TypeError:
+        raise SettingsError(f"{source}: `{_KEY}` must be a number. Remove that line.") from None
     every_name = {name for section in SECTIONS.values() for name in section.options()}
     for key in document.keys() - {"shared", *SECTIONS}:
         fix = (
@@ -64,7 +70,7 @@ def options_in(text: str, source: Path, kind: type[Settings]) -> dict[str, Any]:
 
 
 def config_text(sections: Mapping[str, Mapping[str, Any]]) -> str:
-    document = {"ddw_format": CONFIG_FORMAT, **sections}
+    document = {_KEY: CONFIG_FORMAT, **sections}
     return yaml.safe_dump(document, sort_keys=False, allow_unicode=True, width=1000)
 
 

@@ -1,20 +1,20 @@
 """Groups of options that several commands share."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 from pydantic.fields import FieldInfo
 
+from ddw.project.layout import Project
 from ddw.settings.values import (
     Axis,
     Count,
     Duration,
     GpuIds,
     LocalPath,
-    Location,
     Locations,
     Numbers,
     Positive,
@@ -65,22 +65,27 @@ class Settings(Checked):
         return self.model_dump(include=set(other.model_fields), exclude_unset=True)
 
 
-class Project(Settings):
+class Folders(Settings):
     project_dir: LocalPath | None = option(None, "Folder that holds the other folders by default.")
     scratch_dir: LocalPath | None = option(
-        None, "Folder for filled cubes and copies of S3 files; every node must see it."
+        None, "Folder for filled subtomograms and copies of S3 files; every node must see it."
     )
 
-    def folder(self, given: Location | None, name: str, default: str) -> str:
-        if given is not None:
-            return given
-        if self.project_dir is None:
+    @property
+    def project(self) -> Project | None:
+        return None if self.project_dir is None else Project(Path(self.project_dir))
+
+    def folder(self, name: str, default: Callable[[Project], Path]) -> str:
+        """The value of the option `name`, or else the project's folder for that purpose."""
+        if (given := getattr(self, name)) is not None:
+            return str(given)
+        if self.project is None:
             raise ValueError(f"Give --project-dir or {flag(name)}")
-        return str(Path(self.project_dir, default))
+        return str(default(self.project))
 
     @property
     def staging_dir(self) -> Path:
-        return Path(self.scratch_dir or self.project_dir or ".", ".ddw-staging")
+        return Project(Path(self.scratch_dir or self.project_dir or ".")).staging
 
 
 class Devices(Settings):
@@ -129,7 +134,9 @@ class Acquisition(Wedges):
 
     beam_axis: Axis | None = option(None, "The file's axis along the beam. Default: measured.")
     tilt_axis: Axis | None = option(None, "The file's tilt axis. Default: measured.")
-    allow_uncorrelated: bool = option(False, "Go on with halves that seem to share no signal.")
+    allow_uncorrelated: bool = option(
+        False, "Go on with halves that seem to share no signal, or to be shifted."
+    )
     defocus_um: Annotated[list[float], Numbers] = option(
         [], "Correct the CTF for this underfocus, in µm; one, or one for each pair."
     )
@@ -147,7 +154,7 @@ class Acquisition(Wedges):
         None, "Whether the halves are phase-flipped already. Default: as the metadata says, or no."
     )
     voxel_size_angstrom: Real | None = option(
-        None, "Voxel size in Å, for the CTF and the report. Default: the header's.", ge=0.3, le=1000
+        None, "Voxel size in Å. Default: the header's, or else 10.", ge=0.3, le=1000
     )
 
     @model_validator(mode="after")
@@ -181,7 +188,6 @@ class Halves(Acquisition):
         [], "The second halves, in the same order. Required unless --single is given."
     )
     single: bool = option(False, "--tomo0-files are whole tomograms that have no halves.")
-    standardize_full_tomos: bool = option(False, "Bring each half to mean 0 and deviation 1.")
 
     @model_validator(mode="after")
     def _lists_match(self) -> Self:

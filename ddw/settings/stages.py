@@ -1,7 +1,7 @@
 """The options of prepare-data, fit-model and refine-tomogram."""
 
 import math
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -10,8 +10,8 @@ from ddw.settings.groups import (
     Checked,
     Computing,
     Devices,
+    Folders,
     Halves,
-    Project,
     Settings,
     Wedges,
     option,
@@ -29,6 +29,7 @@ from ddw.settings.values import (
     Word,
 )
 
+# Each is a module of ddw/recipes. The first is the default.
 RecipeName = Literal["tuned", "paper"]
 Fraction = Annotated[Real, Field(ge=0, lt=1)]
 Edge = Annotated[Positive, Field(ge=4, le=MAX_SUBTOMO_SIZE)]
@@ -40,58 +41,73 @@ class Seeded(Settings):
     )
 
 
-class Cubes(Project):
-    subtomo_dir: LocalPath | None = option(None, "Folder of cubes. Default: PROJECT_DIR/subtomos.")
+class Subtomos(Folders):
+    subtomo_dir: LocalPath | None = option(
+        None, "Folder of subtomograms. Default: PROJECT_DIR/subtomos."
+    )
 
     @property
-    def cubes_folder(self) -> str:
-        return self.folder(self.subtomo_dir, "subtomo_dir", "subtomos")
+    def subtomos_folder(self) -> str:
+        return self.folder("subtomo_dir", lambda project: project.subtomos)
 
 
-class Logs(Project):
+class Logs(Folders):
     logdir: Location | None = option(
         None, "Folder of logs and checkpoints. Default: PROJECT_DIR/logs."
     )
 
     @property
     def logs_folder(self) -> str:
-        return self.folder(self.logdir, "logdir", "logs")
+        return self.folder("logdir", lambda project: project.logs)
 
 
-class PrepareSettings(Devices, Seeded, Cubes, Halves):
-    """Cut pairs of halves into the cubes that fit-model learns from."""
+class Standardizing(Settings):
+    standardize_full_tomos: bool = option(False, "Bring each half to mean 0 and deviation 1.")
 
-    subtomo_size: Edge = option(..., "Edge of the network's cube, in voxels.")
-    val_fraction: Fraction = option(0.1, "Share of each tomogram's cubes kept for validation.")
-    val_split: Annotated[Literal["random", "region"], Word] = option(
-        "random", "region: validation cubes share no voxel with fitting cubes."
+
+class Cutting(Seeded, Subtomos, Standardizing):
+    """The options of prepare-data that do not describe the tomograms."""
+
+    subtomo_size: Edge = option(..., "Edge of the network's subtomogram, in voxels.")
+    val_fraction: Fraction = option(
+        0.1, "Share of each tomogram's subtomograms kept for validation."
     )
-    mask_files: Locations = option([], "One 0/1 volume for each pair, 1 where the specimen is.")
+    val_split: Annotated[Literal["random", "region"], Word] = option(
+        "random", "region: validation subtomograms share no voxel with fitting subtomograms."
+    )
     min_nonzero_mask_fraction_in_subtomo: Real = option(
-        0.3, "Cubes with less of the mask than this are dropped.", ge=0, le=1
+        0.3, "Subtomograms with less of the mask than this are dropped.", ge=0, le=1
     )
     subtomo_extraction_strides: Triple | None = option(
-        None, "Steps between cubes along Z, Y and X. Default: the stored edge."
+        None, "Steps between subtomograms along Z, Y and X. Default: the stored edge."
     )
     extract_larger_subtomos_for_rotating: bool = option(
-        True, "Store cubes √2 times larger, so that they can be rotated."
+        True, "Store subtomograms √2 times larger, so that they can be rotated."
     )
     pad_before_subtomo_extraction: bool = option(
-        False, "Reflect the far end of each axis, so that the cubes cover every voxel."
+        False, "Reflect the far end of each axis, so that the subtomograms cover every voxel."
     )
     max_subtomos: Positive | None = option(
-        None, "Keep at most this many cubes, spread evenly over the tomograms."
+        None, "Keep at most this many subtomograms, spread evenly over the tomograms."
     )
-    overwrite: bool = option(False, "Replace the cubes that are there, once the new are whole.")
+    overwrite: bool = option(
+        False, "Replace the subtomograms that are there, once the new are whole."
+    )
 
     @property
     def stored_edge(self) -> int:
         larger = self.extract_larger_subtomos_for_rotating
         return enlarged(self.subtomo_size) if larger else self.subtomo_size
 
+
+class PrepareSettings(Cutting, Devices, Halves):
+    """Cut pairs of halves into the subtomograms that fit-model learns from."""
+
+    mask_files: Locations = option([], "One 0/1 volume for each pair, 1 where the specimen is.")
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        _ = self.cubes_folder
+        _ = self.subtomos_folder
         if len(self.mask_files) not in (0, len(self.tomo0_files)):
             raise ValueError(
                 f"--mask-files names {len(self.mask_files)} file(s) for "
@@ -113,6 +129,10 @@ class UnetParams(Checked):
     residual: bool = True
     normalization_loc: float = 0.0
     normalization_scale: float = 1.0
+
+    @property
+    def network_arguments(self) -> dict[str, Any]:
+        return self.model_dump(include={"chans", "num_downsample_layers", "drop_prob", "residual"})
 
 
 class AdamParams(Checked):
@@ -136,7 +156,10 @@ class Budget(Seeded):
         None, "Fit for this long, counted across resumes: 90s, 8m, 2h."
     )
     num_epochs: Positive | None = option(
-        None, "Passes over the fitting cubes. Default: by the recipe and --time-limit."
+        None, "Passes over the fitting subtomograms. Default: by the recipe and --time-limit."
+    )
+    recipe: Annotated[RecipeName, Word] | None = option(
+        None, "Default: tuned, or paper (DeepDeWedge as published) if --unet-params-dict is given."
     )
     init_from: Location | None = option(None, "Start a new fit from this checkpoint's weights.")
     width: Positive | None = option(
@@ -147,12 +170,9 @@ class Budget(Seeded):
     )
 
 
-class FitSettings(Computing, Wedges, Budget, Logs, Cubes):
-    """Fit a network that denoises the cubes and fills their missing wedge."""
+class FitSettings(Computing, Wedges, Budget, Logs, Subtomos):
+    """Fit a network that denoises the subtomograms and fills their missing wedge."""
 
-    recipe: Annotated[RecipeName, Word] | None = option(
-        None, "Default: tuned, or paper (DeepDeWedge as published) if --unet-params-dict is given."
-    )
     unet_params_dict: Annotated[UnetParams, Dict] | None = option(
         None,
         "The paper recipe's U-Net: chans (32), num_downsample_layers (3), drop_prob (0), "
@@ -162,10 +182,13 @@ class FitSettings(Computing, Wedges, Budget, Logs, Cubes):
         None, "Arguments of Adam, such as lr. The tuned recipe uses Adam for its biases only."
     )
     batch_size: Positive | None = option(
-        None, "Cubes in a step, on each device. Default: by the recipe and the device.", le=4096
+        None,
+        "Subtomograms in a step, on each device. Default: by the recipe and the device.",
+        le=4096,
     )
     subtomo_size: Edge | None = option(
-        None, "Edge of the network's cube. Default: by the prepared cubes and the device."
+        None,
+        "Edge of the network's subtomogram. Default: by the prepared subtomograms and the device.",
     )
     logger: Annotated[Literal["tensorboard", "csv"], Word] = option(
         "tensorboard", "metrics.csv is always written; tensorboard adds event files."
@@ -182,30 +205,21 @@ class FitSettings(Computing, Wedges, Budget, Logs, Cubes):
     save_n_models_with_lowest_fitting_loss: Count = option(5, "Best checkpoints by fitting loss.")
     save_n_models_with_lowest_val_loss: Count = option(5, "Best checkpoints by validation loss.")
     resume: bool = option(
-        False, "Go on with the newest fit of these settings and cubes, or start one."
+        False, "Go on with the newest fit of these settings and subtomograms, or start one."
     )
     resume_from_checkpoint: Location | None = option(
         None, "Go on from this checkpoint, in a new version folder."
     )
 
-    @property
-    def asked_recipe(self) -> RecipeName | None:
-        return self.recipe or ("paper" if self.unet_params_dict is not None else None)
-
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        _ = self.cubes_folder, self.logs_folder
+        _ = self.subtomos_folder, self.logs_folder
         if self.init_from and self.resume_from_checkpoint:
             raise ValueError("Give --init-from or --resume-from-checkpoint, not both")
-        if self.width and self.asked_recipe == "paper":
-            raise ValueError(
-                "--width is for the tuned recipe. Give --recipe tuned, or set chans in "
-                "--unet-params-dict"
-            )
         return self
 
 
-class Output(Project):
+class Output(Folders):
     output_dir: Location | None = option(
         None, "Folder of results. Default: PROJECT_DIR/refined_tomograms."
     )
@@ -213,22 +227,29 @@ class Output(Project):
         "float32", "float16 halves the size, and is refused where it would lose the values."
     )
 
+    erase_beads: bool = option(
+        False, "Take gold beads out of the results, for picking and segmentation."
+    )
+    check_result: bool = option(
+        True, "Fail, and add _REJECTED to its name, if a result disagrees with its input."
+    )
+
     @property
     def output_folder(self) -> str:
-        return self.folder(self.output_dir, "output_dir", "refined_tomograms")
+        return self.folder("output_dir", lambda project: project.refined)
 
 
-class RefineSettings(Computing, Output, Logs, Halves):
-    """Restore whole tomograms with a fitted model."""
+class Refining(Computing, Output, Logs, Standardizing):
+    """The options of refine-tomogram that do not describe the tomograms."""
 
     model_checkpoint_file: Location | None = option(
         None, "The model. Default: that of the project's newest finished fit."
     )
     subtomo_size: Edge | None = option(
-        None, "Edge of the paper network's cubes. Default: the fit's."
+        None, "Edge of the paper network's subtomograms. Default: the fit's."
     )
     subtomo_overlap: Count | None = option(
-        None, "Overlap of the paper network's cubes. Default: a third of their edge."
+        None, "Overlap of the paper network's subtomograms. Default: a third of their edge."
     )
     tile_size: Positive | None = option(
         None, "Edge of the tuned network's tiles, without their halo. Default: by free memory."
@@ -262,3 +283,7 @@ class RefineSettings(Computing, Output, Logs, Halves):
         if not (self.model_checkpoint_file or self.logdir or self.project_dir):
             raise ValueError("Give --model-checkpoint-file, or the --project-dir of a fit")
         return self
+
+
+class RefineSettings(Refining, Halves):
+    """Restore whole tomograms with a fitted model."""

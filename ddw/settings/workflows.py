@@ -29,7 +29,8 @@ class Inputs(Acquisition):
     odd: Location | None = option(None, "The other half, or the folder of the other halves.")
     fit_on: Positive = option(5, "Fit on this many of the tomograms. All of them are refined.")
     subtomo_size: Edge | None = option(
-        None, "Size of the cubes, as for prepare-data. Default: by the device and the tomograms."
+        None,
+        "Size of the subtomograms, as for prepare-data. Default: by the device and the tomograms.",
     )
     correct_ctf: bool = option(False, "Correct the CTF from the metadata beside the tomograms.")
 
@@ -57,8 +58,11 @@ class RunSettings(Computing, Budget, Output, Logs, Inputs):
         [], "GPUs to use on each node. Default: all visible, unless --num-processes is given."
     )
     model: Location | None = option(None, "Only refine, with this checkpoint.")
-    mask: bool = option(True, "Take the cubes from where an automatic mask finds the specimen.")
+    mask: bool = option(
+        True, "Take the subtomograms from where an automatic mask finds the specimen."
+    )
     report: bool = option(True, "End with a report.")
+    refit: bool = option(False, "Fit anew if a tomogram that the project's fit used has changed.")
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -71,7 +75,7 @@ class ReportSettings(Computing, Logs):
     """Measure how far a project's restored tomograms can be trusted, and write report.html."""
 
     project_dir: LocalPath = option(..., "The project's folder.")
-    subtomo_dir: LocalPath | None = option(None, "Folder of cubes. Default: the fit's.")
+    subtomo_dir: LocalPath | None = option(None, "Folder of subtomograms. Default: the fit's.")
     model_checkpoint_file: Location | None = option(
         None, "The model. Default: that of an unfinished fit, or the one that made the results."
     )

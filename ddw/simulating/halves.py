@@ -8,17 +8,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ddw.console import Progress, note, warn
+from ddw.distributed.world import World
 from ddw.errors import InputError
+from ddw.events import Progress, note, warn
 from ddw.formats.mrc import MrcFile
 from ddw.formats.tilts import read_tilts
-from ddw.parallel.team import Team
 from ddw.physics.projection import detector_width, reconstruct
 from ddw.settings.workflows import HalvesSettings
 from ddw.simulating.outputs import ANGLES, claim_outputs, write_angles
-from ddw.tomograms.output import VolumeOutput
-from ddw.tomograms.volume import Axes, slabs
 from ddw.version import VERSION
+from ddw.volumes.sink import MrcSink
+from ddw.volumes.volume import Axes, slabs
 
 _NAMES = ("even", "odd")
 
@@ -39,10 +39,10 @@ def make_halves(settings: HalvesSettings) -> None:
     placement = replace(stack.placement, voxel_size=(stack.voxel_size,) * 3)
     drafts = []
     for half, name in enumerate(_NAMES):
-        output = VolumeOutput(
+        output = MrcSink(
             folder / f"{name}.mrc", shape, Axes(), placement, [f"ddw {VERSION} make-halves"]
         )
-        drafts.append(output.write(_slabs(stack, tilts, by_angle[half::2], shape, name), Team()))
+        drafts.append(output.write(_slabs(stack, tilts, by_angle[half::2], shape, name), World()))
     for draft in drafts:
         draft.commit()
     if not (folder / ANGLES).exists() or settings.overwrite:

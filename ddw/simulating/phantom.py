@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ddw.console import note
+from ddw.events import note
 from ddw.formats.mrc import Placement, write_volume
 from ddw.physics.ctf import Ctf
 from ddw.physics.projection import detector_width, project, reconstruct

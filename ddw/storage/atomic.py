@@ -1,4 +1,7 @@
-"""Whole or absent: every file is written under a temporary name, synced, and then renamed."""
+"""Whole or absent: every file is written under a temporary name, synced, and then renamed.
+
+`write_file` is the atomic write. `Draft` is the same in steps, for a file that several ranks write.
+"""
 
 import os
 import secrets
@@ -9,11 +12,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from ddw import pulse
-from ddw.console import size_text
+from ddw import heartbeat
 from ddw.errors import StorageError, writing
+from ddw.formatting import size_text
 
 Bytes = bytes | memoryview
+# File systems allow 255 bytes, and ddw adds endings to a result's name.
+MAX_NAME_BYTES = 240
+
 _SUFFIX = ".ddw-partial"
 
 
@@ -38,16 +44,18 @@ class Draft:
             for offset, content in ranges:
                 stream.seek(offset)
                 stream.write(content)
-                pulse.beat()
+                heartbeat.beat()
             stream.flush()
             os.fsync(stream.fileno())
 
-    def commit(self, keep_old: bool = False) -> None:
-        """Give the file its name. With `keep_old`, a file already there is kept as `name~`."""
-        with writing(self.path):
-            if keep_old and self.path.exists():
-                os.replace(self.path, self.path.with_name(self.path.name + "~"))
-            os.replace(self.temporary, self.path)
+    def commit(self, keep_old: bool = False, name: str | None = None) -> None:
+        """Give the file its name, or another. With `keep_old`, one there is kept as `name~`."""
+        path = self.path.with_name(name or self.path.name)
+        with writing(path):
+            if keep_old and path.exists():
+                os.replace(path, path.with_name(path.name + "~"))
+            os.replace(self.temporary, path)
+        sync_folder(path.parent)
 
     def discard(self) -> None:
         with suppress(OSError):
@@ -67,6 +75,16 @@ def write_file(
         draft.discard()
 
 
+def sync_folder(folder: Path) -> None:
+    """Make a rename in it outlast a power cut. Some file systems refuse, and need no sync."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
 def sweep_drafts(folder: Path) -> None:
     """Remove what a killed writer left. The caller must own the folder."""
     for leftover in folder.glob(f".*{_SUFFIX}"):
@@ -77,6 +95,15 @@ def make_folder(path: Path) -> Path:
     with writing(path):
         path.resolve().mkdir(parents=True, exist_ok=True)  # a link may lead to wiped scratch space
     return path
+
+
+def check_name(name: str, source: str) -> None:
+    """Refuse a name that cannot be written, before the work that ends in writing it."""
+    if (length := len(os.fsencode(name))) > MAX_NAME_BYTES:
+        raise StorageError(
+            f"The result of {source} would have a name of {length} bytes, past the limit of "
+            f"{MAX_NAME_BYTES}. Give the input a shorter name, or link to it under one."
+        )
 
 
 def check_space(folder: Path, needed: float, purpose: str) -> None:

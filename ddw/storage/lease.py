@@ -16,9 +16,9 @@ from pathlib import Path
 
 import psutil
 
-from ddw import pulse
-from ddw.console import note
+from ddw import heartbeat
 from ddw.errors import StorageError, writing
+from ddw.events import note
 from ddw.storage.atomic import write_file
 
 HEARTBEAT_SECONDS = 5.0
@@ -58,8 +58,12 @@ class Lease:
         polls = 0
         while not self.try_acquire():
             if (polls := polls + 1) == 10:
-                note(f"Waiting for {holder(self.folder)}, which is using {purpose}.")
-            pulse.beat()
+                note(
+                    f"Waiting for {holder(self.folder)}, which is using {purpose}, for as long as "
+                    f"it runs. If it has ended, this goes on within {STALE_SECONDS:.0f} s. If it "
+                    f"hangs, end it, or remove {self.folder}."
+                )
+            heartbeat.beat()
             time.sleep(0.1)
 
     def check(self) -> None:
@@ -127,7 +131,8 @@ def reclaim(folder: Path) -> None:
 def _stale(folder: Path, owner: dict) -> bool:
     with suppress(OSError):
         if not owner:
-            return not (folder / _OWNER).exists() and _age(folder, folder) > STALE_SECONDS
+            beating = folder / _OWNER if (folder / _OWNER).exists() else folder
+            return _age(beating, folder) > STALE_SECONDS
         if owner["machine"] == _machine():
             return _birth(owner["pid"]) != owner["born"]
         return _age(folder / _OWNER, folder) > STALE_SECONDS
@@ -145,10 +150,12 @@ def _age(path: Path, lease: Path) -> float:
 
 
 def _owner(folder: Path) -> dict:
-    try:
-        return dict(json.loads((folder / _OWNER).read_bytes()))
-    except (OSError, ValueError):
-        return {}
+    """Empty if the file is absent or damaged."""
+    with suppress(OSError, ValueError, TypeError, RecursionError):
+        owner = dict(json.loads((folder / _OWNER).read_bytes()))
+        if {"token", "host", "machine", "born"} <= owner.keys() and type(owner.get("pid")) is int:
+            return owner
+    return {}
 
 
 def _machine() -> str:
@@ -162,7 +169,7 @@ def _machine() -> str:
 
 def _birth(pid: int) -> float | None:
     """Tells a process from a later one with its id; None once it has ended."""
-    with suppress(psutil.Error, OSError):
+    with suppress(psutil.Error, OSError, ValueError, OverflowError):
         process = psutil.Process(pid)
         if process.status() == psutil.STATUS_ZOMBIE:
             return None

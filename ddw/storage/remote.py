@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from ddw import pulse
-from ddw.console import note, warn
+from ddw import heartbeat
 from ddw.errors import InputError, SettingsError, StorageError, writing
+from ddw.events import note, warn
 from ddw.storage.atomic import Draft, check_space, make_folder
 from ddw.storage.lease import leased
 
@@ -165,7 +165,7 @@ def _retrying(url: str, request: Callable[[Any], T]) -> T:
                     f"S3 kept failing on {url}: {error}. Check AWS_ENDPOINT_URL, then run again."
                 ) from error
             warn(f"S3 failed on {url} ({error}); trying again.")
-        pulse.beat()
+        heartbeat.beat()
         time.sleep(pause)
         pause = min(2 * pause, 20.0)
 
@@ -184,7 +184,7 @@ def _filesystem(url: str) -> Any:
 def _beats() -> Any:
     from fsspec.callbacks import Callback
 
-    return Callback(hooks={"pulse": lambda *_, **__: pulse.beat()})
+    return Callback(hooks={"pulse": lambda *_, **__: heartbeat.beat()})
 
 
 def _digest(text: str) -> str:

@@ -1,1 +1,1 @@
-"""A folder of cubes: its layout, its manifest, and who may change it."""
+"""A folder of subtomograms: its layout, its manifest, and who may change it."""

@@ -1,4 +1,4 @@
-"""Reading a folder of cubes, ours or DeepDeWedge's."""
+"""Reading a folder of subtomograms, ours or DeepDeWedge's."""
 
 import hashlib
 import io
@@ -11,26 +11,27 @@ import torch
 from torch import Tensor
 
 from ddw.errors import InputError, reading
+from ddw.physics.beads import Bead
 from ddw.storage.archive import verified
 from ddw.storage.atomic import write_file
-from ddw.subtomos.custody import half_folder
 from ddw.subtomos.manifest import SPLITS, Manifest, Split, read_manifest
+from ddw.subtomos.ownership import half_folder
 
 _REMEDY = "Run prepare-data with --overwrite."
 
 
-class Cube(NamedTuple):
+class SubtomoId(NamedTuple):
     split: Split
     number: int
 
 
 @dataclass(frozen=True)
-class CubeFolder:
+class SubtomoFolder:
     root: Path
     manifest: Manifest | None
     counts: dict[Split, int]
     edge: int
-    identity: str  # changes when the cubes do
+    identity: str  # changes when the subtomograms do
 
     @classmethod
     def open(cls, root: Path) -> Self:
@@ -38,48 +39,59 @@ class CubeFolder:
         counts = {split: _count(root, split, manifest) for split in SPLITS}
         if not counts["fitting"]:
             raise InputError(
-                f"{root} holds no fitting cubes. Run prepare-data, or check --subtomo-dir."
+                f"{root} holds no fitting subtomograms. Run prepare-data, or check --subtomo-dir."
             )
         if manifest:
             return cls(root, manifest, counts, manifest.stored_edge, manifest.identity)
-        first = read_cube(half_folder(root, "fitting", 1) / "0.pt")
+        first = read_subtomo(half_folder(root, "fitting", 1) / "0.pt")
         digest = hashlib.sha256(first.numpy().tobytes() + repr(counts).encode())
         return cls(root, None, counts, len(first), digest.hexdigest()[:16])
 
-    def cubes(self, split: Split, at_most: int | None = None) -> list[Cube]:
-        """All the cubes of a split, or some that are spread evenly over it."""
+    def subtomos(self, split: Split, at_most: int | None = None) -> list[SubtomoId]:
+        """All the subtomograms of a split, or some that are spread evenly over it."""
         count = self.counts[split]
         taken = min(count, at_most or count)
-        return [Cube(split, index * count // taken) for index in range(taken)]
+        return [SubtomoId(split, index * count // taken) for index in range(taken)]
 
-    def tomogram_of(self, cube: Cube) -> int:
-        return self.manifest.cubes[cube.split][cube.number][0] if self.manifest else 0
+    def tomogram_of(self, subtomo: SubtomoId) -> int:
+        return self.manifest.subtomos[subtomo.split][subtomo.number][0] if self.manifest else 0
 
-    def read(self, cube: Cube, half: int) -> Tensor:
-        return read_cube(half_folder(self.root, cube.split, half) / f"{cube.number}.pt", self.edge)
+    def beads_around(self, subtomo: SubtomoId) -> list[Bead]:
+        """Those of its tomogram, placed relative to its corner."""
+        if self.manifest is None:
+            return []
+        tomogram, *corner = self.manifest.subtomos[subtomo.split][subtomo.number]
+        return [bead.seen_from(corner) for bead in self.manifest.tomograms[tomogram].beads]
+
+    def read(self, subtomo: SubtomoId, half: int) -> Tensor:
+        return read_subtomo(
+            half_folder(self.root, subtomo.split, half) / f"{subtomo.number}.pt", self.edge
+        )
 
 
-def write_cube(path: Path, cube: Tensor) -> None:
+def write_subtomo(path: Path, subtomo: Tensor) -> None:
     buffer = io.BytesIO()
-    torch.save(cube.clone(memory_format=torch.contiguous_format), buffer)
+    torch.save(subtomo.clone(memory_format=torch.contiguous_format), buffer)
     write_file(path, buffer.getbuffer())
 
 
-def read_cube(path: Path, edge: int | None = None, remedy: str = _REMEDY) -> Tensor:
+def read_subtomo(path: Path, edge: int | None = None, remedy: str = _REMEDY) -> Tensor:
     with reading(path):
         content = path.read_bytes()
     try:
-        cube = torch.load(verified(content), map_location="cpu", weights_only=True).float()
-        whole = cube.shape == (edge or len(cube),) * 3 and bool(cube.sum().isfinite())
+        subtomo = torch.load(verified(content), map_location="cpu", weights_only=True).float()
+        whole = subtomo.shape == (edge or len(subtomo),) * 3 and bool(subtomo.sum().isfinite())
     except Exception:  # torch.load names no error types
         whole = False
     if not whole:
-        raise InputError(f"{path} is damaged: it is not a whole cube of finite values. {remedy}")
-    return cube
+        raise InputError(
+            f"{path} is damaged: it is not a whole subtomogram of finite values. {remedy}"
+        )
+    return subtomo
 
 
 def _count(root: Path, split: Split, manifest: Manifest | None) -> int:
-    """How many cubes a split has, once both halves of each are seen to be there."""
+    """How many subtomograms a split has, once both halves of each are seen to be there."""
     folders = [half_folder(root, split, half) for half in (0, 1)]
     with reading(root):
         listings = [
@@ -88,7 +100,7 @@ def _count(root: Path, split: Split, manifest: Manifest | None) -> int:
             else set()
             for folder in folders
         ]
-    count = len(manifest.cubes[split]) if manifest else max(map(len, listings))
+    count = len(manifest.subtomos[split]) if manifest else max(map(len, listings))
     for folder, names in zip(folders, listings, strict=True):
         for number in range(count):
             if f"{number}.pt" not in names:

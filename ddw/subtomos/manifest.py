@@ -1,39 +1,101 @@
-"""What a folder of cubes says of itself. Writing this file is what makes the folder count."""
+"""What a folder of subtomograms says of itself. The folder counts once this file is written."""
 
-import json
+import math
+from dataclasses import astuple
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import BaseModel, ValidationError
+from pydantic import Field, model_validator
 
-from ddw.errors import InputError, reading
+from ddw.physics.beads import Bead
 from ddw.physics.ctf import Ctf
+from ddw.physics.scale import Scale
 from ddw.physics.wedge import Wedge
+from ddw.storage.remote import absolute
+from ddw.storage.versioned import Record, Stored
+from ddw.tomograms.acquisition import differ_in_voxel_size, wedge_distance
+from ddw.tomograms.tomogram import ASSUMED_VOXEL_SIZE, Tomogram
+from ddw.volumes.volume import AXIS_NAMES
 
 MANIFEST = "manifest.json"
-SUBTOMO_FORMAT = 1
+_SAME_TILTS_DEGREES = 2.0  # less than a tilt step
 
 Split = Literal["fitting", "val"]
+Fact = Literal["voxels", "axes", "tilts", "CTF", "voxel size"]
 SPLITS: tuple[Split, Split] = ("fitting", "val")
 
 
-class Origin(BaseModel, frozen=True):
-    """A tomogram that cubes were cut from. `mean` and `deviation` are in the cubes' units."""
+class Origin(Stored):
+    """A tomogram that subtomograms were cut from. `mean` and `deviation` are in their units."""
 
     files: list[str]
     shape: list[int]
-    beam_axis: str
-    tilt_axis: str
+    beam_axis: Literal["z", "y", "x"]
+    tilt_axis: Literal["z", "y", "x"]
     voxel_size: float
     wedge: Wedge | None
     measured_wedge: Wedge | None
     ctf: Ctf | None
     mean: float
-    deviation: float
+    deviation: float = Field(gt=0)
+    digests: list[str] = Field(default_factory=list)  # of each file's voxels; from version 2
+    beads: list[Bead] = Field(default_factory=list)  # from version 2
+
+    @classmethod
+    def of(cls, tomogram: Tomogram, standardized: bool) -> Self:
+        scale, found = tomogram.scale, tomogram.statistics
+        return cls(
+            files=[absolute(file) for file in tomogram.files],
+            shape=list(tomogram.shape),
+            beam_axis=AXIS_NAMES[tomogram.axes.beam],
+            tilt_axis=AXIS_NAMES[tomogram.axes.tilt],
+            voxel_size=tomogram.voxel_size,
+            wedge=tomogram.wedge,
+            measured_wedge=tomogram.measured_wedge,
+            ctf=tomogram.ctf,
+            mean=0.0 if standardized else scale.mean,
+            deviation=scale.deviation / (found.plain_scales[0].deviation if standardized else 1.0),
+            digests=list(found.digests),
+            beads=list(found.beads),
+        )
+
+    @property
+    def scale(self) -> Scale:
+        return Scale(self.mean, self.deviation)
+
+    def differences(self, other: "Origin") -> list[Fact]:
+        """What would give other subtomograms, or another fit. Names and dates of files do not."""
+        if self.digests and other.digests:
+            voxels = self.digests != other.digests
+        else:  # a change in any voxel moves the mean, unless the options changed it too
+            comparable = (self.ctf, self.beam_axis) == (other.ctf, other.beam_axis)
+            offset = abs(self.mean - other.mean) > 1e-9 * self.deviation + 1e-12 * abs(self.mean)
+            gain = not math.isclose(self.deviation, other.deviation, rel_tol=1e-4)
+            voxels = sorted(self.shape) != sorted(other.shape) or offset or (comparable and gain)
+        differs: dict[Fact, bool] = {
+            "voxels": voxels,
+            "axes": (self.beam_axis, self.tilt_axis) != (other.beam_axis, other.tilt_axis),
+            "tilts": wedge_distance(self.wedge, other.wedge) > _SAME_TILTS_DEGREES
+            if self.wedge and other.wedge
+            else self.wedge != other.wedge,
+            "CTF": _rounded(self.ctf) != _rounded(other.ctf),
+            "voxel size": differ_in_voxel_size(
+                [one.voxel_size or ASSUMED_VOXEL_SIZE for one in (self, other)]
+            ),
+        }
+        return [fact for fact, differing in differs.items() if differing]
 
 
-class Manifest(BaseModel, frozen=True):
-    ddw_subtomo_format: int = SUBTOMO_FORMAT
+def _rounded(ctf: Ctf | None) -> list[float] | None:
+    """To the digits that ddw shows, and that a user would type."""
+    return None if ctf is None else [round(value, 2) for value in astuple(ctf)]
+
+
+class Manifest(Record):
+    format_key = "ddw_subtomo_format"
+    remedy = "Run prepare-data with --overwrite."
+
+    ddw_subtomo_format: int = 2
     request: str  # a hash of the inputs and options
     seed: int
     subtomo_size: int
@@ -41,7 +103,24 @@ class Manifest(BaseModel, frozen=True):
     val_split: str
     standardized: bool
     tomograms: list[Origin]
-    cubes: dict[Split, list[tuple[int, int, int, int]]]  # each cube's tomogram and zyx corner
+    # Each subtomogram's tomogram and zyx corner.
+    subtomos: dict[Split, list[tuple[int, int, int, int]]] = Field(alias="cubes")
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        used = {place[0] for split in SPLITS for place in self.subtomos[split]}
+        if not (used <= set(range(len(self.tomograms))) and all(t.files for t in self.tomograms)):
+            raise ValueError("a subtomogram has no tomogram")
+        return self
+
+    def has_effect_of(self, other: "Manifest") -> bool:
+        """Whether both describe the same subtomograms of the same data."""
+        cutting = {"subtomo_size", "stored_edge", "val_split", "standardized", "subtomos"}
+        return (
+            self.model_dump(include=cutting) == other.model_dump(include=cutting)
+            and len(self.tomograms) == len(other.tomograms)
+            and not any(map(Origin.differences, self.tomograms, other.tomograms))
+        )
 
     @property
     def identity(self) -> str:
@@ -50,16 +129,4 @@ class Manifest(BaseModel, frozen=True):
 
 def read_manifest(folder: Path) -> Manifest | None:
     """None for a folder without one, as DeepDeWedge makes them."""
-    path = folder / MANIFEST
-    if not path.exists():
-        return None
-    try:
-        with reading(path):
-            document = json.loads(path.read_bytes())
-        if document["ddw_subtomo_format"] <= SUBTOMO_FORMAT:
-            return Manifest.model_validate(document)
-    except (ValueError, KeyError, TypeError, ValidationError) as error:
-        raise InputError(
-            f"{path} is damaged, or is not ddw's. Move it away, and run prepare-data --overwrite."
-        ) from error
-    raise InputError(f"{path} was written by a newer ddw. Upgrade ddw.")
+    return Manifest.read(folder / MANIFEST)

@@ -5,23 +5,24 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ddw.console import Progress, warn
+from ddw.distributed.world import World
 from ddw.errors import InputError, SettingsError
+from ddw.events import Progress, warn
 from ddw.formats.tilts import read_tilts
-from ddw.parallel.team import Team
 from ddw.settings.config import checked
 from ddw.settings.groups import Acquisition, Halves, flag
 from ddw.settings.workflows import Inputs
 from ddw.storage.remote import is_remote
 from ddw.surveying.discovery import Found, discover
-from ddw.tomograms.pair import Pair, open_pair
+from ddw.tomograms.opening import open_tomogram
+from ddw.tomograms.tomogram import Tomogram
 
 
 @dataclass(frozen=True)
 class Entry:
     name: str
     options: Halves  # of this tomogram alone
-    pair: Pair
+    tomogram: Tomogram
 
 
 @dataclass(frozen=True)
@@ -29,42 +30,46 @@ class Inventory:
     entries: list[Entry]
     skipped: list[tuple[str, str]]  # a name, and why
 
-    def all_sound(self, chosen: list[Entry], team: Team) -> bool:
-        """Read these entries whole. They get their statistics, or move to `skipped`."""
+    def measure(self, chosen: list[Entry], world: World) -> list[Entry]:
+        """Read these entries whole. They get their statistics, or are moved to `skipped`."""
 
         def attempt(entry: Entry) -> Entry | str:
             try:
-                return replace(entry, pair=entry.pair.measured())
+                return replace(entry, tomogram=entry.tomogram.measured())
             except InputError as error:
                 return str(error)
 
-        read = dict(zip((e.name for e in chosen), team.spread(chosen, attempt), strict=True))
+        read = dict(
+            zip((e.name for e in chosen), world.map_partitioned(chosen, attempt), strict=True)
+        )
         faults = {name: why for name, why in read.items() if isinstance(why, str)}
         entries = [read.get(entry.name, entry) for entry in self.entries]
         self.entries[:] = [entry for entry in entries if isinstance(entry, Entry)]
         self.skipped.extend(faults.items())
         self.require_any()
-        return not faults
+        for name, why in faults.items() if world.is_rank_zero else ():
+            warn(f"Skipping {name}: {why}")
+        return [entry for entry in read.values() if isinstance(entry, Entry)]
 
     def require_any(self) -> None:
         if not self.entries:
             raise InputError("\n".join(reason for _, reason in self.skipped))
 
 
-def take_inventory(settings: Inputs, staging: Path, team: Team) -> Inventory:
+def take_inventory(settings: Inputs, staging: Path, world: World) -> Inventory:
     """Raises only if nothing can be used."""
-    candidates, skipped = team.lead(lambda: _candidates(settings))
+    candidates, skipped = world.on_rank_zero(lambda: _candidates(settings))
     with Progress("Inspecting") as progress:
 
         def attempt(index: int) -> Entry | tuple[str, str]:
             progress.show(index / len(candidates))
             name, options = candidates[index]
             try:
-                return Entry(name, options, open_pair(options, 0, staging))
+                return Entry(name, options, open_tomogram(options, 0, staging))
             except (InputError, SettingsError) as error:
                 return name, str(error)
 
-        results = team.spread(range(len(candidates)), attempt)
+        results = world.map_partitioned(range(len(candidates)), attempt)
     entries = [result for result in results if isinstance(result, Entry)]
     skipped = [result for result in results if isinstance(result, tuple)] + skipped
     inventory = Inventory(entries, skipped)

@@ -1,10 +1,10 @@
-"""The settings that `ddw run` chooses for cutting cubes, and what they will cost."""
+"""The settings that `ddw run` chooses for cutting subtomograms, and what they will cost."""
 
 import math
 from collections.abc import Sequence
 from typing import Any
 
-from ddw.settings.defaults import DEFAULTS
+from ddw.recipes.base import Defaults
 from ddw.settings.stages import enlarged
 from ddw.surveying.inventory import Entry
 
@@ -14,15 +14,19 @@ _STRIDE = 0.55  # of the stored edge, at most
 
 def spread_evenly(entries: Sequence[Entry], count: int) -> list[Entry]:
     """The tomograms to fit on, from those whose wedge is known."""
-    usable = [entry for entry in entries if entry.pair.wedge]
+    usable = [entry for entry in entries if entry.tomogram.wedge]
     count = min(count, len(usable))
     return [usable[(2 * index + 1) * len(usable) // (2 * count)] for index in range(count)]
 
 
-def cube_options(entries: Sequence[Entry], device_type: str, box: int | None) -> dict[str, Any]:
-    """Cubes that overlap by about half and reach both ends of the smallest tomogram."""
-    shape = [min(lengths) for lengths in zip(*(entry.pair.shape for entry in entries), strict=True)]
-    sizes = range(_SMALLEST_BOX, DEFAULTS[device_type].subtomo_size + 1, 4)
+def subtomo_options(
+    entries: Sequence[Entry], defaults: Defaults, box: int | None
+) -> dict[str, Any]:
+    """Subtomograms that overlap by about half and reach both ends of the smallest tomogram."""
+    shape = [
+        min(lengths) for lengths in zip(*(entry.tomogram.shape for entry in entries), strict=True)
+    ]
+    sizes = range(_SMALLEST_BOX, defaults.subtomo_size + 1, 4)
     box = box or max(
         (size for size in sizes if enlarged(size) <= min(shape)), default=_SMALLEST_BOX
     )
@@ -35,20 +39,22 @@ def cube_options(entries: Sequence[Entry], device_type: str, box: int | None) ->
             for length, count in zip(shape, steps, strict=True)
         ],
         "pad_before_subtomo_extraction": edge > min(shape),
-        "max_subtomos": DEFAULTS[device_type].max_subtomos,
+        "max_subtomos": defaults.max_subtomos,
         "val_split": "region",
     }
 
 
-def disk_bytes(fitted: Sequence[Entry], entries: Sequence[Entry], cubes: dict[str, Any]) -> int:
-    """At most: the cubes, two generations of filled ones, the masks and the results."""
-    edge, strides = enlarged(cubes["subtomo_size"]), cubes["subtomo_extraction_strides"]
+def disk_bytes(fitted: Sequence[Entry], entries: Sequence[Entry], subtomos: dict[str, Any]) -> int:
+    """At most: the subtomograms, two generations of filled ones, the masks and the results."""
+    edge, strides = enlarged(subtomos["subtomo_size"]), subtomos["subtomo_extraction_strides"]
     count = sum(
         math.prod(
             max(length - edge, 0) // stride + 1
-            for length, stride in zip(entry.pair.shape, strides, strict=True)
+            for length, stride in zip(entry.tomogram.shape, strides, strict=True)
         )
         for entry in fitted
     )
-    voxels = [sum(math.prod(entry.pair.shape) for entry in group) for group in (fitted, entries)]
-    return min(count, cubes["max_subtomos"]) * 16 * edge**3 + voxels[0] + 4 * voxels[1]
+    voxels = [
+        sum(math.prod(entry.tomogram.shape) for entry in group) for group in (fitted, entries)
+    ]
+    return min(count, subtomos["max_subtomos"]) * 16 * edge**3 + voxels[0] + 4 * voxels[1]

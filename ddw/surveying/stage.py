@@ -2,66 +2,73 @@
 
 import json
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from ddw.console import printable, size_text, table
-from ddw.inference.memory import peak_host_bytes
-from ddw.parallel.team import Team
+from ddw.distributed.memory import peak_host_bytes
+from ddw.distributed.world import World
+from ddw.events import answer
+from ddw.formatting import size_text, table
+from ddw.project.layout import Project
+from ddw.recipes.registry import recipe_named
+from ddw.returns import InspectedTomogram, Inspection
 from ddw.settings.workflows import InspectSettings
 from ddw.surveying.inventory import Entry, take_inventory
-from ddw.surveying.proposal import cube_options, disk_bytes, spread_evenly
+from ddw.surveying.judgement import Judgement
+from ddw.surveying.proposal import disk_bytes, spread_evenly, subtomo_options
 from ddw.tomograms.acquisition import warn_of_mixed_voxel_sizes
-from ddw.tomograms.volume import AXIS_NAMES
+from ddw.volumes.volume import AXIS_NAMES
 
 _CANNOT_TELL = "the data cannot tell (dual-axis, already filled, or too small)"
 
 
-def inspect(settings: InspectSettings) -> dict[str, Any]:
-    """The first tomogram's findings are at the top level, and every one's under `tomograms`."""
+def inspect(settings: InspectSettings) -> Inspection:
     lenient = settings.model_copy(update={"allow_uncorrelated": True})
-    inventory = take_inventory(lenient, Path(".ddw-staging"), Team())
+    inventory = take_inventory(lenient, Project(Path()).staging, World())
     entries, device = inventory.entries, "cuda" if torch.cuda.is_available() else "cpu"
-    warn_of_mixed_voxel_sizes([entry.pair.voxel_size for entry in entries])
-    fitted = spread_evenly(entries, settings.fit_on)
-    cubes = cube_options(fitted or entries, device, settings.subtomo_size)
+    warn_of_mixed_voxel_sizes([entry.tomogram.voxel_size for entry in entries])
+    fitted, recipe = spread_evenly(entries, settings.fit_on), recipe_named(None)
+    cutting = subtomo_options(fitted or entries, recipe.defaults[device], settings.subtomo_size)
     tomograms = [_findings(entry) for entry in entries]
-    result = tomograms[0] | {
+    chosen = {"device": device, "recipe": recipe.name, "fit_on": [entry.name for entry in fitted]}
+    result: Inspection = {
+        **tomograms[0],
         "tomograms": tomograms,
         "skipped": [{"name": name, "reason": reason} for name, reason in inventory.skipped],
-        "settings": {"device": device, "recipe": "tuned", "fit_on": [e.name for e in fitted]}
-        | cubes,
-        "disk_bytes": disk_bytes(fitted or entries, entries, cubes),
-        "memory_bytes": max(peak_host_bytes(entry.pair.shape, device) for entry in entries),
+        "settings": chosen | cutting,
+        "disk_bytes": disk_bytes(fitted or entries, entries, cutting),
+        "memory_bytes": max(peak_host_bytes(entry.tomogram.shape, device) for entry in entries),
     }
     if settings.as_json:
-        print(json.dumps(result, indent=2))
+        answer(json.dumps(result, indent=2))
     elif settings.verbose:
-        print(printable(_text(result)))
+        answer(_text(result))
     return result
 
 
-def _findings(entry: Entry) -> dict[str, Any]:
-    """What the data shows; None where it cannot tell."""
-    pair, findings = entry.pair, entry.pair.findings
+def _findings(entry: Entry) -> InspectedTomogram:
+    tomogram, judgement = entry.tomogram, Judgement.of(entry.tomogram)
+    findings, source = tomogram.findings, tomogram.volumes[0].source
     coverage = findings.coverage
     return {
         "name": entry.name,
-        "files": entry.options.tomo0_files + entry.options.tomo1_files,
-        "shape": list(pair.volumes[0].file.shape),
-        "voxel_size": round(pair.voxel_size or pair.volumes[0].file.voxel_size, 4) or None,
-        "beam_axis": coverage and AXIS_NAMES[coverage.beam_axis],
-        "tilt_axis": coverage and AXIS_NAMES[coverage.tilt_axis],
-        "tilt_min": coverage and coverage.wedge.tilt_min,
-        "tilt_max": coverage and coverage.wedge.tilt_max,
-        "stated_tilts": pair.stated_wedge and list(pair.stated_wedge.limits),
+        "files": list(tomogram.files),
+        "shape": list(source.shape),
+        "voxel_size": round(tomogram.voxel_size or source.voxel_size, 4) or None,
+        "beam_axis": AXIS_NAMES[coverage.beam_axis] if coverage else None,
+        "tilt_axis": AXIS_NAMES[coverage.tilt_axis] if coverage else None,
+        "tilt_min": coverage.wedge.tilt_min if coverage else None,
+        "tilt_max": coverage.wedge.tilt_max if coverage else None,
+        "stated_tilts": list(tomogram.stated_wedge.limits) if tomogram.stated_wedge else None,
         "correlation": findings.correlation and round(findings.correlation, 4),
-        "halves_share_signal": None if pair.single else findings.shares_signal,
+        "halves_share_signal": None if tomogram.single else findings.shares_signal,
+        "signal_down_to_angstrom": judgement.resolution,
+        "suggested_binning": judgement.binning,
+        "judgement": judgement.text,
     }
 
 
-def _text(result: dict[str, Any]) -> str:
+def _text(result: Inspection) -> str:
     blocks = [f"{found['name']}\n{table(_rows(found))}" for found in result["tomograms"]]
     blocks += [f"Skipped {entry['name']}: {entry['reason']}" for entry in result["skipped"]]
     rows = [
@@ -73,7 +80,7 @@ def _text(result: dict[str, Any]) -> str:
     return "\n\n".join([*blocks, f"A run would use\n{table(rows)}"])
 
 
-def _rows(found: dict[str, Any]) -> list[tuple[str, str]]:
+def _rows(found: InspectedTomogram) -> list[tuple[str, str]]:
     known, size = found["beam_axis"] is not None, found["voxel_size"]
     rows = [
         ("shape (z, y, x)", " × ".join(map(str, found["shape"]))),
@@ -94,10 +101,6 @@ def _rows(found: dict[str, Any]) -> list[tuple[str, str]]:
     if found["stated_tilts"]:
         rows.append(("stated tilts", "{:+.1f}° to {:+.1f}°".format(*found["stated_tilts"])))
     if found["correlation"] is not None:
-        doubt = (
-            ""
-            if found["halves_share_signal"]
-            else " (no shared signal: are these halves of one tomogram?)"
-        )
-        rows.append(("halves' correlation", f"{found['correlation']:.3f}{doubt}"))
+        rows.append(("halves' correlation", f"{found['correlation']:.3f}"))
+    rows.append(("signal", found["judgement"]))
     return [(f"  {name}", value) for name, value in rows]

@@ -1,1 +1,1 @@
-"""A pair of halves with its axes, wedge, CTF and scale."""
+"""The record of a tomogram: its halves, axes, wedge, CTF, statistics, mask and beads."""

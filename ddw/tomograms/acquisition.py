@@ -1,12 +1,12 @@
 """What the user says of a tomogram's acquisition, set against what its data shows."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from ddw.console import warn
 from ddw.errors import InputError, SettingsError
-from ddw.formats.mrc import MrcFile
+from ddw.events import warn
 from ddw.formats.optics import Optics, read_optics
 from ddw.formats.tilts import read_tilts
 from ddw.physics.coverage import Coverage
@@ -14,13 +14,14 @@ from ddw.physics.ctf import Ctf
 from ddw.physics.wedge import Wedge
 from ddw.settings.groups import Acquisition, Wedges, for_pair
 from ddw.storage.remote import fetched
-from ddw.tomograms.volume import AXIS_NAMES, Axes
+from ddw.volumes.source import VoxelSource
+from ddw.volumes.volume import AXIS_NAMES, Axes
 
 CONTRADICTION_DEGREES = 5.0
 _FLIPPED_BY_DEFAULT = r"(/reconstruction/(even/|odd/)?[^/]+|_Vol\.[^/]+)$"
 
 
-def choose_axes(settings: Acquisition, coverage: Coverage | None, half: MrcFile) -> Axes:
+def choose_axes(settings: Acquisition, coverage: Coverage | None, half: VoxelSource) -> Axes:
     """As the options say; what they leave open, as the data shows; or else the usual z and y."""
     found = Axes(coverage.beam_axis, coverage.tilt_axis) if coverage else Axes()
     beams = (
@@ -60,7 +61,7 @@ def stated_wedge(
 
 
 def contradicts(stated: Wedge, measured: Wedge | None) -> bool:
-    return measured is not None and _distance(stated, measured) > CONTRADICTION_DEGREES
+    return measured is not None and wedge_distance(stated, measured) > CONTRADICTION_DEGREES
 
 
 def warn_if_contradicted(stated: Wedge, measured: Wedge | None, name: str) -> None:
@@ -74,17 +75,17 @@ def warn_if_contradicted(stated: Wedge, measured: Wedge | None, name: str) -> No
 def _leaning_as_measured(wedge: Wedge, measured: Wedge | None, file: str) -> Wedge:
     """Programs disagree on the sign of a tilt, so only the data says which way a wedge leans."""
     if measured:
-        return min(wedge, wedge.mirrored(), key=lambda option: _distance(option, measured))
+        return min(wedge, wedge.mirrored(), key=lambda option: wedge_distance(option, measured))
     if contradicts(wedge, wedge.mirrored()):
         warn(f"The data cannot confirm the sign of the tilts in {file}; taking {wedge}.")
     return wedge
 
 
-def _distance(first: Wedge, second: Wedge) -> float:
+def wedge_distance(first: Wedge, second: Wedge) -> float:
     return max(abs(a - b) for a, b in zip(first.limits, second.limits, strict=True))
 
 
-def choose_ctf(settings: Acquisition, index: int, half: MrcFile, staging: Path) -> Ctf | None:
+def choose_ctf(settings: Acquisition, index: int, half: VoxelSource, staging: Path) -> Ctf | None:
     """Options beat metadata, which beats the defaults."""
     file = for_pair(settings.ctf_files, index)
     optics = asdict(read_optics(fetched(file, staging), str(half.path)) if file else Optics())
@@ -108,9 +109,34 @@ def choose_ctf(settings: Acquisition, index: int, half: MrcFile, staging: Path) 
     return Ctf(voxel_size=voxel_size, **values)
 
 
-def voxel_size_of(settings: Acquisition, half: MrcFile) -> float:
+def voxel_size_of(settings: Acquisition, half: VoxelSource) -> float:
     """0 if it is not known. Many programs write 1 into a header for that."""
     return settings.voxel_size_angstrom or (0.0 if half.voxel_size == 1 else half.voxel_size)
+
+
+def warn_of_doubtful_voxel_size(
+    settings: Acquisition, halves: Sequence[VoxelSource], assumed: float
+) -> None:
+    first, last, size = halves[0], halves[-1], voxel_size_of(settings, halves[0])
+    if differ_in_voxel_size(list(sizes := first.placement.voxel_size)):
+        warn(
+            f"The voxels of {first.path} are {' × '.join(f'{one:g}' for one in sizes)} Å along "
+            f"x, y and z, but ddw takes them as cubes of {size:g} Å. If the header is right, "
+            "resample the tomogram first."
+        )
+    if settings.voxel_size_angstrom:
+        return
+    if not size:
+        warn(
+            f"The header of {first.path} has no voxel size, so {assumed:g} Å is assumed. "
+            "Give --voxel-size-angstrom."
+        )
+    elif differ_in_voxel_size([size, voxel_size_of(settings, last)]):
+        warn(
+            f"The header of {first.path} has voxels of {size:g} Å, but that of {last.path} has "
+            f"{last.voxel_size:g} Å. Taking {size:g} Å; if that is wrong, give "
+            "--voxel-size-angstrom."
+        )
 
 
 def differ_in_voxel_size(sizes: list[float]) -> bool:

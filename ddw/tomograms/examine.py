@@ -8,58 +8,105 @@ import torch
 from torch import Tensor
 
 from ddw.errors import InputError
-from ddw.formats.mrc import MrcFile
-from ddw.physics.coverage import Coverage, find_coverage, mean_power_spectrum, shared_signal
-from ddw.tomograms.volume import SAMPLE_EDGE, sample_boxes
+from ddw.physics.agreement import Agreement
+from ddw.physics.coverage import Coverage, find_coverage, mean_power_spectrum
+from ddw.tomograms.blank import blank_voxels
+from ddw.volumes.source import VoxelSource
+from ddw.volumes.volume import AXIS_NAMES, SAMPLE_EDGE, sample_boxes
 
 SIGNIFICANT = 4.0  # standard errors
 
 
 @dataclass(frozen=True)
 class Findings:
-    """From a few blocks about the middle. A single tomogram has no correlation."""
+    """From a few blocks about the middle. A single tomogram has only the coverage."""
 
-    coverage: Coverage | None
+    coverage: Coverage | None = None
     correlation: float | None = None
     significance: float = math.inf
+    signal_limit: float | None = None  # in cycles a voxel
+    shift: tuple[int, ...] | None = None  # of the second half, along the file's axes
+    flat: bool = False
 
     @property
     def shares_signal(self) -> bool:
         return self.significance >= SIGNIFICANT
 
+    @property
+    def fault(self) -> str | None:
+        """What is wrong with the halves and how to mend it, to follow their names."""
+        if self.shift:
+            moves = zip(self.shift, AXIS_NAMES, strict=True)
+            shift = ", ".join(f"{count:+d} along {axis}" for count, axis in moves if count)
+            return (
+                f"are shifted against each other, in voxels by {shift}. "
+                "Reconstruct both with the same alignment"
+            )
+        if not self.shares_signal:
+            return (
+                "share no signal, even at the lowest frequencies. "
+                "Check that they are halves of one tomogram"
+            )
+        return None
 
-def examine(files: Sequence[MrcFile]) -> Findings:
+
+def examine(files: Sequence[VoxelSource], blank_values: Sequence[float] = ()) -> Findings:
     """Refuses halves that cannot be halves of one tomogram."""
     first, last = files[0], files[-1]
     require_same_shape(first, last)
     if min(first.shape) < 2:
         raise InputError(f"{first.path} is one image, not a volume. Give a reconstructed tomogram.")
-    blocks = _standardized_blocks(files)
+    blocks = _standardized_blocks(files, blank_values)
     if not blocks:
-        return Findings(None)  # flat where it was sampled: the full pass will tell
+        return Findings(flat=True)
     if len(files) == 1:
-        return Findings(find_coverage(mean_power_spectrum(block[0] for block in blocks)))
+        return Findings(_coverage(blocks))
     if all(torch.allclose(block[0], block[1], atol=1e-5) for block in blocks):
         raise InputError(
             f"{first.path} and {last.path} hold the same data, so nothing can be learned from "
             "their difference. Give the two halves; a tomogram without halves goes in alone."
         )
-    coverage = find_coverage(mean_power_spectrum(block[0] - block[1] for block in blocks))
-    found = _compared(coverage, blocks)
+    coverage = _coverage(blocks)
+    found = _compared(files, coverage, blocks)
     # The specimen of a thick tomogram may lie above or below its middle.
     layers = max(math.ceil(min(first.shape) / SAMPLE_EDGE), 2)
     for depth in torch.linspace(0, 1, layers).tolist():
-        if not found.shares_signal and (blocks := _standardized_blocks(files, depth)):
-            found = _compared(coverage, blocks)
+        if not found.shares_signal and (blocks := _standardized_blocks(files, blank_values, depth)):
+            found = _compared(files, coverage, blocks)
     return found
 
 
-def _compared(coverage: Coverage | None, blocks: Sequence[Tensor]) -> Findings:
-    correlation = sum(float((block[0] * block[1]).mean()) for block in blocks) / len(blocks)
-    return Findings(coverage, correlation, shared_signal(blocks))
+def _coverage(blocks: Sequence[Tensor]) -> Coverage | None:
+    """The halves' difference is noise, which shows the wedge best.
+
+    With little noise, that of halves split by tilt is only streaks; their mean then shows it.
+    """
+    if len(blocks[0]) == 2 and (
+        found := find_coverage(mean_power_spectrum(block[0] - block[1] for block in blocks))
+    ):
+        return found
+    return find_coverage(mean_power_spectrum(block.mean(0) for block in blocks))
 
 
-def require_same_shape(first: MrcFile, second: MrcFile) -> None:
+def _compared(
+    files: Sequence[VoxelSource], coverage: Coverage | None, blocks: Sequence[Tensor]
+) -> Findings:
+    agreement = Agreement.of(blocks)
+    if (whole := agreement.whole) is not None:
+        raise InputError(
+            f"{files[whole].path} seems to be the whole tomogram and not a half: it holds the "
+            f"noise of {files[1 - whole].path}. Give the other half, or the whole tomogram alone."
+        )
+    return Findings(
+        coverage,
+        sum(float((block[0] * block[1]).mean()) for block in blocks) / len(blocks),
+        agreement.significance,
+        agreement.limit(coverage.tilt_axis if coverage else 1),
+        agreement.shift,
+    )
+
+
+def require_same_shape(first: VoxelSource, second: VoxelSource) -> None:
     if first.shape != second.shape:
         raise InputError(
             f"{first.path} has shape {first.shape}, but {second.path} has {second.shape}. "
@@ -67,10 +114,16 @@ def require_same_shape(first: MrcFile, second: MrcFile) -> None:
         )
 
 
-def _standardized_blocks(files: Sequence[MrcFile], depth: float = 0.5) -> list[Tensor]:
+def _standardized_blocks(
+    files: Sequence[VoxelSource], blank_values: Sequence[float], depth: float = 0.5
+) -> list[Tensor]:
     blocks = []
     for box in sample_boxes(files[0].shape, depth=depth):
-        block = torch.stack([torch.from_numpy(file.read(box)) for file in files]).double()
+        halves = [file.read(box) for file in files]
+        for half, value in zip(halves, blank_values, strict=False):
+            if not (blank := blank_voxels(half, value)).all():
+                half[blank] = half[~blank].mean(dtype=float)
+        block = torch.stack(list(map(torch.from_numpy, halves))).double()
         deviation, mean = torch.std_mean(block, (1, 2, 3), keepdim=True)
         if deviation.min() > 0:
             blocks.append(((block - mean) / deviation).float())

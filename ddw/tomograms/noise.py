@@ -6,6 +6,7 @@ the halves are m ± d. A single tomogram is m, so any fresh noise of that spectr
 axis, so its spectrum can be read off the highest frequencies along y, where no signal is left.
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from ddw.physics.fourier import mean_power
 from ddw.physics.wedge import filtered_by_plane
-from ddw.tomograms.volume import Volume, reflected
+from ddw.volumes.volume import reflected
 
 _ORDER = 4  # of the difference along y
 _GAIN = 70**0.5  # what that difference does to the deviation of white noise
@@ -28,16 +29,18 @@ class NoiseModel:
     shape: tuple[int, ...]
 
     @classmethod
-    def of(cls, volume: Volume) -> Self:
-        depth, height, width = volume.shape
+    def of(cls, shape: tuple[int, ...], read: Callable[[Sequence[range]], Tensor]) -> Self:
+        depth, height, width = shape
         first = max(0, (height - _ROWS) // 2)
         starts = range(first, max(min(height - _ORDER, first + _ROWS), 1), _ROWS_AT_ONCE)
         power = torch.zeros(depth, 1, width // 2 + 1, dtype=torch.float64)
         for start in starts:
-            rows = volume.rows(range(start, start + _ROWS_AT_ONCE + _ORDER)).double()
+            rows = read(
+                (range(depth), range(start, start + _ROWS_AT_ONCE + _ORDER), range(width))
+            ).double()
             planes = torch.fft.rfft2(rows.diff(_ORDER, dim=1) / _GAIN, dim=(0, 2), norm="ortho")
             power += planes.abs().square().mean(1, keepdim=True) / len(starts)
-        return cls(power.sqrt().float(), volume.shape)
+        return cls(power.sqrt().float(), shape)
 
     @property
     def deviation(self) -> float:

@@ -15,18 +15,20 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import ddw
+from ddw.checkpoints import checkpoint as checkpoint_module
+from ddw.checkpoints.checkpoint import read_checkpoint
 from ddw.errors import DdwError, InputError, Interrupted, SettingsError
-from ddw.fitting import fit, generations, recipes
-from ddw.fitting.plan import Plan
-from ddw.fitting.samples import Sample
-from ddw.inference import checkpoint as checkpoint_module
-from ddw.inference.checkpoint import read_checkpoint
-from ddw.inference.model import Model
+from ddw.fitting import fit, wedge_update
 from ddw.physics.ctf import Ctf
 from ddw.physics.wedge import Wedge
+from ddw.recipes.base import Recipe
+from ddw.recipes.model import Model
+from ddw.recipes.registry import recipe_for
+from ddw.recipes.tuned import Tuned
+from ddw.subtomos.dataset import Subtomo
 from tests.support import (
     RECIPES,
-    TINY_CUBES,
+    TINY_SUBTOMOS,
     assert_same_model,
     correlation,
     halves_in,
@@ -38,10 +40,10 @@ from tests.support import (
 
 
 @pytest.fixture
-def run(cubes, tmp_path):
+def run(subtomos, tmp_path):
     def fit_with(recipe="tuned", logs="logs", **changes):
         return ddw.fit_model(
-            **tiny_fit(recipe, subtomo_dir=cubes, logdir=tmp_path / logs) | changes
+            **tiny_fit(recipe, subtomo_dir=subtomos, logdir=tmp_path / logs) | changes
         )
 
     return fit_with
@@ -94,7 +96,7 @@ def test_the_log_folder_is_as_deepdewedges_scripts_expect(run, tmp_path):
 
 
 def test_a_short_tuned_fit_beats_its_input_and_is_found_by_refine(phantom, tmp_path):
-    ddw.prepare_data(**halves_in(phantom), **TINY_CUBES, project_dir=tmp_path)
+    ddw.prepare_data(**halves_in(phantom), **TINY_SUBTOMOS, project_dir=tmp_path)
     ddw.fit_model(project_dir=tmp_path, num_epochs=40, width=16, seed=0)
     (restored,) = ddw.refine_tomogram(**halves_in(phantom), project_dir=tmp_path, return_tomos=True)
     truth, even, odd = (mrcfile.read(phantom / f"{name}.mrc") for name in ("truth", "even", "odd"))
@@ -107,7 +109,7 @@ def test_a_fit_does_not_depend_on_scale_or_offset(
     run, models, phantom, tmp_path, recipe, scale, offset
 ):
     moved = rewritten(phantom, tmp_path, lambda v: v * scale + offset)
-    ddw.prepare_data(**halves_in(moved), **TINY_CUBES, project_dir=tmp_path)
+    ddw.prepare_data(**halves_in(moved), **TINY_SUBTOMOS, project_dir=tmp_path)
     checkpoint = run(recipe, subtomo_dir=tmp_path / "subtomos", num_epochs=4)
     assert_same_model(checkpoint, models[recipe])
 
@@ -117,7 +119,7 @@ def test_a_fit_does_not_depend_on_scale_or_offset(
 def test_a_stopped_fit_resumes_to_the_same_bits(
     run, models, tmp_path, monkeypatch, recipe, where, call
 ):
-    signal_at(monkeypatch, recipes.Recipe, where, call)
+    signal_at(monkeypatch, Recipe, where, call)
     with pytest.raises(Interrupted, match="resume=True"):
         run(recipe, num_epochs=4, resume=True)
     resumed = run(recipe, num_epochs=4, resume=True)
@@ -125,36 +127,38 @@ def test_a_stopped_fit_resumes_to_the_same_bits(
     assert metrics(tmp_path / "logs/version_0") == metrics(Path(models[recipe]).parents[2])
 
 
-def test_many_cubes_are_filled_in_turns_within_an_epoch(run, many_cubes, monkeypatch):
-    written, write = defaultdict(set), generations.write_cube
+def test_many_subtomos_are_filled_in_turns_within_an_epoch(run, many_subtomos, monkeypatch):
+    written, write = defaultdict(set), wedge_update.write_subtomo
 
-    def writing(path, cube):
+    def writing(path, subtomo):
         if "fitting" in path.name:
             written[path.parent].add(path.name)
-        write(path, cube)
+        write(path, subtomo)
 
-    monkeypatch.setattr(generations, "write_cube", writing)
-    run(**many_cubes)
+    monkeypatch.setattr(wedge_update, "write_subtomo", writing)
+    run(**many_subtomos)
     assert len(written) >= 3
     assert len(set.union(*written.values())) == 16 * len(written)
 
 
-def test_cubes_are_filled_in_turns_without_validation_cubes(run, many_cubes, phantom, tmp_path):
+def test_subtomos_are_filled_in_turns_without_validation_subtomos(
+    run, many_subtomos, phantom, tmp_path
+):
     dense = {"subtomo_size": 8, "subtomo_extraction_strides": [4, 4, 4], "max_subtomos": 200}
-    options = TINY_CUBES | dense | {"val_fraction": 0}
+    options = TINY_SUBTOMOS | dense | {"val_fraction": 0}
     ddw.prepare_data(**halves_in(phantom), **options, project_dir=tmp_path)
-    last = run(**many_cubes | {"subtomo_dir": tmp_path / "subtomos"})
-    assert read_checkpoint(Path(last)).fit["state"]["generation"]
+    last = run(**many_subtomos | {"subtomo_dir": tmp_path / "subtomos"})
+    assert read_checkpoint(Path(last)).fit.state.generation
 
 
-def test_the_scale_of_cubes_without_a_manifest_follows_their_units(run, cubes, tmp_path):
+def test_the_scale_of_subtomos_without_a_manifest_follows_their_units(run, subtomos, tmp_path):
     def scale(gain):
-        folder = shutil.copytree(cubes, tmp_path / str(gain))
+        folder = shutil.copytree(subtomos, tmp_path / str(gain))
         (folder / "manifest.json").unlink()
         for path in folder.rglob("*.pt"):
             torch.save(torch.load(path) * gain, path)
         last = run(subtomo_dir=folder, mw_angle=60, num_epochs=1)
-        return read_checkpoint(Path(last)).model().scale
+        return read_checkpoint(Path(last)).model().scale.deviation
 
     unit = scale(1)
     assert scale(3 / unit) == pytest.approx(3, rel=1e-4)
@@ -162,13 +166,13 @@ def test_the_scale_of_cubes_without_a_manifest_follows_their_units(run, cubes, t
 
 @pytest.mark.parametrize(("where", "call"), [("losses", 20), ("filled", 25)])
 def test_a_fit_that_fills_in_turns_resumes_to_the_same_bits(
-    run, many_cubes, tmp_path, monkeypatch, where, call
+    run, many_subtomos, tmp_path, monkeypatch, where, call
 ):
-    unbroken = run(logs="unbroken", **many_cubes)
-    signal_at(monkeypatch, recipes.Recipe, where, call)
+    unbroken = run(logs="unbroken", **many_subtomos)
+    signal_at(monkeypatch, Recipe, where, call)
     with pytest.raises(Interrupted):
-        run(**many_cubes, resume=True)
-    assert same_weights(run(**many_cubes, resume=True), unbroken)
+        run(**many_subtomos, resume=True)
+    assert same_weights(run(**many_subtomos, resume=True), unbroken)
     assert metrics(tmp_path / "logs/version_0") == metrics(tmp_path / "unbroken/version_0")
 
 
@@ -190,7 +194,7 @@ def test_a_checkpoint_goes_on_as_if_the_fit_had_been_longer(run, models):
 def test_a_damaged_state_falls_back_on_the_last_whole_one(
     run, models, tmp_path, monkeypatch, capsys
 ):
-    signal_at(monkeypatch, recipes.Recipe, "losses", 15)
+    signal_at(monkeypatch, Recipe, "losses", 15)
     with pytest.raises(Interrupted):
         run(num_epochs=4, save_model_every_n_epochs=1)
     state = tmp_path / "logs/version_0/resume.ckpt"
@@ -210,12 +214,12 @@ def test_a_time_limit_ends_the_fit_decayed_and_counts_across_resumes(run, monkey
         "resume": True,
         "update_subtomo_missing_wedges_every_n_epochs": None,
     }
-    signal_at(monkeypatch, recipes.Recipe, "losses", 40)
+    signal_at(monkeypatch, Recipe, "losses", 40)
     with pytest.raises(Interrupted):
         run(**options)
     checkpoint = read_checkpoint(Path(run(**options)))
-    assert 45 < checkpoint.step < checkpoint.fit["state"]["seconds"] <= 60
-    assert checkpoint.optimizers[0]["param_groups"][0]["lr"] < 0.05 * recipes.Tuned.KERNEL_RATE
+    assert 45 < checkpoint.step < checkpoint.fit.state.seconds <= 60
+    assert checkpoint.optimizers[0]["param_groups"][0]["lr"] < 0.05 * Tuned.kernel_rate
 
 
 def test_a_new_fit_starts_from_another_ones_weights(run, models, tmp_path):
@@ -250,14 +254,14 @@ def test_running_out_of_memory_names_the_option_to_lower(run, monkeypatch):
 
 
 @pytest.mark.parametrize("damage", ["flip", "cut", "remove"])
-def test_a_damaged_cube_is_named(run, cubes, tmp_path, damage):
-    cube = shutil.copytree(cubes, tmp_path / "cubes") / "fitting_subtomos/subtomo1/3.pt"
-    content = bytearray(cube.read_bytes())
+def test_a_damaged_subtomo_is_named(run, subtomos, tmp_path, damage):
+    subtomo = shutil.copytree(subtomos, tmp_path / "cubes") / "fitting_subtomos/subtomo1/3.pt"
+    content = bytearray(subtomo.read_bytes())
     content[9000] ^= 1
-    cube.write_bytes(content if damage == "flip" else content[:500])
+    subtomo.write_bytes(content if damage == "flip" else content[:500])
     if damage == "remove":
-        cube.unlink()
-    with pytest.raises(InputError, match=str(cube)):
+        subtomo.unlink()
+    with pytest.raises(InputError, match=str(subtomo)):
         run(subtomo_dir=tmp_path / "cubes")
 
 
@@ -281,16 +285,15 @@ def test_a_checkpoint_cannot_run_code(run, tmp_path):
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_step_makes_no_tensor_on_another_device(models, recipe):
     checkpoint, device = read_checkpoint(Path(models[recipe])), torch.device("meta")
-    method = recipes.recipe_for(Plan.model_validate(checkpoint.fit["plan"]))
+    method = recipe_for(checkpoint.card)
     model = checkpoint.model().placed(device, "float32")
-    sample = Sample(
-        torch.zeros(2, 24, 24, 24), torch.zeros(24, 24, 24), Wedge(-50, 60), Ctf(3, 10)
-    ).to(device)
+    halves = torch.zeros(2, 24, 24, 24, device=device)
+    sample = Subtomo(halves, halves[0], Wedge(-50, 60), Ctf(3, 10))
     with OneDevice():
         method.losses(
             model, [sample] * 8, [np.random.default_rng(i) for i in range(8)]
         ).sum().backward()
-        for optimizer in method.optimizers(model):
+        for optimizer in method.optimizers(model, checkpoint.fit.plan.adam):
             optimizer.step()
         assert method.filled(model, sample).device == device
 
@@ -322,11 +325,11 @@ def test_a_time_limit_that_allows_no_real_fit_gets_a_warning(run, capsys):
     assert "too few to trust" in capsys.readouterr().err
 
 
-def test_a_short_tuned_fit_validates_on_few_of_many_cubes(phantom, tmp_path):
+def test_a_short_tuned_fit_validates_on_few_of_many_subtomos(phantom, tmp_path):
     many = {"subtomo_size": 8, "val_fraction": 0.8, "max_subtomos": 50, "mw_angle": 60}
     ddw.prepare_data(**halves_in(phantom), **many, project_dir=tmp_path)
     counts = [
-        read_checkpoint(Path(last)).fit["plan"]["validated_cubes"]
+        read_checkpoint(Path(last)).fit.plan.validated_subtomos
         for last in (
             ddw.fit_model(project_dir=tmp_path, **tiny_fit(recipe, num_epochs=1))
             for recipe in ("tuned", "paper")

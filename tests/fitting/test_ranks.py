@@ -13,7 +13,7 @@ import pytest
 import ddw
 from tests.support import (
     RECIPES,
-    TINY_CUBES,
+    TINY_SUBTOMOS,
     assert_same_model,
     contents,
     finish,
@@ -37,33 +37,34 @@ def assert_same_fit(first, second):
 
 @pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize("ranks", [2, 3])
-def test_f2_ranks_fit_what_one_does_though_they_do_not_divide_the_cubes(
-    cubes, tmp_path, recipe, ranks
+def test_f2_ranks_fit_what_one_does_though_they_do_not_divide_the_subtomos(
+    subtomos, tmp_path, recipe, ranks
 ):
-    where = {"subtomo_dir": cubes, "logdir": tmp_path}
+    where = {"subtomo_dir": subtomos, "logdir": tmp_path}
     one = ddw.fit_model(**tiny_fit(recipe, batch_size=6), **where)
     several = ddw.fit_model(**tiny_fit(recipe, batch_size=6 // ranks, num_processes=ranks), **where)
     assert_same_fit(one, several)
 
 
-def test_ranks_fit_what_one_does_when_cubes_are_filled_in_turns(many_cubes, tmp_path):
-    options = tiny_fit("tuned", **many_cubes, logdir=tmp_path)
+def test_ranks_fit_what_one_does_when_subtomos_are_filled_in_turns(many_subtomos, tmp_path):
+    options = tiny_fit("tuned", **many_subtomos, logdir=tmp_path)
     several = ddw.fit_model(**options | {"batch_size": 6, "num_processes": 2})
     assert_same_fit(ddw.fit_model(**options), several)
 
 
-def test_f2_without_the_empty_step_the_ranks_fall_out_of_step(cubes, tmp_path):
+def test_f2_without_the_empty_step_the_ranks_fall_out_of_step(subtomos, tmp_path):
     skip_empty_steps = """
-from ddw.fitting.fit import Fit
-batches = Fit.batches
-Fit.batches = lambda fit: (batch for batch in batches(fit) if batch.weight)
+import torch
+from ddw.fitting.step import Stepper
+step = Stepper.step
+Stepper.step = lambda it, batch, *a: step(it, batch, *a) if batch.weight else torch.zeros(())
 """
     options = tiny_fit(
         "tuned",
         batch_size=3,
         num_processes=2,
         stall_timeout=10,
-        subtomo_dir=shutil.copytree(cubes, tmp_path / "cubes"),
+        subtomo_dir=shutil.copytree(subtomos, tmp_path / "cubes"),
         logdir=tmp_path,
     )
     code, output = run_command(
@@ -73,15 +74,15 @@ Fit.batches = lambda fit: (batch for batch in batches(fit) if batch.weight)
     assert "Fitting in" in output
 
 
-def test_a_script_with_no_main_guard_fits_one_cube_on_two_ranks_without_validation(
+def test_a_script_with_no_main_guard_fits_one_subtomo_on_two_ranks_without_validation(
     phantom, tmp_path
 ):
-    one_cube = TINY_CUBES | {"max_subtomos": 1, "val_fraction": 0, "project_dir": "p"}
+    one_subtomo = TINY_SUBTOMOS | {"max_subtomos": 1, "val_fraction": 0, "project_dir": "p"}
     files = {name: [str(path) for path in paths] for name, paths in halves_in(phantom).items()}
     script = f"""
 import ddw
 print("the script runs")
-ddw.prepare_data(**{files | one_cube!r})
+ddw.prepare_data(**{files | one_subtomo!r})
 ddw.fit_model(project_dir="p", **{tiny_fit("paper", num_processes=2)!r})
 """
     (tmp_path / "script.py").write_text(script)
@@ -92,12 +93,12 @@ ddw.fit_model(project_dir="p", **{tiny_fit("paper", num_processes=2)!r})
     assert (tmp_path / "p/logs/version_0/checkpoints/epoch/epoch=2.ckpt").exists()
 
 
-# Every open and rename, as the interpreter reports it. Rank 1 is slow to write its cubes.
+# Every open and rename, as the interpreter reports it. Rank 1 is slow to write its subtomograms.
 RECORDER = """
 import json, os, sys, time
-from ddw.fitting import generations
+from ddw.fitting import wedge_update
 from ddw.fitting.fit import Fit
-from ddw.parallel.team import Team
+from ddw.distributed.world import World
 log, epoch = os.open(os.environ["LOG"], os.O_WRONLY | os.O_APPEND | os.O_CREAT), [None]
 
 def record(kind, path):
@@ -111,7 +112,7 @@ def audit(event, arguments):
         record("commit", arguments[1])
 
 sys.addaudithook(audit)
-read, end, write = Fit._read, Fit._end_epoch, generations.write_cube
+read, end, write = Fit._read, Fit._end_epoch, wedge_update.write_subtomo
 
 def reading(fit, draws):
     epoch[0] = fit.state.epoch
@@ -121,29 +122,29 @@ def ending(fit):
     epoch[0] = None
     end(fit)
 
-def writing(path, cube):
+def writing(path, subtomogram):
     time.sleep(0.15 * (sys.orig_argv[-1] == "1"))
-    write(path, cube)
+    write(path, subtomo)
 
-Fit._read, Fit._end_epoch, generations.write_cube = reading, ending, writing
+Fit._read, Fit._end_epoch, wedge_update.write_subtomo = reading, ending, writing
 exists = os.path.exists
 
 def awaiting(path):
     record("read" if exists(path) else "early", path)
     return await_file(path)
 
-from ddw.fitting import samples
-await_file, samples.await_file = samples.await_file, awaiting
+from ddw.subtomos import dataset
+await_file, dataset.await_file = dataset.await_file, awaiting
 """
 NO_SAMPLER = """
-from ddw.parallel.team import read_ahead
-Team.loader = lambda team, items, read, threads=0: read_ahead(items, read, threads)
+from ddw.distributed.loader import read_ahead
+World.loader = lambda world, items, read, threads=0: read_ahead(items, read, threads)
 """
 NO_BARRIER = """
 class Alone:
-    def __init__(self, team): self.team = team
-    def __getattr__(self, name): return getattr(self.team, name)
-    def gather(self, value): return [value]
+    def __init__(self, world): self.world = world
+    def __getattr__(self, name): return getattr(self.world, name)
+    def all_gather(self, value): return [value]
     def barrier(self): pass
 from ddw.fitting import fit
 update = fit.update_wedges
@@ -183,9 +184,9 @@ def violations(events):
         pytest.param("tuned", NO_BARRIER, {"read before it was whole"}, id="no barrier"),
     ],
 )
-def test_f1_one_writer_a_file_and_whole_updates(cubes, tmp_path, recipe, sabotage, expected):
+def test_f1_one_writer_a_file_and_whole_updates(subtomos, tmp_path, recipe, sabotage, expected):
     project = tmp_path / "project"
-    shutil.copytree(cubes, project / "subtomos")
+    shutil.copytree(subtomos, project / "subtomos")
     environ = with_hook(tmp_path / "hook", RECORDER + sabotage)
     environ |= {"LOG": str(tmp_path / "log"), "PROJECT": str(project)}
     code, output = run_command(
@@ -193,7 +194,7 @@ def test_f1_one_writer_a_file_and_whole_updates(cubes, tmp_path, recipe, sabotag
     )
     assert code == 0, output
     assert violations(map(json.loads, (tmp_path / "log").read_text().splitlines())) == expected
-    assert contents(project / "subtomos") == contents(cubes)
+    assert contents(project / "subtomos") == contents(subtomos)
 
 
 # Both fits list the log folder before either goes on, if nothing keeps them apart.
@@ -225,13 +226,14 @@ claiming._new_version = unguarded
 
 
 @pytest.mark.parametrize("guarded", [True, False])
-def test_f4_two_fits_at_once_get_their_own_versions(cubes, models, tmp_path, guarded):
+def test_f4_two_fits_at_once_get_their_own_versions(subtomos, models, tmp_path, guarded):
     (tmp_path / "meeting").mkdir()
     environ = with_hook(tmp_path / "hook", RACE + ("" if guarded else NO_CLAIM))
     environ["MEETING"] = str(tmp_path / "meeting")
     with ExitStack() as stack:
         options = [
-            tiny_fit(r, num_epochs=4, subtomo_dir=cubes, logdir=tmp_path / "logs") for r in RECIPES
+            tiny_fit(r, num_epochs=4, subtomo_dir=subtomos, logdir=tmp_path / "logs")
+            for r in RECIPES
         ]
         fits = [stack.enter_context(started("fit-model", one, environ=environ)) for one in options]
         outputs = [finish(process)[1] for process in fits]

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import ddw
-from ddw.inference.checkpoint import read_checkpoint
+from ddw.checkpoints.checkpoint import read_checkpoint
 from tests.support import RECIPES, assert_same_model, correlation, halves_in, metrics, tiny_fit
 
 pytestmark = [
@@ -15,17 +15,19 @@ pytestmark = [
 
 @pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize("gpus", [[0], [0, 1]])
-def test_gpus_fit_what_the_cpu_does(cubes, models, tmp_path, recipe, gpus):
+def test_gpus_fit_what_the_cpu_does(subtomos, models, tmp_path, recipe, gpus):
     if len(gpus) > torch.cuda.device_count():
         pytest.skip("needs two GPUs")
     options = tiny_fit(recipe, num_epochs=4, batch_size=2 // len(gpus), gpu=gpus)
-    assert_same_model(ddw.fit_model(**options, subtomo_dir=cubes, logdir=tmp_path), models[recipe])
+    assert_same_model(
+        ddw.fit_model(**options, subtomo_dir=subtomos, logdir=tmp_path), models[recipe]
+    )
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize("precision", ["auto", "float16"])
-def test_mixed_precision_fits_and_resumes(cubes, tmp_path, recipe, precision):
-    options = tiny_fit(recipe, gpu=0, precision=precision, subtomo_dir=cubes, logdir=tmp_path)
+def test_mixed_precision_fits_and_resumes(subtomos, tmp_path, recipe, precision):
+    options = tiny_fit(recipe, gpu=0, precision=precision, subtomo_dir=subtomos, logdir=tmp_path)
     first = ddw.fit_model(**options)
     second = ddw.fit_model(**options | {"num_epochs": 12}, resume_from_checkpoint=first)
     rows = metrics(tmp_path / "version_1")

@@ -4,7 +4,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ddw.networks.outliers import near_outliers, remove_streaks
+from ddw.physics.beads import erase_beads
+from ddw.physics.outliers import near_outliers
 from ddw.physics.projection import detector_width, project, reconstruct
 from ddw.physics.streaks import REACH
 from ddw.physics.wedge import Wedge
@@ -23,9 +24,9 @@ def noise(shape=SHAPE):
 
 
 def without_streaks(volume, wedge):
-    volume = volume.clone()
-    remove_streaks(volume[None], wedge)
-    return volume
+    cleaned = volume.clone()
+    erase_beads(cleaned, [], wedge)
+    return torch.where(near_outliers(volume), volume, cleaned)
 
 
 def imaged(low, high):
@@ -40,7 +41,6 @@ def test_the_streaks_of_imaged_beads_are_taken_out(low, high):
     volume = noise() + imaged(low, high)
     left, around = without_streaks(volume, Wedge(low, high)), ~near_outliers(volume)
     assert (left - noise())[around].var() < 0.4 * (volume - noise())[around].var()
-    assert torch.equal(left[volume > 30], volume[volume > 30])
     assert torch.equal(left[:, :6], volume[:, :6])
 
 

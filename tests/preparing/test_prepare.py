@@ -13,29 +13,29 @@ import ddw
 from ddw.errors import DdwError, InputError, SettingsError, StorageError
 from ddw.preparing import stage
 from ddw.preparing.selection import quotas
-from ddw.subtomos import custody
-from ddw.subtomos.folder import CubeFolder
-from tests.support import TINY_CUBES, contents, finish, halves_in, started, tiny_fit, with_hook
+from ddw.subtomos import ownership
+from ddw.subtomos.folder import SubtomoFolder
+from tests.support import TINY_SUBTOMOS, contents, finish, halves_in, started, tiny_fit, with_hook
 
 
 @pytest.fixture
 def prepare(phantom, tmp_path):
     def run(**changes):
-        ddw.prepare_data(**halves_in(phantom) | TINY_CUBES | {"project_dir": tmp_path} | changes)
+        ddw.prepare_data(**halves_in(phantom) | TINY_SUBTOMOS | {"project_dir": tmp_path} | changes)
         return json.loads((tmp_path / "subtomos" / "manifest.json").read_text())
 
     return run
 
 
-def test_each_cube_is_where_the_manifest_says_with_reflection_past_the_end(
+def test_each_subtomo_is_where_the_manifest_says_with_reflection_past_the_end(
     prepare, phantom, tmp_path
 ):
     manifest = prepare(subtomo_size=24, pad_before_subtomo_extraction=True)
     padded = np.pad(mrcfile.read(phantom / "odd.mrc"), (0, 60), "reflect")
-    for split, cubes in manifest["cubes"].items():
-        for number, (_, z, y, x) in enumerate(cubes):
-            cube = torch.load(tmp_path / f"subtomos/{split}_subtomos/subtomo1/{number}.pt")
-            assert np.array_equal(cube, padded[z : z + 34, y : y + 34, x : x + 34])
+    for split, subtomos in manifest["cubes"].items():
+        for number, (_, z, y, x) in enumerate(subtomos):
+            subtomo = torch.load(tmp_path / f"subtomos/{split}_subtomos/subtomo1/{number}.pt")
+            assert np.array_equal(subtomo, padded[z : z + 34, y : y + 34, x : x + 34])
 
 
 def test_a_thin_tomogram_names_the_largest_box(prepare):
@@ -43,7 +43,7 @@ def test_a_thin_tomogram_names_the_largest_box(prepare):
         prepare(subtomo_size=32)
 
 
-def test_the_mask_keeps_the_cubes_that_hold_enough_of_it(prepare, tmp_path, capsys):
+def test_the_mask_keeps_the_subtomos_that_hold_enough_of_it(prepare, tmp_path, capsys):
     mask = np.zeros((32, 48, 56), "i1")
     mask[2:, 9:30, 20:] = 1
     mrcfile.write(tmp_path / "mask.mrc", mask)
@@ -65,13 +65,13 @@ def test_the_mask_keeps_the_cubes_that_hold_enough_of_it(prepare, tmp_path, caps
 
 @pytest.mark.parametrize("limit", [None, 12])
 def test_a_region_split_shares_no_voxel(prepare, limit):
-    cubes = prepare(
+    subtomos = prepare(
         subtomo_size=8,
         subtomo_extraction_strides=[20, 7, 7],
         val_split="region",
         max_subtomos=limit,
     )["cubes"]
-    fitting, val = (np.array(cubes[split])[:, 1:] for split in ("fitting", "val"))
+    fitting, val = (np.array(subtomos[split])[:, 1:] for split in ("fitting", "val"))
     assert len(fitting) > len(val) > 0
     assert np.abs(fitting[:, None] - val).max(axis=-1).min() >= 12
     assert limit in (None, len(fitting) + len(val))
@@ -102,13 +102,16 @@ def test_overwriting_spares_the_users_files_and_link(prepare, tmp_path):
     assert (tmp_path / "subtomos").is_symlink()
     assert (tmp_path / "fast/notes.txt").exists()
     (tmp_path / "fast/val_subtomos/subtomo0/picked.pt").write_text("mine")
-    with pytest.raises(StorageError, match=r"picked\.pt is not a cube"):
+    with pytest.raises(StorageError, match=r"picked\.pt is not a subtomogram"):
         prepare(seed=2, overwrite=True)
 
 
-def test_cubes_that_a_fit_is_reading_are_not_replaced(prepare, tmp_path):
+def test_subtomos_that_a_fit_is_reading_are_not_replaced(prepare, tmp_path):
     prepare()
-    with custody.as_reader(tmp_path / "subtomos"), pytest.raises(StorageError, match="is reading"):
+    with (
+        ownership.as_reader(tmp_path / "subtomos"),
+        pytest.raises(StorageError, match="is reading"),
+    ):
         prepare(seed=1, overwrite=True)
 
 
@@ -127,18 +130,18 @@ def die_at(monkeypatch, owner, name, call):
     monkeypatch.setattr(owner, name, dying)
 
 
-def test_a_killed_run_leaves_the_old_cubes_or_none(prepare, tmp_path, monkeypatch):
-    die_at(monkeypatch, stage, "write_cube", 5)
+def test_a_killed_run_leaves_the_old_subtomos_or_none(prepare, tmp_path, monkeypatch):
+    die_at(monkeypatch, stage, "write_subtomo", 5)
     with pytest.raises(Killed):
         prepare()
-    with pytest.raises(DdwError, match="no fitting cubes"):
+    with pytest.raises(DdwError, match="no fitting subtomograms"):
         ddw.fit_model(project_dir=tmp_path, **tiny_fit("tuned"))
     prepare()
     before = contents(tmp_path / "subtomos")
-    die_at(monkeypatch, stage, "write_cube", 5)
+    die_at(monkeypatch, stage, "write_subtomo", 5)
     with pytest.raises(Killed):
         prepare(seed=1, overwrite=True)
-    with custody.as_reader(tmp_path / "subtomos"):
+    with ownership.as_reader(tmp_path / "subtomos"):
         pass
     assert contents(tmp_path / "subtomos") == before
 
@@ -151,21 +154,21 @@ def test_a_run_killed_in_the_swap_is_finished_by_the_next_reader(
     die_at(monkeypatch, type(tmp_path), "rename", rename)
     with pytest.raises(Killed):
         prepare(val_fraction=0.5, overwrite=True)
-    with custody.as_reader(tmp_path / "subtomos"):
-        assert CubeFolder.open(tmp_path / "subtomos").counts == {"fitting": 4, "val": 5}
+    with ownership.as_reader(tmp_path / "subtomos"):
+        assert SubtomoFolder.open(tmp_path / "subtomos").counts == {"fitting": 4, "val": 5}
 
 
 AT_ONCE = """
 import os, time
 from ddw.preparing import stage
 from ddw.storage.lease import Lease
-write = stage.write_cube
-def slowly(path, cube):
+write = stage.write_subtomo
+def slowly(path, subtomo):
     with open(os.environ["LOG"], "a") as log:
         print(os.getpid(), file=log)
     time.sleep(0.1)
-    write(path, cube)
-stage.write_cube = slowly
+    write(path, subtomo)
+stage.write_subtomo = slowly
 open(f"{os.environ['LOG']}-{os.getpid()}", "w").close()
 while len(os.listdir(os.path.dirname(os.environ["LOG"]))) < 3:
     time.sleep(0.01)
@@ -175,11 +178,11 @@ NO_LEASE = "Lease.acquire = Lease.check = lambda *_: None"
 
 @pytest.mark.slow
 @pytest.mark.parametrize("guarded", [True, False])
-def test_f3_unrelated_commands_at_once_give_one_result(phantom, cubes, tmp_path, guarded):
+def test_f3_unrelated_commands_at_once_give_one_result(phantom, subtomos, tmp_path, guarded):
     (tmp_path / "log").mkdir()
     environ = with_hook(tmp_path / "hook", AT_ONCE + ("" if guarded else NO_LEASE))
     environ["LOG"] = str(tmp_path / "log" / "writes")
-    options = halves_in(phantom) | TINY_CUBES | {"project_dir": tmp_path, "overwrite": True}
+    options = halves_in(phantom) | TINY_SUBTOMOS | {"project_dir": tmp_path, "overwrite": True}
     with ExitStack() as stack:
         commands = [
             stack.enter_context(started("prepare-data", options, environ=environ)) for _ in range(3)
@@ -189,13 +192,13 @@ def test_f3_unrelated_commands_at_once_give_one_result(phantom, cubes, tmp_path,
     clean = (
         codes == [0, 0, 0]
         and len(writers) == 1
-        and contents(tmp_path / "subtomos") == contents(cubes)
+        and contents(tmp_path / "subtomos") == contents(subtomos)
     )
     assert clean == guarded
 
 
 @pytest.mark.slow
-def test_ranks_share_out_the_tomograms_and_cut_the_same_cubes(prepare, phantom, tmp_path):
+def test_ranks_share_out_the_tomograms_and_cut_the_same_subtomos(prepare, phantom, tmp_path):
     three = {name: files * 3 for name, files in halves_in(phantom).items()}
     prepare(**three)
     prepare(**three, subtomo_dir=tmp_path / "by two", gpu=[0, 1])

@@ -9,12 +9,13 @@ import pytest
 import torch
 
 import ddw
+from ddw.distributed.memory import Allowance
 from ddw.errors import DdwError, InputError, SettingsError
-from ddw.inference import inputs, restorer
-from ddw.inference.memory import Allowance
-from ddw.inference.model import Model
+from ddw.inference import restorer
+from ddw.physics import beads
 from ddw.physics.fourier import filtered
 from ddw.physics.wedge import Wedge
+from ddw.recipes.model import Model
 from ddw.refining.naming import output_names
 from tests.support import RECIPES, finish, halves_in, rewritten, started
 
@@ -81,7 +82,7 @@ def test_the_streaks_of_beads_are_removed_whatever_the_slabs(
     monkeypatch.setattr(restorer, "_MIN_SLAB_ROWS", 12)
     monkeypatch.setattr(Allowance, "of", lambda _: Allowance(2**30, 0))
     assert_close(refine(beaded, tile_size=19), whole)
-    monkeypatch.setattr(inputs, "streaks_by_row", lambda *_: ())
+    monkeypatch.setattr(beads, "streaks", lambda *_: 0)
     assert (whole - plain)[away].std() < 0.7 * (refine(beaded) - plain)[away].std()
 
 
@@ -157,9 +158,9 @@ def test_names_that_would_collide_get_their_folders():
     halves = [
         [f"/d/{folder}/{half}.mrc" for folder in ("TS_01", "TS_02")] for half in ("even", "odd")
     ]
-    assert output_names(*halves) == [f"TS_01_{NAME}", f"TS_02_{NAME}"]
+    assert output_names(list(zip(*halves, strict=True))) == [f"TS_01_{NAME}", f"TS_02_{NAME}"]
     with pytest.raises(SettingsError, match="given twice"):
-        output_names(["a.mrc"] * 2, ["b.mrc"] * 2)
+        output_names([["a.mrc", "b.mrc"]] * 2)
 
 
 def test_a_project_grows_by_shards_and_resumes_past_a_bad_tomogram(

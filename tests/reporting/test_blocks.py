@@ -16,7 +16,7 @@ def uses(boxes):
 
 
 @given(CORNERS, CORNERS)
-def test_unseen_boxes_share_no_voxel_with_a_fitting_cube_or_each_other(fitting, val):
+def test_unseen_boxes_share_no_voxel_with_a_fitting_subtomo_or_each_other(fitting, val):
     voxels = np.pad(np.arange(np.prod(SHAPE)).reshape(SHAPE), (0, 12), "reflect")
     seen = [voxels[z : z + 12, y : y + 12, x : x + 12] for z, y, x in fitting]
     footprint = Footprint(np.array(fitting), np.array(val), 12)
@@ -25,7 +25,7 @@ def test_unseen_boxes_share_no_voxel_with_a_fitting_cube_or_each_other(fitting, 
     assert not count.ravel()[np.ravel(seen)].any()
 
 
-def test_a_validation_cube_serves_where_no_whole_box_is_clear():
+def test_a_validation_subtomo_serves_where_no_whole_box_is_clear():
     footprint = Footprint(
         np.array([[0, 0, 12], [0, 12, 0], [0, 12, 12]]), np.array([[0, 0, 0]]), 12
     )

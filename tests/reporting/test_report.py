@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import ddw
-from ddw.inference.checkpoint import read_checkpoint, weights_of
-from ddw.inference.model import Model
+from ddw.checkpoints.checkpoint import read_checkpoint, weights_of
+from ddw.recipes.registry import new_model
 from ddw.reporting import pictures
 from tests.support import correlation, halves_in, rewritten, tiny_fit
 
@@ -53,8 +53,8 @@ def test_an_untrained_model_is_unsupported(good_report, phantom, tmp_path, capsy
     fitted = read_checkpoint(Path(good_report["fit"]["checkpoint"]))
     torch.manual_seed(0)
     model = tmp_path / "untrained.ckpt"
-    model.write_bytes(replace(fitted, weights=weights_of(Model(fitted.card))).to_bytes())
-    found = reused(model, tmp_path / "project", *halves(phantom))
+    model.write_bytes(replace(fitted, weights=weights_of(new_model(fitted.card))).to_bytes())
+    found = reused(model, tmp_path / "project", *halves(phantom), check_result=False)
     assert (found["verdict"], found["checked"]) == ("unsupported", True)
     assert "assume that it never saw" in found["notes"][-1]
     assert "Not supported by the data" in capsys.readouterr().err
@@ -136,10 +136,10 @@ def test_a_running_fit_is_reported_from_its_resume_state(good, tmp_path):
 
 
 @pytest.fixture(scope="module")
-def paper(phantom, cubes, tmp_path_factory):
+def paper(phantom, subtomos, tmp_path_factory):
     """The three commands, with the paper's recipe and the random split."""
     project = tmp_path_factory.mktemp("paper")
-    ddw.fit_model(project_dir=project, subtomo_dir=cubes, verbose=False, **tiny_fit("paper"))
+    ddw.fit_model(project_dir=project, subtomo_dir=subtomos, verbose=False, **tiny_fit("paper"))
     ddw.refine_tomogram(**halves_in(phantom), project_dir=project, verbose=False)
     return project
 
@@ -204,20 +204,20 @@ def test_slices_do_not_depend_on_the_size_of_the_slabs():
         return volume[np.ix_(*box)]
 
     places = [[2, 7], [0, 30], [11]]
-    stacks = pictures._slices(read, tuple(map(range, volume.shape)), places, 2, voxels=800)
+    (stacks,) = pictures._slices(read, tuple(map(range, volume.shape)), places, 2, voxels=800)
     assert max(heights) == 4
     for axis, stack in enumerate(stacks):
         whole = volume.movedim(axis, 0)[places[axis]]
         assert torch.allclose(stack, torch.nn.functional.avg_pool2d(whole, 2, ceil_mode=True))
 
 
-def test_bad_input_names_the_option(good, cubes, tmp_path):
+def test_bad_input_names_the_option(good, subtomos, tmp_path):
     with pytest.raises(ddw.InputError, match="--project-dir"):
         report(tmp_path / "absent")
     with pytest.raises(ddw.InputError, match="--model-checkpoint-file"):
         report(tmp_path)
     with pytest.raises(ddw.InputError, match="--subtomo-dir"):
-        report(good, subtomo_dir=cubes)
+        report(good, subtomo_dir=subtomos)
 
 
 def test_a_specimen_near_one_face_of_a_thick_tomogram_is_found(good_report, specimen, tmp_path):

@@ -3,20 +3,24 @@ from types import SimpleNamespace
 import pytest
 
 from ddw.reporting.assessment import Assessment
-from ddw.reporting.course import Skill, Standing
+from ddw.reporting.comparison import CheckpointScores, Scores
 from ddw.reporting.verdict import judge
 
 
-def verdict(halfway, last, epochs=50, on_fitting_cubes=None):
+def verdict(halfway, last, epochs=50, on_fitting_subtomos=None):
     """Of a finished fit, from its wedge scores."""
     checkpoint = SimpleNamespace(step=1000, epoch=epochs)
     fitted = SimpleNamespace(checkpoint=checkpoint, version=object(), finished=True)
-    filling = SimpleNamespace(tally=SimpleNamespace(shared=1.0), limit=0.2 if last > 0.4 else None)
-    course = [
-        Standing(name, step, Skill(0.8, score), Skill(0.8, score))
+    filling = SimpleNamespace(tally=SimpleNamespace(shared=1.0), score=last)
+    compared = [
+        CheckpointScores(name, step, Scores(0.8, score), Scores(0.8, score))
         for name, step, score in (("last", 1000, last), ("halfway", 500, halfway))
     ]
-    return judge(fitted, [Assessment(filling=filling, on_fitting_cubes=on_fitting_cubes)], course)
+    return judge(
+        fitted,
+        {"a": Assessment(filling=filling, on_fitting_subtomos=on_fitting_subtomos)},
+        compared,
+    )
 
 
 @pytest.mark.parametrize(

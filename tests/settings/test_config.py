@@ -10,6 +10,7 @@ import ddw
 from ddw import commands
 from ddw.app import app
 from ddw.errors import SettingsError
+from ddw.recipes.registry import asked_recipe
 
 DEEPDEWEDGE = """\
 shared:
@@ -57,7 +58,7 @@ def test_a_flag_beats_the_section_which_beats_shared(parse):
 
 def test_a_deepdewedge_config_means_the_paper_recipe(parse):
     settings = parse("fit-model")
-    assert (settings.asked_recipe, settings.adam_params_dict.lr) == ("paper", 4e-4)
+    assert (asked_recipe(settings), settings.adam_params_dict.lr) == ("paper", 4e-4)
     assert parse("fit-model", "--recipe", "tuned").asked_recipe == "tuned"
 
 

@@ -62,8 +62,8 @@ def test_a_write_that_fails_leaves_the_old_file_and_nothing_else(tmp_path):
 
 
 def test_space_and_folders_are_checked_before_the_work(tmp_path):
-    with pytest.raises(StorageError, match="free, but the cubes would take"):
-        check_space(tmp_path, 1e18, "the cubes")
+    with pytest.raises(StorageError, match="free, but the subtomograms would take"):
+        check_space(tmp_path, 1e18, "the subtomograms")
     (tmp_path / "file").touch()
     with pytest.raises(StorageError, match="file/sub"), leased(tmp_path / "file/sub/lease", "it"):
         pass

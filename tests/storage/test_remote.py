@@ -15,7 +15,7 @@ from werkzeug.serving import make_server
 
 import ddw
 from ddw.errors import InputError
-from tests.support import TINY_CUBES, assert_same_model, halves_in, tiny_fit
+from tests.support import TINY_SUBTOMOS, assert_same_model, halves_in, tiny_fit
 
 
 class Server:
@@ -76,7 +76,7 @@ def test_two_ranks_fit_and_refine_through_a_server_that_fails_for_a_while(
 ):
     halves = {"tomo0_files": f"{s3.url}/even.mrc", "tomo1_files": f"{s3.url}/odd.mrc"}
     where = {"project_dir": tmp_path, "logdir": f"{s3.url}/logs"}
-    ddw.prepare_data(**halves, **TINY_CUBES, project_dir=tmp_path)
+    ddw.prepare_data(**halves, **TINY_SUBTOMOS, project_dir=tmp_path)
     s3.fail_at = "resume.ckpt"
     fit = tiny_fit("tuned", num_epochs=4, batch_size=1, resume=True)
     checkpoint = ddw.fit_model(**fit, **where, num_processes=2)

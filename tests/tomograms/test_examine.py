@@ -6,7 +6,7 @@ import pytest
 
 import ddw
 from ddw.errors import InputError
-from tests.support import TINY_CUBES, halves_in, rewritten
+from tests.support import TINY_SUBTOMOS, halves_in, rewritten
 
 
 def inspected(folder):
@@ -57,7 +57,7 @@ def test_a_real_dual_axis_tomogram_is_not_guessed_at(shared_data):
 
 def test_halves_of_different_tomograms_need_a_flag(phantom, tmp_path):
     ddw.simulate(tmp_path, shape=[32, 48, 56], snr=2, seed=2)
-    options = TINY_CUBES | halves_in(phantom) | {"tomo1_files": [tmp_path / "odd.mrc"]}
+    options = TINY_SUBTOMOS | halves_in(phantom) | {"tomo1_files": [tmp_path / "odd.mrc"]}
     with pytest.raises(InputError, match=r"share no signal.*--allow-uncorrelated"):
         ddw.prepare_data(**options, project_dir=tmp_path)
     ddw.prepare_data(**options, project_dir=tmp_path, allow_uncorrelated=True)
@@ -74,7 +74,7 @@ def test_halves_of_different_tomograms_need_a_flag(phantom, tmp_path):
 )
 def test_what_cannot_be_a_second_half_is_refused_before_any_work(phantom, tmp_path, change, words):
     mrcfile.write(tmp_path / "odd.mrc", change(mrcfile.read(phantom / "even.mrc")))
-    options = TINY_CUBES | halves_in(phantom) | {"tomo1_files": [tmp_path / "odd.mrc"]}
+    options = TINY_SUBTOMOS | halves_in(phantom) | {"tomo1_files": [tmp_path / "odd.mrc"]}
     with pytest.raises(InputError, match=words):
         ddw.prepare_data(**options, project_dir=tmp_path)
     assert not list(tmp_path.rglob("*.pt"))

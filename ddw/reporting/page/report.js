@@ -12,8 +12,12 @@ function startPlane(figure, viewer, moveSplit) {
   const plane = JSON.parse(figure.querySelector("script").textContent);
   const depth = figure.querySelector(".depth");
   const frame = figure.querySelector(".frame");
+  const raw = viewer.querySelector(".show-raw");
   const show = () => {
-    for (const image of frame.querySelectorAll("img")) image.src = plane[image.className][depth.value];
+    for (const image of frame.querySelectorAll("img")) {
+      const kind = image.className === "before" && !raw.checked ? "smooth" : image.className;
+      image.src = plane[kind][depth.value];
+    }
     figure.querySelector("output").textContent = `${plane.axis} = ${plane.places[depth.value]}`;
   };
   const drag = (event) => {
@@ -21,6 +25,7 @@ function startPlane(figure, viewer, moveSplit) {
     if (event.buttons === 1) moveSplit((100 * (event.clientX - box.left)) / box.width);
   };
   depth.addEventListener("input", show);
+  raw.addEventListener("change", show);
   frame.addEventListener("pointerdown", drag);
   frame.addEventListener("pointermove", drag);
   drawScaleBar(frame.querySelector(".scale"), plane.width * viewer.dataset.pixel, viewer.dataset.unit);

@@ -1,0 +1,1 @@
+"""What a fit stores: its plan, its state, its checkpoints and its version folders."""

@@ -1,0 +1,86 @@
+"""The fits in a log folder, as each one's fit.json describes it."""
+
+import re
+from dataclasses import dataclass
+
+from ddw.errors import InputError
+from ddw.storage.remote import Destination
+from ddw.storage.versioned import Record
+
+RESUME_STATE = "resume.ckpt"
+_RECORD = "fit.json"
+_CHECKPOINT = re.compile(r"epoch=\d+(-\w+=[\d.]+)?\.ckpt")
+
+
+class FitRecord(Record):
+    format_key = "ddw_fit_format"
+    remedy = "Run the fit's command again with --resume, which mends it."
+
+    ddw_fit_format: int = 1
+    request: str  # a hash of the settings and the subtomograms
+    batch_size: int | None  # as it was asked for
+    global_batch: int
+    subtomo_dir: str
+    final_checkpoint: str | None = None  # within the version's folder, once the fit has ended
+
+
+@dataclass(frozen=True)
+class Version:
+    folder: Destination
+
+    def record(self) -> FitRecord | None:
+        file = self.folder / _RECORD
+        return FitRecord.read(file.local) if file.retrieve(fresh=True) else None
+
+    def write_record(self, record: FitRecord) -> None:
+        record.write((self.folder / _RECORD).local)
+        (self.folder / _RECORD).publish()
+
+    def mark_finished(self, final_checkpoint: str) -> None:
+        if record := self.record():
+            self.write_record(record.model_copy(update={"final_checkpoint": final_checkpoint}))
+
+    def checkpoints(self, kind: str) -> list[Destination]:
+        """Those of `epoch`, `fitting_loss` or `val_loss`, oldest first."""
+        folder = self.folder / "checkpoints" / kind
+        files = (folder / name for name in folder.names() if _CHECKPOINT.fullmatch(name))
+        return sorted(files, key=epochs_behind)
+
+    def final_checkpoint(self) -> Destination | None:
+        """A fit of DeepDeWedge's does not say when it has ended; its last checkpoint is taken."""
+        if record := self.record():
+            return self.folder / record.final_checkpoint if record.final_checkpoint else None
+        return None if self.is_ours() else next(reversed(self.checkpoints("epoch")), None)
+
+    def is_ours(self) -> bool:
+        return RESUME_STATE in self.folder.names()
+
+
+def checkpoint_name(kind: str, epoch: float, loss: float | None = None) -> str:
+    """Within a version's checkpoints folder, as DeepDeWedge has it."""
+    ranking = "" if loss is None else f"-{kind}={loss:.5f}"
+    return f"{kind}/epoch={epoch}{ranking}.ckpt"
+
+
+def epochs_behind(file: Destination) -> int:
+    return int(file.local.stem.removeprefix("epoch=").partition("-")[0]) + 1
+
+
+def loss_of(file: Destination) -> float:
+    return float(file.local.stem.rpartition("=")[2])
+
+
+def versions(logs: Destination) -> dict[int, Version]:
+    """By number, newest first."""
+    found = filter(None, (re.fullmatch(r"version_(\d+)", name) for name in logs.names()))
+    return {int(m[1]): Version(logs / m[0]) for m in sorted(found, key=lambda m: -int(m[1]))}
+
+
+def newest_finished(logs: Destination) -> str:
+    """Where the last checkpoint of the newest finished fit is."""
+    for version in versions(logs).values():
+        if checkpoint := version.final_checkpoint():
+            return str(checkpoint)
+    raise InputError(
+        f"{logs} holds no finished fit. Run fit-model, or give --model-checkpoint-file."
+    )

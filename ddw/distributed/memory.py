@@ -1,0 +1,75 @@
+"""How much memory a rank may use for tiles, slabs and subtomograms."""
+
+import ctypes
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import psutil
+import torch
+
+from ddw.distributed.world import World
+
+# On a CPU, larger tiles than this gain little, and cost the other users of a shared node.
+_CPU_TILE_BYTES = 640 * 2**20
+CPU_TILE_VOXELS = 2**23
+_CPU_SLAB_BYTES = 640 * 2**20
+_GPU_SLAB_BYTES = 4 * 2**30
+_CPU_RESIDENT_BYTES = 2**30
+_PROGRAM_BYTES = 400 * 2**20
+_LEAST_ROWS_HELD = 4 * (32 + 24)  # by the default network; see `Restorer.slab_rows`
+
+
+def peak_host_bytes(shape: Sequence[int], device_type: str) -> int:
+    """About the most that one process holds while it refines a volume with the default network."""
+    allowed = _GPU_SLAB_BYTES if device_type == "cuda" else _CPU_SLAB_BYTES
+    row = 4 * shape[0] * shape[2]
+    slabs = min(max(allowed, _LEAST_ROWS_HELD * row), 4 * shape[1] * row)
+    return _PROGRAM_BYTES + slabs + (0 if device_type == "cuda" else _CPU_TILE_BYTES)
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """In bytes: for the network's work on the device, and for slabs on the host."""
+
+    tiles: int
+    slabs: int
+
+    @classmethod
+    def of(cls, world: World) -> Self:
+        """The least that any rank has, so that all cut a volume alike."""
+        host = _free_on_host() // (2 * world.local_size)
+        if world.device.type == "cuda":
+            own = torch.cuda.mem_get_info(world.device)[0] // 2, min(host, _GPU_SLAB_BYTES)
+        else:
+            own = min(host // 2, _CPU_TILE_BYTES), min(host, _CPU_SLAB_BYTES)
+        tiles, slabs = zip(*world.all_gather(own), strict=True)
+        return cls(min(tiles), min(slabs))
+
+
+def resident_bytes(world: World) -> int:
+    """How much of the device's memory a fit may fill with subtomograms."""
+    if world.device.type == "cuda":
+        return torch.cuda.mem_get_info(world.device)[0] // 3
+    return min(_free_on_host() // (4 * world.local_size), _CPU_RESIDENT_BYTES)
+
+
+def return_freed_memory() -> None:
+    """glibc keeps freed blocks, and over tiles of many shapes they add up to most of a GiB."""
+    with suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def _free_on_host() -> int:
+    """What is available, within the limits that SLURM or a container has set."""
+    limits = [int(psutil.virtual_memory().available)]
+    with suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            group = Path(line.split(":", 2)[2].lstrip("/"))
+            for folder in (group, *group.parents):
+                for file in (folder / "memory.max", "memory" / folder / "memory.limit_in_bytes"):
+                    with suppress(OSError, ValueError):
+                        limits.append(int(Path("/sys/fs/cgroup", file).read_text()))
+    return min(limits)

@@ -1,0 +1,198 @@
+"""Being one rank of a job: take a device, join the others, run the stage, fail together."""
+
+import json
+import os
+import socket
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from importlib import import_module
+from pathlib import Path
+from typing import Any, NoReturn
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from ddw.distributed import failures, signals
+from ddw.distributed.job import Job
+from ddw.distributed.topology import RankInfo
+from ddw.distributed.watchdog import Abort, Watchdog
+from ddw.distributed.world import COLLECTIVE_TIMEOUT, World
+from ddw.errors import DdwError, Interrupted, SettingsError
+from ddw.events import listening
+
+_MIN_JOIN_SECONDS = 120.0
+
+
+@dataclass(frozen=True)
+class Rank:
+    job: Job
+    info: RankInfo
+    meeting: Path | None = None  # the supervisor's folder, if one started this rank
+
+    def run(self, abort: Abort | None) -> Any:
+        """The stage's result. With `abort`, a stall or a peer's failure ends the process."""
+        module, _, name = self.job.stage.partition(":")
+        with signals.interruptible():
+            stage: Callable[[Any, World], Any] = getattr(import_module(module), name)
+            quiet = self.info.rank > 0 or not self.job.settings.verbose
+            with (
+                self._joined() as world,
+                listening(self.job.listener(quiet)),
+                self._watched(world, abort),
+            ):
+                try:
+                    with signals.interruptible():
+                        _require_one_job(self.job, world)
+                        return stage(self.job.settings, world)
+                except Interrupted as error:
+                    raise Interrupted(f"{error} {self.job.again}") from None
+
+    @contextmanager
+    def _watched(self, world: World, abort: Abort | None) -> Iterator[None]:
+        if abort is None:
+            yield
+            return
+        address = self.info.address or "127.0.0.1"
+        with self._meeting():
+            watchdog = Watchdog.connect(world, address, self.job.settings.stall_timeout, abort)
+        try:
+            yield
+            world.barrier()
+        except BaseException as error:
+            if world.size > 1:
+                watchdog.fail(error)
+            raise
+        finally:
+            watchdog.close()
+
+    @contextmanager
+    def _joined(self) -> Iterator[World]:
+        info = self.info
+        device = _device(info.gpu if self.job.computes else None)
+        world = World(info.rank, info.size, device, info.local_size, self.job.started)
+        if info.size == 1:
+            yield world
+            return
+        if (
+            "OMP_NUM_THREADS" not in os.environ
+        ):  # without it, Lightning would give each rank all cores
+            os.environ["OMP_NUM_THREADS"] = str(_threads(info))
+            torch.set_num_threads(_threads(info))
+        with self._meeting():
+            if interface := _interface(info):
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+            dist.init_process_group(
+                "gloo",
+                store=self._store(),
+                rank=info.rank,
+                world_size=info.size,
+                timeout=COLLECTIVE_TIMEOUT,
+            )
+        try:
+            yield world
+        finally:
+            dist.destroy_process_group()
+
+    @contextmanager
+    def _meeting(self) -> Iterator[None]:
+        try:
+            yield
+        except (RuntimeError, OSError) as error:
+            raise failures.RankCrashed(
+                f"The {self.info.size} ranks could not meet on {self.info.address or 'this node'} "
+                f"({str(error).partition(chr(10))[0]}). Check that all were started, or set "
+                "MASTER_ADDR, MASTER_PORT and GLOO_SOCKET_IFNAME."
+            ) from error
+
+    def _store(self) -> dist.Store:
+        """Returns once all ranks are there, so that a missing one cannot hang the rest."""
+        info = self.info
+        patience = timedelta(seconds=max(self.job.settings.stall_timeout, _MIN_JOIN_SECONDS))
+        store: dist.Store
+        if info.address is None:
+            store = dist.FileStore(f"{self.meeting}/store", info.size)
+        else:
+            hosts = info.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+            store = dist.TCPStore(
+                info.address,
+                info.port,
+                None,
+                hosts,
+                patience,
+                wait_for_workers=False,
+                multi_tenant=True,
+            )
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        meetings = store.add(f"ddw/{attempt}/meetings/{info.rank}", 1)
+        store = dist.PrefixStore(f"ddw/{attempt}/{meetings}", store)
+        store.set(f"here/{info.rank}", "1")
+        store.wait([f"here/{rank}" for rank in range(info.size)], patience)
+        return store
+
+
+def _interface(info: RankInfo) -> str | None:
+    """The network that leads to rank 0. Left to itself, gloo takes that of the host's name."""
+    own = "127.0.0.1"
+    if info.size > info.local_size:
+        with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
+            probe.connect((info.address, info.port))  # chooses a route, and sends nothing
+            own = probe.getsockname()[0]
+        if own.startswith("127."):
+            return None
+    cards = psutil.net_if_addrs().items()
+    return next((name for name, entries in cards if own in (e.address for e in entries)), None)
+
+
+def _device(gpu: int | None) -> torch.device:
+    if gpu is None:
+        return torch.device("cpu")
+    if gpu >= (count := torch.cuda.device_count()):
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        seen = f"{count} GPU(s) on {socket.gethostname()}"
+        seen += f" (CUDA_VISIBLE_DEVICES={visible})" if visible is not None else ""
+        fix = f"Give ids from 0 to {count - 1}" if count else "Leave it out to use the CPU"
+        raise SettingsError(
+            f"--gpu names GPU {gpu}, but torch {torch.__version__} sees {seen}. {fix}, or ask "
+            f"your scheduler for more (--gres=gpu:{gpu + 1})."
+        )
+    torch.cuda.set_device(gpu)
+    return torch.device("cuda", gpu)
+
+
+def _require_one_job(job: Job, world: World) -> None:
+    if len(set(world.all_gather(job.stage + job.settings.model_dump_json(exclude={"gpu"})))) > 1:
+        raise SettingsError(
+            "The tasks of one srun or torchrun work together, but these were given different "
+            "commands. Give all the same, or start each with its own `srun --ntasks=1`."
+        )
+    if job.exclusive and world.device.type == "cuda":
+        cards = world.all_gather(str(torch.cuda.get_device_properties(world.device).uuid))
+        if len(set(cards)) < len(cards):
+            raise SettingsError(
+                f"{len(cards)} ranks were given only {len(set(cards))} GPU(s). Start one task "
+                "for each GPU (--ntasks-per-node), and name them all in --gpu."
+            )
+
+
+def _threads(info: RankInfo) -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(1, (cores or 1) // info.local_size)
+
+
+def show_and_exit(job: Job, error: DdwError, shows: bool) -> NoReturn:
+    """How a rank ends that has no supervisor of ours."""
+    if shows:
+        job.show_error(error)
+    else:
+        time.sleep(0.5)  # the launcher ends all ranks with the first, so let the one that shows go
+    if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):  # torchrun prints this last
+        details = {"py_callstack": str(error), "timestamp": str(int(time.time()))}
+        with suppress(OSError):
+            Path(path).write_text(
+                json.dumps({"message": {"message": str(error), "extraInfo": details}})
+            )
+    os._exit(error.exit_code)

@@ -1,0 +1,141 @@
+"""One step of a fit: a LightningModule, which Lightning Fabric runs under DDP.
+
+Fabric leaves the loop, the processes and the signals to us; docs/architecture.md says why they
+must be ours.
+"""
+
+import logging
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from lightning_fabric import Fabric
+from lightning_fabric.plugins.environments import LightningEnvironment
+from lightning_fabric.strategies import DDPStrategy, SingleDeviceStrategy, Strategy
+from pytorch_lightning import LightningModule
+from torch import Tensor
+
+from ddw.distributed.world import World, average_in_float64
+from ddw.fitting.schedule import Draw
+from ddw.recipes.base import Arguments, Recipe
+from ddw.recipes.model import Model
+from ddw.subtomos.dataset import Subtomo
+
+_LEAST_LOSS_SCALE = 2.0**-10  # float16 that still overflows there has diverged
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A rank's part of a global batch of `count`. A rank with no part repeats one, at weight 0."""
+
+    subtomos: list[Subtomo]
+    draws: list[Draw]
+    count: int
+    weight: float
+
+
+class FitModule(LightningModule):
+    def __init__(self, model: Model, recipe: Recipe, adam: Arguments) -> None:
+        super().__init__()
+        self.model, self.recipe, self.adam = model, recipe, adam
+
+    def forward(self, batch: Batch, part: slice, progress: float) -> Tensor:
+        """The sum of the losses of a part of the batch."""
+        rngs = [draw.generator() for draw in batch.draws[part]]
+        return (
+            self.recipe.losses(self.model, batch.subtomos[part], rngs, progress).sum()
+            * batch.weight
+        )
+
+    def configure_optimizers(self) -> Any:
+        return self.recipe.optimizers(self.model, self.adam)
+
+
+class Stepper:
+    """Gradients are accumulated over parts of at most `device_batch` subtomograms."""
+
+    def __init__(self, module: FitModule, world: World, backend: str, device_batch: int) -> None:
+        self._module, self._world, self._device_batch = module, world, device_batch
+        self.optimizers: list[torch.optim.Optimizer] = module.configure_optimizers()
+        self.scaler = torch.amp.GradScaler(
+            world.device.type, enabled=module.model.dtype == torch.float16
+        )
+        self._fabric, self._distributed = _under_fabric(module, world, backend)
+
+    def step(self, batch: Batch, number: int, progress: float) -> Tensor:
+        """Returns this rank's summed loss, on its device: reading it would wait for the step."""
+        losses, starts = [], range(0, len(batch.draws), self._device_batch)
+        for start in starts:
+            waits = start != starts[-1]
+            with torch.enable_grad(), self._fabric.no_backward_sync(self._distributed, waits):
+                loss = self._distributed(batch, slice(start, start + self._device_batch), progress)
+                # DDP takes the mean over ranks; this makes it the mean over the global batch.
+                self._fabric.backward(self.scaler.scale(loss * (self._world.size / batch.count)))
+            losses.append(loss.detach().double())
+        self._move_weights(self._module.recipe.rates(number, progress, self._module.adam))
+        total = sum(losses[1:], losses[0])
+        if self.scaler.is_enabled() and self.scaler.get_scale() > _LEAST_LOSS_SCALE:
+            return total.nan_to_num(0, 0, 0)  # that step was skipped
+        return total
+
+    def _move_weights(self, rates: list[float]) -> None:
+        for optimizer, rate in zip(self.optimizers, rates, strict=True):
+            optimizer.param_groups[0]["lr"] = rate
+            self.scaler.unscale_(optimizer)
+        overflowed = False
+        if limit := self._module.recipe.gradient_limit:
+            norm = torch.nn.utils.clip_grad_norm_(self._module.parameters(), limit, foreach=True)
+            overflowed = self.scaler.is_enabled() and not norm.isfinite()  # clipping has spread it
+        for optimizer in self.optimizers:
+            if not overflowed:
+                self.scaler.step(optimizer)
+            optimizer.zero_grad()
+        self.scaler.update()
+
+
+class _Ranks(LightningEnvironment):
+    """Tells Lightning that the ranks exist already, each as a node with one device."""
+
+    def __init__(self, world: World) -> None:
+        super().__init__()
+        self._world = world
+
+    @property
+    def creates_processes_externally(self) -> bool:
+        return True
+
+    def local_rank(self) -> int:
+        return 0
+
+    def node_rank(self) -> int:
+        return self._world.rank
+
+
+def _under_fabric(module: FitModule, world: World, backend: str) -> tuple[Fabric, Any]:
+    strategy: Strategy = SingleDeviceStrategy(world.device)
+    if world.size > 1:
+        strategy = DDPStrategy(
+            parallel_devices=[world.device],
+            process_group_backend="gloo",
+            process_group=world.gradient_group(backend),
+            broadcast_buffers=False,  # no step changes them
+        )
+    for name in ("pytorch_lightning", "lightning_fabric"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", "Grad strides")  # they differ only along axes of length 1
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module="pytorch_lightning|lightning_fabric")
+        cuda = world.device.type == "cuda"
+        fabric = Fabric(
+            accelerator="cuda" if cuda else "cpu",
+            devices=[world.device.index] if cuda else 1,
+            num_nodes=world.size,
+            strategy=strategy,
+            plugins=[_Ranks(world)],
+        )
+        fabric.launch()
+        distributed = fabric.setup_module(module, move_to_device=False)
+    if world.size > 1 and world.device.type == "cpu":
+        distributed.register_comm_hook(None, average_in_float64)
+    return fabric, distributed

@@ -1,0 +1,102 @@
+"""The wedge update. Prepared subtomograms never change: each update is a new, private folder."""
+
+import secrets
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ddw.distributed.world import World, await_file
+from ddw.errors import DdwError, StorageError
+from ddw.events import Progress
+from ddw.storage.atomic import check_space, make_folder
+from ddw.storage.lease import leased, live_leases
+from ddw.subtomos.dataset import Subtomo, SubtomoDataset, filled_path
+from ddw.subtomos.folder import SubtomoFolder, SubtomoId, write_subtomo
+from ddw.subtomos.ownership import PRIVATE
+
+
+def update_wedges(
+    dataset: SubtomoDataset,
+    subtomos: Sequence[SubtomoId],
+    fill: Callable[[Subtomo], Tensor],
+    generation: Path,
+    world: World,
+    threads: int,
+    stopping: Callable[[], bool],
+) -> SubtomoDataset | None:
+    """The dataset of the new generation; None if a rank was asked to stop."""
+    world.on_rank_zero(lambda: make_folder(generation))
+    _fill_own_share(
+        dataset.with_generation(None), subtomos, fill, generation, world, threads, stopping
+    )
+    world.barrier()  # no rank reads before all have written
+    if any(world.all_gather(stopping())):
+        return None
+    switched = dataset.with_generation(generation)
+    world.barrier()  # no rank is left on the old generation
+    if world.is_rank_zero and dataset.generation:
+        shutil.rmtree(dataset.generation, ignore_errors=True)
+    return switched
+
+
+@torch.no_grad()
+def _fill_own_share(
+    prepared: SubtomoDataset,
+    subtomos: Sequence[SubtomoId],
+    fill: Callable[[Subtomo], Tensor],
+    generation: Path,
+    world: World,
+    threads: int,
+    stopping: Callable[[], bool],
+) -> None:
+    await_file(generation)
+    with Progress("Filling wedges") as progress:
+        loader = world.loader(subtomos, lambda one: (one, prepared[one]), threads)
+        for done, (one, subtomo) in enumerate(loader, 1):
+            if stopping():
+                break
+            filled = prepared.scale_of(one).undo(fill(subtomo).cpu())
+            if not filled.isfinite().all():
+                raise diverged("A filled subtomogram")
+            write_subtomo(filled_path(generation, one), filled)
+            progress.show(done * world.size / len(subtomos))
+
+
+def diverged(what: str) -> DdwError:
+    return DdwError(
+        f"{what} is not finite, so the fit has stopped; earlier checkpoints are kept. Give "
+        "--precision float32, or lower the learning rate if you have set one."
+    )
+
+
+@contextmanager
+def workspace(
+    folder: SubtomoFolder, scratch: str | None, fallback: Path, subtomos: int
+) -> Iterator[Path]:
+    """A run's own folder for its generations: in `scratch`, or if allowed beside the subtomograms.
+
+    What dead runs left there is removed first.
+    """
+    home = Path(scratch, ".ddw-generations") if scratch else folder.root / PRIVATE / "generations"
+    try:
+        check_space(home, 0, "filled subtomograms")
+    except StorageError:
+        if scratch:
+            raise
+        home = fallback / ".ddw-generations"
+    live_leases(home)
+    try:
+        with leased(home / secrets.token_hex(8), "scratch space") as lease:
+            check_space(
+                home,
+                2 * subtomos * 4 * folder.edge**3,
+                "the filled subtomograms (see --scratch-dir)",
+            )
+            yield lease.folder
+    finally:
+        with suppress(OSError):
+            home.rmdir()

@@ -1,0 +1,240 @@
+"""Testing a model against the half that it was not shown.
+
+The halves a and b hold one signal s and independent noise. So for any p made from a alone,
+<p, b> estimates <p, s>, and <a, b> estimates <s, s>: p is compared with a truth that nobody has.
+
+With m the halves' mean and d half their difference, a = m + x d and b = m − d / x are such a pair
+for any mix x. At 1 they are the halves themselves; at a small x, a is nearly their mean.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from ddw import heartbeat
+from ddw.physics.ctf import Ctf
+from ddw.physics.fourier import filtered, frequencies, multiplicity, radii, spectrum, taper
+from ddw.physics.wedge import Wedge, wedge_mask
+from ddw.recipes.model import Model
+from ddw.recipes.registry import recipe_for
+from ddw.tomograms.tomogram import ASSUMED_VOXEL_SIZE
+
+SIGNIFICANT = 3.0  # standard errors
+AGREEING = 0.5  # the usual limit for a shell correlation against a noise-free reference
+
+_SHELL_ANGSTROM = 320.0  # a shell is one cycle in this length wide, within these counts
+_FEWEST_SHELLS, _MOST_SHELLS = 16, 32
+_CONES = 6  # about the tilt axis: back-projected noise depends on that angle as well
+# Quarter turns about the beam and about X, as (plane of `rot90`, R of `wedge_mask`). A turn about
+# the tilt axis would hide a second whole wedge, and so set a much harder task than the real one.
+_TURNS = (
+    ((2, 3), ((1.0, 0.0, 0.0), (0.0, 0.0, 1.0), (0.0, -1.0, 0.0))),
+    ((1, 2), ((0.0, 1.0, 0.0), (-1.0, 0.0, 0.0), (0.0, 0.0, 1.0))),
+)
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """Standardized (2, z, y, x) blocks of one tomogram's halves, which share no voxel."""
+
+    blocks: Sequence[Tensor]
+    wedge: Wedge | None
+    ctf: Ctf | None
+    voxel_size: float = 0.0
+
+
+@dataclass(frozen=True)
+class Tally:
+    """Sums over Fourier coefficients, by shell and cone. They are means over both signs of d."""
+
+    match: Tensor  # <p, b>
+    power: Tensor  # <p, p>
+    signal: Tensor  # <a, b>
+    total: Tensor  # <a, a>
+    match_variance: Tensor
+    signal_variance: Tensor
+
+    @classmethod
+    def of(
+        cls, predictions: Tensor, halves: Tensor, mix: float, region: Tensor, shells: int
+    ) -> Self:
+        """Over the frequencies where `region` is 1.
+
+        Cutting out the region comes before the taper. The other way round, the taper would smear
+        what the model was shown into the region, and copying the input would count as a match.
+        """
+        window = taper(halves.shape[1:], halves.device)
+        p, both = (spectrum(filtered(cubes, region) * window) for cubes in (predictions, halves))
+        a, b = _mixed(both, mix), _mixed(both, -1 / mix)
+        terms = [(x * y.conj()).real.mean(0).double() for x, y in ((p, b), (p, p), (a, b), (a, a))]
+        # Conjugate coefficients are one observation, and a taper makes neighbours alike.
+        redundancy = 2 * window.pow(4).mean() / window.pow(2).mean() ** 2
+        terms += [redundancy * terms[0] ** 2, redundancy * terms[2] ** 2]
+        weighted = torch.stack(terms) * multiplicity(halves.shape[-1], halves.device)
+        sums = torch.zeros(len(terms), (shells + 1) * _CONES, dtype=torch.float64)
+        sums.index_add_(1, _cells(halves.shape[1:], shells), weighted.flatten(1).cpu())
+        # The first shell holds the background's gradients, and the last the spectrum's corners.
+        return cls(*sums.unflatten(1, (shells + 1, _CONES))[:, 1:shells])
+
+    def __add__(self, other: "Tally") -> "Tally":
+        return Tally(*(own + vars(other)[name] for name, own in vars(self).items()))
+
+    @property
+    def informative(self) -> Tensor:
+        """The first run of shells in which the halves share signal, if it has two or more.
+
+        One shell may stand out by chance. What halves share past a gap can be an artefact that
+        their reconstructions have in common.
+        """
+        # Each cone counts by the inverse of its noise, which is far lower near the tilt axis.
+        weights = self.total / self.signal_variance.clamp(min=1e-60)
+        errors = (weights**2 * self.signal_variance).sum(1).sqrt()
+        clear = ((weights * self.signal).sum(1) > SIGNIFICANT * errors) & (self.signal.sum(1) > 0)
+        begun = (clear & torch.cat([clear[1:], clear.new_zeros(1)])).cumsum(0) > 0
+        return begun & ((begun & ~clear).cumsum(0) == 0)
+
+    @property
+    def frequencies(self) -> list[float]:
+        return shell_frequencies(len(self.signal) + 1)
+
+    @property
+    def shared(self) -> float:
+        """The signal's power in the informative shells."""
+        return float(self.signal[self.informative].sum())
+
+    def curve(self, values: Tensor) -> list[float | None]:
+        known = self.informative.tolist()
+        return [v if ok else None for v, ok in zip(values.tolist(), known, strict=True)]
+
+
+def shell_count(voxel_size: float) -> int:
+    """Up to Nyquist. Small voxels get more, since a cell's signal lies at the same resolutions."""
+    wanted = _SHELL_ANGSTROM / 2 / (voxel_size or ASSUMED_VOXEL_SIZE)
+    return min(max(round(wanted), _FEWEST_SHELLS), _MOST_SHELLS)
+
+
+def shell_frequencies(shells: int) -> list[float]:
+    """The middle of each shell of a `Tally`, in cycles a voxel."""
+    return [(shell + 0.5) / (2 * shells) for shell in range(1, shells)]
+
+
+@dataclass(frozen=True)
+class Denoising:
+    """1 − |p − s|² / |s|² over the measured frequencies: 1 is perfect, 0 as good as a blank."""
+
+    tally: Tally
+
+    @property
+    def _gains(self) -> dict[str, Tensor]:
+        t = self.tally
+        return {
+            "model": (2 * t.match - t.power).sum(1),
+            "linear_filter": (t.signal.clamp(min=0) ** 2 / t.total.clamp(min=1e-30)).sum(1),
+            "raw": (2 * t.signal - t.total).sum(1),
+        }
+
+    def score(self, predictor: str = "model") -> float:
+        """Over the informative shells."""
+        gain = float(self._gains[predictor][self.tally.informative].sum())
+        return gain / self.tally.shared if self.tally.shared else 0.0
+
+    def curves(self) -> dict[str, list[float | None]]:
+        signal = self.tally.signal.sum(1)
+        return {name: self.tally.curve(gain / signal) for name, gain in self._gains.items()}
+
+
+@dataclass(frozen=True)
+class Filling:
+    """The correlation of p with s, over a sector that was hidden from the model."""
+
+    tally: Tally
+
+    @property
+    def score(self) -> float:
+        return self.score_over(self.tally.informative)
+
+    def score_over(self, shells: Tensor) -> float:
+        t = self.tally
+        norm = math.sqrt(float(t.power.sum() * t.signal[shells].sum().clamp(min=0)))
+        return max(-1.0, min(float(t.match[shells].sum()) / norm, 1.0)) if norm else 0.0
+
+    def curve(self) -> list[float | None]:
+        t = self.tally
+        norm = (t.power.sum(1) * t.signal.sum(1)).clamp(min=1e-60).sqrt()
+        return t.curve((t.match.sum(1) / norm).clamp(-1, 1))
+
+    @property
+    def limit(self) -> float | None:
+        """The frequency at which the first run of agreeing shells ends, in cycles a voxel."""
+        t, curve, limit = self.tally, self.curve(), None
+        beyond_chance = t.match.sum(1) > SIGNIFICANT * t.match_variance.sum(1).sqrt()
+        for shell, (frequency, value) in enumerate(zip(t.frequencies, curve, strict=True)):
+            if value is not None and value >= AGREEING and (limit or beyond_chance[shell]):
+                limit = frequency
+            elif limit:
+                last = curve[shell - 1]
+                assert last is not None
+                share = 0.0 if value is None else (last - AGREEING) / (last - value)
+                return limit + share * (t.frequencies[1] - t.frequencies[0])
+        return limit
+
+
+def measure_denoising(model: Model, sample: Blocks, mix: float | None = None) -> Denoising:
+    recipe, shells = recipe_for(model.card), shell_count(sample.voxel_size)
+    mix, tallies = mix or recipe.test_mix, []
+    for block in sample.blocks:
+        halves = block.to(model.device)
+        measured = _measured(sample.wedge, halves)
+        shown = torch.cat([recipe.shown(one[None], sample.wedge) for one in _mixed(halves, mix)])
+        predictions = _as_recorded(answers(model, shown), sample.ctf)
+        tallies.append(Tally.of(predictions, halves, mix, (measured == 1).float(), shells))
+    return Denoising(sum(tallies[1:], tallies[0]))
+
+
+def measure_filling(model: Model, sample: Blocks) -> Filling:
+    """Turn each half, cut the wedge out of it anew, and let the model put that sector back."""
+    assert sample.wedge is not None
+    mix, shells, tallies = recipe_for(model.card).test_mix, shell_count(sample.voxel_size), []
+    for block in sample.blocks:
+        for plane, rotation in _TURNS:
+            halves = block.to(model.device).rot90(1, plane)
+            kept = _measured(sample.wedge, halves)
+            tilts = halves.new_tensor(sample.wedge.limits)
+            known = wedge_mask(tilts, halves.shape, halves.new_tensor(rotation))
+            shown, hidden = filtered(_mixed(halves, mix), kept), (known == 1) & (kept == 0)
+            predictions = _as_recorded(answers(model, shown), sample.ctf)
+            tallies.append(Tally.of(predictions, halves, mix, hidden.float(), shells))
+    return Filling(sum(tallies[1:], tallies[0]))
+
+
+@torch.no_grad()
+def answers(model: Model, volumes: Tensor) -> Tensor:
+    """One volume at a time, to bound the memory."""
+    heartbeat.beat()
+    return torch.cat([model.on_any_size(volume[None]) for volume in volumes])
+
+
+def _mixed(halves: Tensor, mix: float) -> Tensor:
+    """m + x d and m − x d."""
+    return (1 + mix) / 2 * halves + (1 - mix) / 2 * halves.flip(0)
+
+
+def _as_recorded(volumes: Tensor, ctf: Ctf | None) -> Tensor:
+    if ctf is None:
+        return volumes
+    return filtered(volumes, ctf.remainder(radii(volumes.shape, volumes.device)))
+
+
+def _measured(wedge: Wedge | None, volumes: Tensor) -> Tensor:
+    return wedge.mask(volumes.shape, volumes.device) if wedge else volumes.new_ones(())
+
+
+def _cells(shape: Sequence[int], shells: int) -> Tensor:
+    radius = radii(shape)
+    along_y = frequencies(tuple(shape))[..., 1].abs() / radius.clamp(min=1e-9)
+    shell = (radius * 2 * shells).long().clamp(max=shells)
+    return (shell * _CONES + (along_y * _CONES).long().clamp(max=_CONES - 1)).flatten()

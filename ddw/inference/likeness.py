@@ -1,0 +1,52 @@
+"""The last guard on a result: at low resolution, where the input is reliable, both must agree."""
+
+import math
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ddw.distributed.world import World
+
+_LEAST_RELIABILITY = 0.05  # below this, the input cannot contradict anything
+_ASSUMED_RELIABILITY = 0.25  # of a tomogram without halves
+_LEAST_SHARE = 0.1  # of the correlation that a perfect result would reach
+
+
+@dataclass
+class Likeness:
+    """Sums for the correlation of an input and its result, in cells of `edge` voxels."""
+
+    edge: int
+    _products: Tensor = field(default_factory=lambda: torch.zeros(3, 3, dtype=torch.float64))
+
+    def binned(self, slab: Tensor) -> Tensor:
+        cell = [min(self.edge, length) for length in slab.shape]
+        return functional.avg_pool3d(slab[None], cell).flatten().double()
+
+    def add(self, before: Tensor, after: Tensor) -> None:
+        """Both are `binned`."""
+        values = torch.stack([torch.ones_like(before), before, after])
+        self._products += values @ values.T
+
+    def correlation(self, world: World) -> float:
+        """Over the slabs of all ranks."""
+        sums = torch.tensor(
+            world.all_reduce(self._products.flatten().tolist()), dtype=torch.float64
+        )
+        moments = sums.view(3, 3) / sums[0]
+        covariance = moments[1:, 1:] - moments[0, 1:].outer(moments[0, 1:])
+        return float((covariance[0, 1] / covariance.diagonal().prod().sqrt()).nan_to_num(0, 0, 0))
+
+
+def disagreement(correlation: float, reliability: float | None) -> str | None:
+    """What is wrong with a result, if anything is. `reliability` is as in `Statistics`."""
+    reliability = _ASSUMED_RELIABILITY if reliability is None else reliability
+    expected = math.sqrt(reliability)
+    if reliability < _LEAST_RELIABILITY or correlation >= _LEAST_SHARE * expected:
+        return None
+    return (
+        f"at low resolution the two correlate at {correlation:.2f}, where a good result reaches "
+        f"about {expected:.2f}"
+    )

@@ -1,0 +1,55 @@
+"""Muon (Jordan et al., 2024): momentum whose update is made nearly orthogonal.
+
+`torch.optim.Muon` takes only matrices and always works in bfloat16, which most CPUs emulate.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
+_ITERATIONS = 3
+
+
+class Muon(torch.optim.Optimizer):
+    """For convolution kernels, each taken as a matrix with one row an output channel."""
+
+    def __init__(
+        self, kernels: Iterable[Tensor], lr: float, weight_decay: float, dtype: torch.dtype
+    ) -> None:
+        super().__init__(kernels, {"lr": lr, "weight_decay": weight_decay, "momentum": 0.85})
+        self._dtype = dtype
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> None:  # type: ignore[override]
+        """Kernels of one shape go through each operation together: a GPU waits for every call."""
+        for group in self.param_groups:
+            kernels = group["params"]
+            for kernel in kernels:
+                if "velocity" not in self.state[kernel]:
+                    self.state[kernel]["velocity"] = torch.zeros_like(kernel)
+            gradients = [kernel.grad for kernel in kernels]
+            velocities = [self.state[kernel]["velocity"] for kernel in kernels]
+            torch._foreach_lerp_(velocities, gradients, 1 - group["momentum"])
+            torch._foreach_lerp_(gradients, velocities, group["momentum"])
+            torch._foreach_mul_(kernels, 1 - group["lr"] * group["weight_decay"])
+            for shape in dict.fromkeys(kernel.shape for kernel in kernels):
+                alike = [kernel for kernel in kernels if kernel.shape == shape]
+                ahead = torch.stack([kernel.grad.movedim(1, -1) for kernel in alike])
+                updates = orthogonalized(ahead.flatten(2), self._dtype).to(ahead.dtype)
+                steps = updates.view(ahead.shape).movedim(-1, 2).unbind()
+                torch._foreach_add_(alike, steps, alpha=-group["lr"])
+
+
+def orthogonalized(matrices: Tensor, dtype: torch.dtype) -> Tensor:
+    """A batch of matrices, with their larger singular values brought near 1."""
+    linear, cubic, quintic = _NEWTON_SCHULZ
+    norms = torch.linalg.matrix_norm(matrices, keepdim=True)
+    matrices = (matrices / (norms + 1e-12)).to(dtype)
+    for _ in range(_ITERATIONS):
+        gram = torch.bmm(matrices, matrices.mT)
+        polynomial = torch.baddbmm(gram, gram, gram, beta=cubic, alpha=quintic)
+        matrices = torch.baddbmm(matrices, polynomial, matrices, beta=linear)
+    return matrices

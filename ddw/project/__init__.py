@@ -1,0 +1,1 @@
+"""A project's folder: its layout, and the records that ddw keeps in it."""

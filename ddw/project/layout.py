@@ -1,0 +1,58 @@
+"""Where everything lies in a project. No other module names these files and folders."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Project:
+    root: Path
+
+    @property
+    def subtomos(self) -> Path:
+        return self.root / "subtomos"
+
+    @property
+    def logs(self) -> Path:
+        return self.root / "logs"
+
+    @property
+    def refined(self) -> Path:
+        return self.root / "refined_tomograms"
+
+    @property
+    def masks(self) -> Path:
+        return self.root / "masks"
+
+    @property
+    def disagreement(self) -> Path:
+        return self.root / "disagreement"
+
+    @property
+    def config(self) -> Path:
+        return self.root / "config.yaml"
+
+    @property
+    def report_page(self) -> Path:
+        return self.root / "report.html"
+
+    @property
+    def report_json(self) -> Path:
+        return self.root / "report.json"
+
+    @property
+    def staging(self) -> Path:
+        """For local copies of files on S3."""
+        return self.root / ".ddw-staging"
+
+    @property
+    def run_record(self) -> Path:
+        return self.root / ".ddw" / "run.json"
+
+    @property
+    def run_lease(self) -> Path:
+        return self.root / ".ddw" / "run"
+
+    @property
+    def result_records(self) -> Path:
+        return self.root / ".ddw" / "results"

@@ -1,0 +1,76 @@
+"""A project's record of each restored tomogram: what it was made from. The report reads these."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from pydantic import Field
+
+from ddw.errors import InputError
+from ddw.events import warn
+from ddw.physics.ctf import Ctf
+from ddw.physics.wedge import Wedge
+from ddw.project.layout import Project
+from ddw.storage.remote import absolute
+from ddw.storage.versioned import DamagedFile, Record
+
+_PLACES = ("output", "checkpoint")
+
+
+class Result(Record):
+    format_key = "ddw_result_format"
+    remedy = "Its tomogram is left out; refine it again with --resume."
+
+    ddw_result_format: int = 1
+    output: str  # a local, absolute path; stored relative to the project if it lies in it
+    files: list[str] = Field(min_length=1, max_length=2)  # absolute paths or addresses
+    beam_axis: int = Field(ge=0, le=2)
+    tilt_axis: int = Field(ge=0, le=2)
+    wedge: Wedge | None
+    ctf: Ctf | None
+    voxel_size: float = Field(ge=0)
+    checkpoint: str  # like `output`, or an address
+    checkpoint_digest: str
+    seconds: float | None  # None if the output was found, not made
+    sources: dict[str, str] = Field(default_factory=dict)  # as in `Tomogram`
+
+
+def record_result(project: Project, result: Result) -> None:
+    path, root = (
+        project.result_records / f"{Path(result.output).name}.json",
+        project.root.absolute(),
+    )
+    if result.seconds is None:
+        with suppress(InputError):
+            earlier = Result.read(path)
+            result = result.model_copy(update={"seconds": earlier and earlier.seconds})
+    inside = {
+        name: str(place.relative_to(root))
+        for name in _PLACES
+        if (place := Path(getattr(result, name))).is_relative_to(root)
+    }
+    result.model_copy(update=inside).write(path)
+
+
+def read_results(project: Project) -> list[Result]:
+    """Those whose output is still there."""
+    results = []
+    for path in sorted(project.result_records.glob("*.json")):
+        try:
+            stored = Result.read(path)
+        except DamagedFile as error:
+            warn(str(error))
+            continue
+        if stored:
+            places = {name: absolute(getattr(stored, name), project.root) for name in _PLACES}
+            if Path(places["output"]).exists():
+                results.append(stored.model_copy(update=places))
+            else:
+                warn(f"{places['output']} is gone, so it is left out.")
+    return results
+
+
+def forget_results(project: Project, keep: set[str]) -> None:
+    """Drop the records, but not the files, of outputs whose names are not in `keep`."""
+    for path in project.result_records.glob("*.json"):
+        if path.stem not in keep:
+            path.unlink(missing_ok=True)

@@ -1,0 +1,195 @@
+"""What a recipe must say. Fitting, wedge updates, refining and the report know only this.
+
+M is a subtomogram's wedge mask, and M_R that mask after a rotation R.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ddw.physics.fourier import from_spectrum, mean_power, radii, spectrum
+from ddw.physics.scale import Scale
+from ddw.physics.wedge import Wedge
+from ddw.recipes.model import Model, ModelCard
+from ddw.settings.stages import FitSettings, RecipeName
+from ddw.subtomos.dataset import Subtomo
+from ddw.subtomos.folder import SubtomoFolder
+from ddw.tomograms.tomogram import Statistics
+from ddw.volumes.tiling import Tiling
+
+Generators = Sequence[np.random.Generator]
+Arguments = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Defaults:
+    """For one kind of device."""
+
+    subtomo_size: int  # of the subtomograms that `ddw run` cuts, at most
+    max_subtomos: int
+    agreement_steps: int  # between the ranks' agreements on the loss, the clock and a stop
+
+
+@dataclass(frozen=True)
+class Examples:
+    """(batch, z, y, x) inputs, the spectra of their targets, and each frequency's weight."""
+
+    inputs: Tensor
+    targets: Tensor
+    weights: Tensor
+
+
+@dataclass(frozen=True)
+class TileOptions:
+    subtomo_size: int | None = None
+    subtomo_overlap: int | None = None
+    tile_size: int | None = None
+
+
+class Recipe(ABC):
+    name: ClassVar[RecipeName]
+    defaults: ClassVar[dict[str, Defaults]]  # by the device's type
+    epochs_between_tasks: ClassVar[int | None] = None  # None: they are spaced by steps
+    gradient_limit: ClassVar[float | None] = None
+    scales_each_tomogram: ClassVar[bool] = True  # False: by the statistics of all its inputs
+    erases_beads: ClassVar[bool] = True
+    needs_wedge: ClassVar[bool] = False  # to restore a tomogram
+    # Mirrorings that leave any wedge as it is. The answers under them are averaged.
+    views: ClassVar[tuple[tuple[int, ...], ...]] = ((), (2,), (1, 3), (1, 2, 3))
+    # The noise that a test adds to the halves' mean, as a share of their half difference.
+    test_mix: ClassVar[float] = 0.25
+    tested_voxels: ClassVar[int] = 2**22  # that a report can afford on a CPU
+
+    def __init__(self, card: ModelCard) -> None:
+        self.card = card
+
+    @property
+    def box(self) -> int:
+        """The edge of what the network is fitted on."""
+        assert self.card.subtomo_size is not None
+        return self.card.subtomo_size
+
+    # Planning
+
+    @classmethod
+    def is_implied_by(cls, settings: FitSettings) -> bool:
+        """Whether options other than --recipe ask for this one."""
+        return False
+
+    @classmethod
+    @abstractmethod
+    def asked_network(cls, settings: FitSettings) -> Arguments:
+        """The network's arguments that the options give. Refuses or warns of those unsuited."""
+
+    @classmethod
+    @abstractmethod
+    def stride(cls, network: Arguments) -> int:
+        """Which every edge of an input must be a multiple of."""
+
+    @classmethod
+    @abstractmethod
+    def default_box(cls, folder: SubtomoFolder, device_type: str) -> int: ...
+
+    @classmethod
+    @abstractmethod
+    def default_batch(cls, box: int, device_type: str) -> int:
+        """On each device."""
+
+    @classmethod
+    @abstractmethod
+    def default_steps(cls, steps_per_epoch: int, ranks: int, device_type: str, warm: bool) -> int:
+        """A `warm` fit starts from fitted weights."""
+
+    @classmethod
+    @abstractmethod
+    def default_network(cls, voxels: Callable[[], float], timed: bool) -> Arguments:
+        """`voxels` gives the fit's budget. If it is `timed`, a smaller network gets more steps."""
+
+    @classmethod
+    @abstractmethod
+    def adam(cls, settings: FitSettings, given: Arguments, saved_rate: float | None) -> Arguments:
+        """Adam's arguments, from those `given` and the rate in a checkpoint of DeepDeWedge's."""
+
+    # Fitting
+
+    @abstractmethod
+    def network(self) -> nn.Module: ...
+
+    def measure(self, subtomo: Subtomo) -> Tensor | None:
+        """What the recipe needs to know of a tomogram. Its mean over subtomograms is kept."""
+        return None
+
+    def calibrate(self, means: Tensor, model: Model, seed: int, fresh: bool) -> None:  # noqa: B027
+        """For each tomogram: a count, and the mean `measure`. A `fresh` model is not yet fitted."""
+
+    @abstractmethod
+    def examples(self, subtomos: Sequence[Subtomo], rngs: Generators, progress: float) -> Examples:
+        """`progress` runs from 0 to 1 over the fit, and is 1 for validation."""
+
+    def losses(
+        self, model: Model, subtomos: Sequence[Subtomo], rngs: Generators, progress: float = 1.0
+    ) -> Tensor:
+        """For each subtomogram, the mean over frequencies of weight · |output − target|²."""
+        batch = self.examples(subtomos, rngs, progress)
+        errors = as_recorded(spectrum(model(batch.inputs)), subtomos) - batch.targets
+        return mean_power(errors, batch.weights, self.box)
+
+    def filled(self, model: Model, subtomo: Subtomo) -> Tensor:
+        """The wedge update of a prepared subtomogram v: M v + (1 − M) f(v)."""
+        halves = subtomo.halves
+        shown, mask = (
+            self.shown(halves, subtomo.wedge)[:1],
+            subtomo.wedge.mask(halves.shape, halves.device),
+        )
+        guess = as_recorded(spectrum(model.on_any_size(shown)), [subtomo])[0]
+        kept = spectrum(self.to_fill(halves))
+        return from_spectrum(mask * kept + (1 - mask) * guess, halves.shape)
+
+    def to_fill(self, halves: Tensor) -> Tensor:
+        """The volume whose wedge an update fills."""
+        return halves.mean(0)
+
+    @abstractmethod
+    def optimizers(self, model: Model, adam: Arguments) -> list[torch.optim.Optimizer]: ...
+
+    @abstractmethod
+    def rates(self, step: int, progress: float, adam: Arguments) -> list[float]:
+        """Each optimizer's learning rate."""
+
+    # Restoring
+
+    def scales(self, statistics: Statistics) -> list[Scale]:
+        """What standardizes each half of a tomogram."""
+        deviation = Scale.pooled(statistics.bulk_scales).deviation
+        return [Scale(scale.mean, deviation) for scale in statistics.bulk_scales]
+
+    def shown(self, halves: Tensor, wedge: Wedge | None) -> Tensor:
+        """What the network is shown of standardized (halves, z, y, x); its answers are averaged.
+
+        It treats each XZ plane by itself.
+        """
+        return halves.mean(0, keepdim=True)
+
+    def shown_count(self, halves: int) -> int:
+        return len(self.shown(torch.zeros(halves, 2, 1, 2), None))
+
+    @abstractmethod
+    def tiling(self, model: Model, options: TileOptions) -> Tiling: ...
+
+    def test_edge(self, wanted: int) -> int:
+        """The edge of the blocks on which a report tests the model."""
+        return wanted
+
+
+def as_recorded(volumes: Tensor, subtomos: Sequence[Subtomo]) -> Tensor:
+    """Spectra of CTF-free volumes, as each subtomogram would show them."""
+    if not any(subtomo.ctf for subtomo in subtomos):
+        return volumes
+    radius = radii((volumes.shape[1],) * 3, volumes.device)
+    gains = [s.ctf.remainder(radius) if s.ctf else torch.ones_like(radius) for s in subtomos]
+    return volumes * torch.stack(gains)

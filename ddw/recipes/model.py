@@ -1,0 +1,99 @@
+"""A network, with what is known of the data that it was fitted on."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ddw.errors import DdwError, SettingsError
+from ddw.physics.scale import Scale
+from ddw.physics.wedge import Wedge
+from ddw.settings.stages import RecipeName
+from ddw.storage.versioned import Stored
+
+
+class ModelCard(Stored):
+    """A checkpoint of DeepDeWedge's gives only the first two."""
+
+    recipe: RecipeName
+    network: dict[str, Any]
+    subtomo_size: int | None = None
+    wedge: Wedge | None = None  # if all the fitted tomograms had the same
+    voxel_size: float = 0.0
+    standardized: bool = False
+    ctf_corrected: bool = False
+    optics: dict[str, bool | float] = {}  # the `unusual_optics` that all fitted tomograms had
+
+    @property
+    def method(self) -> str:
+        return f"recipe {self.recipe}"
+
+
+class Model(nn.Module):
+    """Maps standardized volumes to standardized volumes, in float32 whatever `dtype` is.
+
+    `scale` standardizes the fitted data. `unet` has a `stride` and its `floats_per_voxel`.
+    """
+
+    def __init__(self, card: ModelCard, unet: nn.Module) -> None:
+        super().__init__()
+        self.card, self.scale = card, Scale()
+        self.unet: Any = unet
+        self.dtype = torch.float32
+
+    def placed(self, device: torch.device, precision: str) -> "Model":
+        self.dtype = compute_dtype(device, precision)
+        if device.type == "cuda":
+            # TF32 would make results depend on the tile size in the third digit.
+            torch.backends.cudnn.allow_tf32 = self.dtype != torch.float32
+            self.to(memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
+        return self.to(device)
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    def forward(self, volumes: Tensor) -> Tensor:
+        if self.dtype == torch.float32:
+            return self.unet(volumes)
+        with torch.autocast(volumes.device.type, self.dtype):
+            return self.unet(volumes)
+
+    def on_any_size(self, volumes: Tensor) -> Tensor:
+        """Pads the far ends with the mean, up to a size that the network takes."""
+        _, z, y, x = volumes.shape
+        padding = [side for length in (x, y, z) for side in (0, -length % self.unet.stride)]
+        return self(nn.functional.pad(volumes, padding))[:, :z, :y, :x]
+
+
+def compute_dtype(device: torch.device, precision: str) -> torch.dtype:
+    """`auto` is a 16-bit format only where the hardware has it, since emulation is slow."""
+    if precision == "float16" and device.type == "cpu":
+        raise SettingsError("--precision float16 is for GPUs. On the CPU, use auto or bfloat16.")
+    if precision != "auto":
+        dtype: torch.dtype = getattr(torch, precision)
+        return dtype
+    if device.type == "cuda":
+        major, _ = torch.cuda.get_device_capability(device)
+        return torch.bfloat16 if major >= 8 else torch.float16 if major == 7 else torch.float32
+    # Every processor with AMX has avx512_bf16 too.
+    native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return torch.bfloat16 if native else torch.float32
+
+
+def out_of_memory(error: BaseException) -> bool:
+    words = ("can't allocate memory", "out of memory", "ALLOC_FAILED")
+    refused = isinstance(error, RuntimeError) and any(word in str(error) for word in words)
+    return refused or isinstance(error, torch.OutOfMemoryError | MemoryError)
+
+
+@contextmanager
+def memory_advice(device: torch.device, fix: str) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if out_of_memory(error):
+            raise DdwError(f"{device} ran out of memory. {fix}.") from error
+        raise

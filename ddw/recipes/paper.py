@@ -1,0 +1,140 @@
+"""DeepDeWedge as published (Wiedemann and Heckel, 2024): the input is M·R v0, the target R v1."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ddw.errors import SettingsError
+from ddw.events import note
+from ddw.networks.unet import UNet3D
+from ddw.physics.fourier import filtered, spectrum
+from ddw.physics.rotation import random_rotation, rotated
+from ddw.physics.scale import Scale
+from ddw.physics.wedge import Wedge, filtered_by_plane
+from ddw.recipes.base import Arguments, Defaults, Examples, Generators, Recipe, TileOptions
+from ddw.recipes.model import Model
+from ddw.recipes.turning import loss_weights, wedge_masks
+from ddw.settings.stages import FitSettings, UnetParams
+from ddw.subtomos.dataset import Subtomo
+from ddw.subtomos.folder import SubtomoFolder
+from ddw.tomograms.tomogram import Statistics
+from ddw.volumes.tiling import Blending
+
+WEDGE_WEIGHT = 2.0
+_EPOCHS, _BATCH = 1000, 5
+
+
+class Paper(Recipe):
+    name = "paper"
+    defaults = {"cpu": Defaults(32, 256, 1), "cuda": Defaults(64, 1024, 1)}
+    epochs_between_tasks = 10
+    scales_each_tomogram = False
+    erases_beads = False
+    needs_wedge = True
+    views = ((),)
+    test_mix = 1.0
+    tested_voxels = 2**18
+
+    @classmethod
+    def is_implied_by(cls, settings: FitSettings) -> bool:
+        return settings.unet_params_dict is not None
+
+    @classmethod
+    def asked_network(cls, settings: FitSettings) -> Arguments:
+        if settings.width:
+            raise SettingsError(
+                "--width is not for the paper recipe. Leave it out, and set chans in "
+                "--unet-params-dict."
+            )
+        if settings.unet_params_dict and settings.recipe is None:
+            note("Hint: without --unet-params-dict, the result is better and comes much sooner.")
+        return settings.unet_params_dict.network_arguments if settings.unet_params_dict else {}
+
+    @classmethod
+    def stride(cls, network: Arguments) -> int:
+        return int(2 ** (UnetParams().network_arguments | network)["num_downsample_layers"])
+
+    @classmethod
+    def default_box(cls, folder: SubtomoFolder, device_type: str) -> int:
+        return folder.manifest.subtomo_size if folder.manifest else int(folder.edge / 2**0.5)
+
+    @classmethod
+    def default_batch(cls, box: int, device_type: str) -> int:
+        return _BATCH
+
+    @classmethod
+    def default_steps(cls, steps_per_epoch: int, ranks: int, device_type: str, warm: bool) -> int:
+        return _EPOCHS * steps_per_epoch
+
+    @classmethod
+    def default_network(cls, voxels: Callable[[], float], timed: bool) -> Arguments:
+        return UnetParams().network_arguments
+
+    @classmethod
+    def adam(cls, settings: FitSettings, given: Arguments, saved_rate: float | None) -> Arguments:
+        # With a dict that has no rate, DeepDeWedge gets Adam's own default.
+        return {"lr": saved_rate or (1e-3 if settings.adam_params_dict else 4e-4)} | given
+
+    def network(self) -> nn.Module:
+        return UNet3D(**self.card.network)
+
+    def examples(self, subtomos: Sequence[Subtomo], rngs: Generators, progress: float) -> Examples:
+        halves = torch.stack(
+            [
+                s.halves if s.filled is None else torch.stack([s.filled, s.halves[1]])
+                for s in subtomos
+            ]
+        )
+        rotations = halves.new_tensor(np.stack([random_rotation(rng) for rng in rngs]))
+        first, second = rotated(halves, rotations, self.box).unbind(1)
+        mask, turned = wedge_masks(subtomos, rotations, self.box)
+        weights = loss_weights(mask * turned, (1 - mask) * turned, WEDGE_WEIGHT)
+        return Examples(filtered(first, mask), spectrum(second), weights)
+
+    def to_fill(self, halves: Tensor) -> Tensor:
+        return halves[0]
+
+    def optimizers(self, model: Model, adam: Arguments) -> list[torch.optim.Optimizer]:
+        return [torch.optim.Adam(model.parameters(), **adam)]
+
+    def rates(self, step: int, progress: float, adam: Arguments) -> list[float]:
+        return [adam["lr"]]
+
+    def scales(self, statistics: Statistics) -> list[Scale]:
+        return list(statistics.plain_scales)
+
+    def shown(self, halves: Tensor, wedge: Wedge | None) -> Tensor:
+        """Each half under its wedge."""
+        if wedge is None:
+            return halves
+        _, depth, _, width = halves.shape
+        return filtered_by_plane(halves, wedge.mask((depth, 1, width), halves.device))
+
+    def tiling(self, model: Model, options: TileOptions) -> Blending:
+        size = options.subtomo_size or self.card.subtomo_size
+        if size is None:
+            raise SettingsError(
+                "This checkpoint does not hold the size of its subtomograms. Give --subtomo-size."
+            )
+        if size % model.unet.stride:
+            raise SettingsError(
+                f"--subtomo-size is {size}, but must be a multiple of {model.unet.stride}."
+            )
+        overlap = (
+            math.ceil(size / 3) if options.subtomo_overlap is None else options.subtomo_overlap
+        )
+        if overlap >= size:
+            raise SettingsError(f"--subtomo-overlap is {overlap}, but must be less than {size}.")
+        if options.subtomo_size is None:
+            note(f"Using the fit's subtomograms of {size}³.")
+        return Blending(size, overlap)
+
+    def test_edge(self, wanted: int) -> int:
+        """The network normalizes over what it sees, so that should be of the size that it knows."""
+        return max(self.card.subtomo_size or wanted, 32)
+
+
+RECIPE = Paper

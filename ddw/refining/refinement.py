@@ -1,0 +1,181 @@
+"""Restoring one tomogram. Whatever can fail goes through the world, so all ranks fail together."""
+
+import hashlib
+import json
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+from torch import Tensor
+
+from ddw.distributed.world import World
+from ddw.errors import DdwError, InputError
+from ddw.events import Progress, note
+from ddw.formats.mrc import HEADER_BYTES
+from ddw.inference.likeness import Likeness, disagreement
+from ddw.inference.restorer import Restorer
+from ddw.project.reports import mark_outdated
+from ddw.project.results import Result, record_result
+from ddw.refining.choices import scales_for
+from ddw.settings.stages import Refining
+from ddw.storage.atomic import check_space
+from ddw.storage.lease import Lease, leased
+from ddw.storage.remote import Destination, absolute
+from ddw.tomograms.scan import cell_edge
+from ddw.tomograms.tomogram import Tomogram
+from ddw.version import VERSION
+from ddw.volumes.sink import check_precision, gathered, open_sink
+from ddw.volumes.source import open_source
+
+CLAIMS = ".ddw-claims"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    name: str
+    status: Literal["refined", "up to date", "skipped", "failed"]
+    detail: str  # the output, or the error
+    volume: np.ndarray | None = None
+    error: DdwError | None = None
+    tomogram: Tomogram | None = None  # with its statistics, if it had to be measured
+
+
+@dataclass(frozen=True)
+class Refiner:
+    settings: Refining
+    world: World
+    restorer: Restorer
+    checkpoint: str
+    digest: str
+
+    def to_memory(self, tomogram: Tomogram, title: str) -> Outcome:
+        tomogram, likeness = tomogram.measured(self.world), _likeness(tomogram)
+        volume = gathered(self._slabs(tomogram, likeness, title), tomogram.axes, self.world)
+        if fault := self._fault(tomogram, likeness):
+            raise DdwError(fault)
+        return Outcome(tomogram.name, "refined", "", volume)
+
+    def to_file(self, tomogram: Tomogram, folder: Destination, name: str, title: str) -> Outcome:
+        began, world, file = time.monotonic(), self.world, folder / name
+        with world.holding(lambda: leased(folder.local / CLAIMS / name, str(file))) as lease:
+            prints = world.on_rank_zero(lambda: [v.source.fingerprint() for v in tomogram.volumes])
+            stamps = [self._stamp("job", tomogram, prints)]
+            if not (fresh := world.on_rank_zero(lambda: self._is_up_to_date(file, stamps[0]))):
+                # A file with another date may still hold the same voxels.
+                tomogram = tomogram.measured(world)
+                stamps.append(self._stamp("data", tomogram, tomogram.statistics.digests))
+                fresh = world.on_rank_zero(lambda: self._is_up_to_date(file, stamps[1]))
+            if not fresh:
+                self._write(tomogram, folder, name, stamps, lease, title)
+            seconds = None if fresh else time.monotonic() - began
+            world.on_rank_zero(lambda: self._record(tomogram, file.local, seconds))
+        wanted = self.settings.return_tomos and world.is_rank_zero
+        volume = open_source(file.local).read() if wanted and file.retrieve() else None
+        status: Literal["up to date", "refined"] = "up to date" if fresh else "refined"
+        return Outcome(tomogram.name, status, str(file), volume, tomogram=tomogram)
+
+    def _stamp(self, kind: str, tomogram: Tomogram, inputs: Sequence[str]) -> str:
+        """A header label that changes with the inputs, the model, or an option that matters."""
+        options = {"recompute_normalization", "standardize_full_tomos", "output_dtype"}
+        facts = [
+            self.digest,
+            [(mark, tomogram.axes.order) for mark in inputs],
+            tomogram.ctf and asdict(tomogram.ctf),
+            tomogram.wedge and [tomogram.wedge.limits, *self.restorer.tiling.effect],
+            self.settings.model_dump(include=options),
+            *(["without beads"] if self.settings.erase_beads else []),
+        ]
+        digest = hashlib.sha256(json.dumps(facts, sort_keys=True).encode())
+        return f"ddw {kind} {digest.hexdigest()[:16]}"
+
+    def _is_up_to_date(self, file: Destination, stamp: str) -> bool:
+        """With --resume, or when a command started beside this one has just written it."""
+        if not (self.settings.resume or self.world.written_meanwhile(file.local)):
+            return False
+        with suppress(InputError):
+            if file.url:
+                return stamp.encode() in file.head(HEADER_BYTES)
+            return stamp in open_source(file.local).labels
+        return False
+
+    def _write(
+        self,
+        tomogram: Tomogram,
+        folder: Destination,
+        name: str,
+        stamps: list[str],
+        lease: Lease | None,
+        title: str,
+    ) -> None:
+        world, path, dtype = self.world, folder.local / name, self.settings.output_dtype
+        labels = [f"ddw {VERSION}, checkpoint {self.digest}", *stamps, self._method()]
+        sink, likeness = open_sink(path, tomogram.volumes[0], labels, dtype), _likeness(tomogram)
+        check_precision(dtype, tomogram.statistics.moments[0], path)
+        world.on_rank_zero(lambda: check_space(folder.local, sink.size, name))
+        slabs = self._slabs(tomogram, likeness, title)
+        written = sink.write(slabs, world, lease.folder if lease else None)
+        fault = self._fault(tomogram, likeness)
+        file = folder / (f"{path.stem}_REJECTED{path.suffix}" if fault else name)
+
+        def commit() -> None:
+            assert lease is not None
+            lease.check()
+            if self.settings.project and not fault:
+                mark_outdated(self.settings.project)
+            written.commit(keep_old=True, name=file.local.name)
+            file.publish(keep_old=True)
+
+        world.on_rank_zero(commit)
+        if fault:
+            raise DdwError(f"{fault} The volume is kept as {file}.")
+
+    def _method(self) -> str:
+        erased = ", beads erased" if self.settings.erase_beads else ""
+        return f"ddw {self.restorer.model.card.method}{erased}"
+
+    def _fault(self, tomogram: Tomogram, likeness: Likeness) -> str | None:
+        found = disagreement(likeness.correlation(self.world), tomogram.statistics.reliability)
+        if not (found and self.settings.check_result):
+            return None
+        return (
+            f"The result of {tomogram.name} disagrees with its input: {found}. The fit was too "
+            "short, or was made on other data. Fit for longer on this tomogram; "
+            "--no-check-result accepts the result as it is."
+        )
+
+    def _record(self, tomogram: Tomogram, output: Path, seconds: float | None) -> None:
+        if project := self.settings.project:
+            result = Result(
+                output=str(output.absolute()),
+                files=[absolute(file) for file in tomogram.files],
+                beam_axis=tomogram.axes.beam,
+                tilt_axis=tomogram.axes.tilt,
+                wedge=tomogram.wedge,
+                ctf=tomogram.ctf,
+                voxel_size=tomogram.voxel_size,
+                checkpoint=self.checkpoint,
+                checkpoint_digest=self.digest,
+                seconds=seconds,
+                sources=dict(tomogram.sources),
+            )
+            record_result(project, result)
+
+    def _slabs(
+        self, tomogram: Tomogram, likeness: Likeness, title: str
+    ) -> Iterator[tuple[int, Tensor]]:
+        scales = scales_for(tomogram, self.settings, self.restorer.model)
+        if count := len(tomogram.statistics.beads):
+            fate = "erased" if self.settings.erase_beads else "kept (see --erase-beads)"
+            note(f"{tomogram.name}: {count} gold bead(s) or other dense spots, which are {fate}.")
+        with Progress(title) as progress:
+            yield from self.restorer.restored(
+                tomogram, scales, self.world, self.settings.num_workers, progress.show, likeness
+            )
+
+
+def _likeness(tomogram: Tomogram) -> Likeness:
+    return Likeness(cell_edge(tomogram.shape, tomogram.angstrom_per_voxel))

@@ -1,0 +1,167 @@
+"""The tomograms of a report: opening each, and finding what the fit saw of it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ddw.inference.evidence import Blocks
+from ddw.inference.inputs import read_standardized
+from ddw.physics.beads import erase_from_halves
+from ddw.physics.ctf import Ctf
+from ddw.physics.wedge import Wedge
+from ddw.project.results import Result
+from ddw.recipes.base import Recipe
+from ddw.recipes.registry import recipe_for
+from ddw.reporting.blocks import Box, Footprint, spread_boxes, unseen_boxes
+from ddw.reporting.fit import Fitted
+from ddw.subtomos.folder import SubtomoFolder, SubtomoId
+from ddw.subtomos.manifest import SPLITS
+from ddw.tomograms.examine import require_same_shape
+from ddw.tomograms.mask import SpecimenMask
+from ddw.tomograms.opening import blank_values
+from ddw.tomograms.tomogram import Tomogram
+from ddw.volumes.source import open_source
+from ddw.volumes.volume import AXIS_NAMES, Axes, Volume
+
+_SAME_VOXELS = 0.99  # the correlation of a subtomogram with the place that it was cut from
+_LEAST_MASK = 0.3
+
+
+@dataclass(frozen=True)
+class Listing:
+    """A tomogram as the project's records give it. `result` is None until it is refined."""
+
+    name: str
+    files: list[str]
+    axes: Axes
+    wedge: Wedge | None
+    ctf: Ctf | None
+    voxel_size: float
+    result: Result | None = None
+
+
+def list_tomograms(results: Sequence[Result], fitted: Fitted) -> list[Listing]:
+    """The refined tomograms; while there are none, those that the subtomograms came from."""
+    origins = (
+        fitted.subtomos.manifest.tomograms if fitted.subtomos and fitted.subtomos.manifest else []
+    )
+    prepared = {origin.files[0]: origin.wedge for origin in origins}
+    if results:
+        return [
+            Listing(
+                Path(result.output).name,
+                result.files,
+                Axes(result.beam_axis, result.tilt_axis),
+                result.wedge or prepared.get(result.files[0]),
+                result.ctf,
+                result.voxel_size,
+                result,
+            )
+            for result in results
+        ]
+    names = [Path(origin.files[0]).name for origin in origins]
+    return [
+        Listing(
+            name if names.count(name) == 1 else f"{index}_{name}",
+            origin.files,
+            Axes(AXIS_NAMES.index(origin.beam_axis), AXIS_NAMES.index(origin.tilt_axis)),
+            origin.wedge or fitted.checkpoint.card.wedge,
+            origin.ctf,
+            origin.voxel_size,
+        )
+        for index, (name, origin) in enumerate(zip(names, origins, strict=True))
+    ]
+
+
+@dataclass(frozen=True)
+class Case:
+    tomogram: Tomogram
+    recipe: Recipe
+    output: Volume | None
+    subtomos: SubtomoFolder | None
+
+    @classmethod
+    def open(cls, listing: Listing, known: Tomogram | None, fitted: Fitted, staging: Path) -> Self:
+        """`known` is the tomogram's record, if an earlier stage has made it."""
+        if known is None:
+            sources = [open_source(file, staging) for file in listing.files]
+            require_same_shape(sources[0], sources[-1])
+            known = Tomogram(
+                tuple(listing.files),
+                tuple(Volume(source, listing.axes) for source in sources),
+                ctf=listing.ctf,
+                voxel_size=listing.voxel_size,
+                blank_values=blank_values(sources),
+            )
+        output = (
+            Volume(open_source(listing.result.output), listing.axes) if listing.result else None
+        )
+        if output:
+            require_same_shape(known.volumes[0].source, output.source)
+        tomogram = replace(known.measured(), stated_wedge=listing.wedge)
+        return cls(tomogram, recipe_for(fitted.checkpoint.card), output, fitted.subtomos)
+
+    @property
+    def mask(self) -> SpecimenMask:
+        return self.tomogram.statistics.mask
+
+    @cached_property
+    def footprint(self) -> Footprint | None:
+        """The subtomograms that were cut from it. Voxels are compared, as paths change."""
+        if not (self.subtomos and (manifest := self.subtomos.manifest)):
+            return None
+        fitting, val = (np.array(manifest.subtomos[s], int).reshape(-1, 4) for s in SPLITS)
+        sources = [
+            fitting[number, 0]
+            for number in np.unique(fitting[:, 0], return_index=True)[1]
+            if tuple(manifest.tomograms[fitting[number, 0]].shape) == self.tomogram.shape
+            and self._holds(self.subtomos, int(number), fitting[number, 1:].tolist())
+        ]
+        own, held = (rows[np.isin(rows[:, 0], sources), 1:] for rows in (fitting, val))
+        return Footprint(own, held, manifest.stored_edge) if sources else None
+
+    def anywhere(self, edge: int, count: int) -> Blocks:
+        return self._sample(
+            spread_boxes(self.tomogram.shape, edge, count, self.mask.depth, self._in_mask)
+        )
+
+    def unseen(self, edge: int, count: int) -> Blocks:
+        """It has no blocks if the fitting subtomograms leave no room."""
+        if self.footprint is None:
+            return self.anywhere(edge, count)
+        shape, depth = self.tomogram.shape, self.mask.depth
+        return self._sample(unseen_boxes(shape, edge, count, self.footprint, depth, self._in_mask))
+
+    def fitting_subtomos(self, count: int) -> Blocks:
+        assert self.footprint is not None
+        corners, edge = self.footprint.fitting[:count].tolist(), self.footprint.edge
+        return self._sample([tuple(range(at, at + edge) for at in corner) for corner in corners])
+
+    def standardized(self, box: Box) -> Tensor:
+        """(volumes, z, y, x), as a network takes them."""
+        return read_standardized(self.tomogram, self.recipe.scales(self.tomogram.statistics), box)
+
+    def _sample(self, boxes: Sequence[Box]) -> Blocks:
+        """Without gold beads and their streaks, whose power would outweigh the specimen's."""
+        tomogram, blocks = self.tomogram, [self.standardized(box) for box in boxes]
+        for box, block in zip(boxes, blocks, strict=True):
+            corner = [span.start for span in box]
+            beads = [bead.seen_from(corner) for bead in tomogram.statistics.beads]
+            erase_from_halves(block, beads, tomogram.wedge)
+        return Blocks(blocks, tomogram.wedge, tomogram.ctf, tomogram.voxel_size)
+
+    def _in_mask(self, box: Box) -> bool:
+        return float(self.mask.read(box).mean()) >= _LEAST_MASK
+
+    def _holds(self, subtomos: SubtomoFolder, number: int, corner: Sequence[int]) -> bool:
+        stored = torch.stack([subtomos.read(SubtomoId("fitting", number), half) for half in (0, 1)])
+        here = self.standardized(tuple(range(start, start + subtomos.edge) for start in corner))
+        both = torch.cat([stored, here]).flatten(1).double()
+        correlations = torch.corrcoef(both)[:2, 2:].nan_to_num(1.0)  # flat: it may be the same
+        return bool(correlations.max() > _SAME_VOXELS)

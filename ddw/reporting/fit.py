@@ -1,0 +1,160 @@
+"""Finding a project's model, the fit that made it, and the subtomograms that it has seen."""
+
+import csv
+import io
+import math
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from ddw.checkpoints.checkpoint import Checkpoint, read_checkpoint
+from ddw.checkpoints.state import Row
+from ddw.checkpoints.versions import RESUME_STATE, Version, versions
+from ddw.errors import InputError, SettingsError
+from ddw.formats.text import read_text
+from ddw.project.layout import Project
+from ddw.project.results import Result
+from ddw.settings.config import options_in
+from ddw.settings.stages import FitSettings
+from ddw.settings.workflows import ReportSettings
+from ddw.storage.remote import Destination, fetched
+from ddw.storage.versioned import DamagedFile
+from ddw.subtomos.folder import SubtomoFolder
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """`version` is None for a model from elsewhere, and `subtomos` if they are not found."""
+
+    location: str
+    checkpoint: Checkpoint
+    version: Version | None
+    subtomos: SubtomoFolder | None
+    history: list[Row]
+    finished: bool
+
+
+def read_config(project: Project) -> str:
+    with suppress(InputError):
+        return read_text(project.config)
+    return ""
+
+
+def find_fit(settings: ReportSettings, results: list[Result]) -> Fitted:
+    logdir = settings.logdir or _configured_logdir(settings) or settings.logs_folder
+    logs = Destination.at(logdir, settings.staging_dir)
+    fits = list(versions(logs).values())
+    newest = next(((v, file) for v in fits if (file := _newest_state(v))), None)
+    version: Version | None
+    running = newest is not None and newest[1].local.name == RESUME_STATE
+    if given := settings.model_checkpoint_file or (None if running else _used(settings, results)):
+        path = fetched(given, settings.staging_dir)
+        location, checkpoint = given, load(path)
+        version = next((v for v in fits if _made(v, given, checkpoint)), None)
+    elif newest:
+        version, file = newest
+        location, path, checkpoint = str(file), file.local, load(file.local)
+    else:
+        raise InputError(
+            f"{logs} holds no checkpoint yet. Wait for the fit's first, check --project-dir and "
+            "--logdir, or give --model-checkpoint-file."
+        )
+    record = version.record() if version else None
+    return Fitted(
+        location,
+        checkpoint,
+        version,
+        _subtomos_of(checkpoint, settings, version or _version_around(path)),
+        checkpoint.fit.state.history if checkpoint.fit else _logged_history(version),
+        record is None or record.final_checkpoint is not None,
+    )
+
+
+def load(path: Path) -> Checkpoint:
+    return read_checkpoint(path).for_inference()
+
+
+def _configured_logdir(settings: ReportSettings) -> str | None:
+    project = Project(Path(settings.project_dir))
+    with suppress(SettingsError):
+        logdir = options_in(read_config(project), project.config, FitSettings).get("logdir")
+        return logdir if isinstance(logdir, str) else None
+    return None
+
+
+def _used(settings: ReportSettings, results: list[Result]) -> str | None:
+    """The checkpoint that made the newest result, if it is still there."""
+    if not results:
+        return None
+    result = max(results, key=lambda result: Path(result.output).stat().st_mtime)
+    with suppress(InputError):
+        if (
+            load(fetched(result.checkpoint, settings.staging_dir)).digest
+            == result.checkpoint_digest
+        ):
+            return result.checkpoint
+    return None
+
+
+def _newest_state(version: Version) -> Destination | None:
+    with suppress(DamagedFile):
+        if (final := version.final_checkpoint()) and final.retrieve():
+            return final
+    state = version.folder / RESUME_STATE
+    return state if state.retrieve(fresh=True) else None
+
+
+def _made(version: Version, location: str, checkpoint: Checkpoint) -> bool:
+    """Whether the checkpoint lies in the version's folder, or is a copy of its last one."""
+    if location.startswith(f"{version.folder}/"):
+        return True
+    if Path(location).resolve().is_relative_to(version.folder.local.resolve()):
+        return True
+    with suppress(InputError):
+        final = version.final_checkpoint()
+        return bool(final and final.retrieve() and load(final.local).digest == checkpoint.digest)
+    return False
+
+
+def _version_around(checkpoint: Path) -> Version | None:
+    around = (Version(Destination(folder)) for folder in checkpoint.resolve().parents[:3])
+    return next((version for version in around if version.record()), None)
+
+
+def _subtomos_of(
+    checkpoint: Checkpoint, settings: ReportSettings, version: Version | None
+) -> SubtomoFolder | None:
+    """DeepDeWedge's checkpoints do not name their subtomograms, so the project's are taken."""
+
+    def are_its_own(subtomos: SubtomoFolder) -> bool:
+        return not checkpoint.fit or checkpoint.fit.subtomos == subtomos.identity
+
+    if settings.subtomo_dir:
+        subtomos = SubtomoFolder.open(Path(settings.subtomo_dir))
+        if are_its_own(subtomos):
+            return subtomos
+        raise InputError(
+            f"The model was not fitted on the subtomograms in {subtomos.root}. "
+            "Leave out --subtomo-dir."
+        )
+    record = version.record() if version else None
+    roots = [
+        Project(Path(settings.project_dir)).subtomos,
+        *([Path(record.subtomo_dir)] if record else []),
+    ]
+    for root in roots:
+        with suppress(InputError):
+            if are_its_own(subtomos := SubtomoFolder.open(root)):
+                return subtomos
+    return None
+
+
+def _logged_history(version: Version | None) -> list[Row]:
+    """DeepDeWedge's metrics.csv, which its ranks may have garbled."""
+    rows: list[Row] = []
+    if version and (file := version.folder / "metrics.csv").retrieve():
+        with suppress(InputError, csv.Error):
+            for line in csv.DictReader(io.StringIO(read_text(file.local))):
+                with suppress(TypeError, ValueError):
+                    rows.append({name: float(value) for name, value in line.items() if value})
+    return [row for row in rows if "step" in row and all(map(math.isfinite, row.values()))]

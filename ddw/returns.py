@@ -1,0 +1,52 @@
+"""The dictionaries that `inspect` and `report` return. Both are also written as JSON."""
+
+from typing import Any, Literal, TypedDict
+
+VerdictKind = Literal["fit_longer", "overfitted", "unsupported", "fine"]
+
+
+class InspectedTomogram(TypedDict):
+    """None stands for what the data cannot tell."""
+
+    name: str
+    files: list[str]
+    shape: list[int]
+    voxel_size: float | None
+    beam_axis: str | None
+    tilt_axis: str | None
+    tilt_min: float | None
+    tilt_max: float | None
+    stated_tilts: list[float] | None
+    correlation: float | None
+    halves_share_signal: bool | None
+    signal_down_to_angstrom: float | None
+    suggested_binning: int | None
+    judgement: str
+
+
+class Inspection(InspectedTomogram):
+    """The first tomogram's findings are at the top level, and every one's under `tomograms`."""
+
+    tomograms: list[InspectedTomogram]
+    skipped: list[dict[str, str]]
+    settings: dict[str, Any]
+    disk_bytes: int
+    memory_bytes: int
+
+
+class Report(TypedDict):
+    """docs/report.md describes each key."""
+
+    ddw_report_format: int
+    verdict: VerdictKind
+    checked: bool
+    headline: str
+    reason: str
+    better_checkpoint: str | None
+    notes: list[str]
+    shell_frequencies: list[float]
+    tomograms: list[dict[str, Any]]
+    fit: dict[str, Any]
+    versions: dict[str, str]
+    written: str
+    seconds: float

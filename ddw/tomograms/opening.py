@@ -1,0 +1,59 @@
+"""From the user's files and options to a `Tomogram`: the checks that take seconds at any size."""
+
+from pathlib import Path
+
+from ddw.distributed.world import World
+from ddw.errors import InputError
+from ddw.settings.groups import Halves
+from ddw.tomograms.acquisition import (
+    choose_axes,
+    choose_ctf,
+    stated_wedge,
+    voxel_size_of,
+    warn_if_contradicted,
+    warn_of_doubtful_voxel_size,
+)
+from ddw.tomograms.blank import find_blank_value
+from ddw.tomograms.examine import examine
+from ddw.tomograms.scan import scan
+from ddw.tomograms.tomogram import ASSUMED_VOXEL_SIZE, Tomogram
+from ddw.volumes.source import VoxelSource, open_source
+from ddw.volumes.volume import Axes, Volume
+
+
+def open_tomogram(settings: Halves, index: int, staging: Path) -> Tomogram:
+    files = tuple(settings.files_of(index))
+    name, sources = files[0], [open_source(file, staging) for file in files]
+    blanks = blank_values(sources)
+    findings = examine(sources, blanks)
+    if findings.flat:  # where it was sampled; a full pass refuses a blank volume
+        for source in sources:
+            scan(Volume(source, Axes()), max(source.shape), None, World())
+    if (fault := findings.fault) and not settings.allow_uncorrelated:
+        raise InputError(f"{name} and {files[1]} {fault}, or give --allow-uncorrelated.")
+    coverage = findings.coverage
+    axes = choose_axes(settings, coverage, sources[0])
+    agrees = coverage and (coverage.beam_axis, coverage.tilt_axis) == (axes.beam, axes.tilt)
+    measured = coverage.wedge if coverage and agrees else None
+    if stated := stated_wedge(settings, index, name, measured, staging):
+        warn_if_contradicted(stated, measured, name)
+    warn_of_doubtful_voxel_size(settings, sources, ASSUMED_VOXEL_SIZE)
+    ctf = choose_ctf(settings, index, sources[0], staging)
+    optics = ("voltage_kv", "cs_mm", "amplitude_contrast", "phase_flipped")
+    return Tomogram(
+        files,
+        tuple(Volume(source, axes) for source in sources),
+        stated,
+        measured,
+        ctf,
+        voxel_size_of(settings, sources[0]),
+        findings,
+        blanks,
+        {option: "an option" for option in optics if getattr(settings, option) is not None},
+    )
+
+
+def blank_values(sources: list[VoxelSource]) -> tuple[float, ...]:
+    """Empty unless every volume has blank regions."""
+    found = tuple(value for value in map(find_blank_value, sources) if value is not None)
+    return found if len(found) == len(sources) else ()

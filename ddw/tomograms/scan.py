@@ -1,0 +1,102 @@
+"""The one pass over a volume, shared among the ranks, that finds all that we use of it."""
+
+import hashlib
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ddw.distributed.world import World
+from ddw.errors import InputError
+from ddw.formats.mrc import Moments
+from ddw.physics.outliers import bulk_deviation
+from ddw.tomograms.blank import blank_voxels
+from ddw.volumes.volume import SLAB_VOXELS, Volume, cut
+
+_CELL_ANGSTROM = 35.0
+_MAX_CELLS = 2**23
+_SAMPLED_VOXELS = 2**21
+
+
+@dataclass(frozen=True)
+class Scan:
+    """Blank voxels are left out of all but the digest."""
+
+    moments: Moments
+    bulk_deviation: float
+    digest: str  # of the values, whatever their file's name, date or number format
+    cells: Tensor  # zyx: the mean of each cell, less that of the volume
+
+
+class _Part(NamedTuple):
+    moments: Moments
+    samples: np.ndarray
+    digests: bytes
+    sums: np.ndarray  # (2, layers, rows, columns) over each cell: of the values, and of ones
+
+
+def cell_edge(shape: tuple[int, ...], voxel_size: float) -> int:
+    """In voxels: the edge of the cells in which even a very noisy specimen shows."""
+    return max(
+        round(_CELL_ANGSTROM / voxel_size), math.ceil(math.cbrt(math.prod(shape) / _MAX_CELLS))
+    )
+
+
+def scan(volume: Volume, cell: int, blank_value: float | None, world: World) -> Scan:
+    """Every voxel is checked on the way."""
+    source = volume.source
+    voxels = SLAB_VOXELS * 4 if source.compressed else SLAB_VOXELS // 4
+    blocks = cut(source.shape[0], max(1, voxels // (source.shape[1] * source.shape[2])))
+    step = math.prod(source.shape) // _SAMPLED_VOXELS | 1
+
+    def measure(sections: range) -> _Part:
+        block = source.read((slice(sections.start, sections.stop), slice(None), slice(None)))
+        return _measured(block, sections.start, cell, step, blank_value)
+
+    parts = world.map_partitioned(blocks, measure)
+    moments = sum((part.moments for part in parts), Moments())
+    if moments.low >= moments.high:
+        raise InputError(
+            f"Every voxel of {source.path} is {moments.low:g}, so it is blank. "
+            "Reconstruct it again."
+        )
+    sums = np.zeros([2, *(math.ceil(length / cell) for length in source.shape)])
+    for sections, part in zip(blocks, parts, strict=True):
+        sums[:, sections.start // cell :][:, : part.sums.shape[1]] += part.sums
+    cells = torch.from_numpy((sums[0] - moments.mean * sums[1]) / cell**3)
+    samples = np.concatenate([part.samples for part in parts]).astype(np.float64) - moments.mean
+    digest = hashlib.sha256(b"".join([repr(source.shape).encode(), *(p.digests for p in parts)]))
+    return Scan(
+        moments,
+        max(bulk_deviation(samples), moments.deviation / 20),
+        digest.hexdigest()[:16],
+        cells.float().permute(volume.axes.order).contiguous(),
+    )
+
+
+def _measured(
+    block: np.ndarray, first: int, cell: int, step: int, blank_value: float | None
+) -> _Part:
+    digests = b"".join(hashlib.sha256(section.data).digest() for section in block)
+    if blank_value is None:
+        moments, samples = Moments.of(block), block.ravel()[::step].copy()
+        counts = _summed(np.ones_like(block[:1]), cell).expand(len(block), -1, -1)
+    else:
+        held = np.stack([~blank_voxels(section, blank_value) for section in block])
+        moments = Moments.of(block[held]) if held.any() else Moments()
+        samples, counts = block[held][::step].copy(), _summed(held.astype(np.float32), cell)
+        block *= held
+    layers = torch.arange(first, first + len(block)) // cell - first // cell
+    sums = torch.zeros(2, int(layers[-1]) + 1, *counts.shape[1:], dtype=torch.float64)
+    sums.index_add_(1, layers, torch.stack([_summed(block, cell), counts]).double())
+    return _Part(moments, samples, digests, sums.numpy())
+
+
+def _summed(sections: np.ndarray, cell: int) -> Tensor:
+    return functional.avg_pool2d(
+        torch.from_numpy(sections), cell, ceil_mode=True, divisor_override=1
+    )

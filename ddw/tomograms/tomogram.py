@@ -1,0 +1,225 @@
+"""The record of one tomogram, which is made once and handed from stage to stage."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ddw.distributed.world import World
+from ddw.events import note
+from ddw.formats.mrc import Moments
+from ddw.physics.beads import Bead
+from ddw.physics.ctf import Ctf
+from ddw.physics.fourier import convolved
+from ddw.physics.outliers import bulk_deviation
+from ddw.physics.scale import Scale
+from ddw.physics.wedge import Wedge
+from ddw.tomograms.blank import blank_voxels
+from ddw.tomograms.examine import Findings
+from ddw.tomograms.gold import find_beads
+from ddw.tomograms.mask import SpecimenMask
+from ddw.tomograms.noise import NoiseModel
+from ddw.tomograms.scan import Scan, cell_edge, scan
+from ddw.volumes.volume import Axes, Volume, sample_boxes
+
+ASSUMED_VOXEL_SIZE = 10.0  # Å
+
+# Halves whose means or deviations differ by more were scaled apart after their reconstruction.
+_MOST_OFFSET = 0.02  # deviations
+_MOST_GAIN = 1.25
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """What the pass over the voxels found. The scales are those of what `Tomogram.read` gives."""
+
+    digests: tuple[str, ...]
+    moments: tuple[Moments, ...]  # of each volume as it is stored
+    mask: SpecimenMask
+    beads: tuple[Bead, ...]
+    reliability: float | None  # the signal's share of the variance of the halves' mean, in cells
+    second_half: Scale | None  # standardizes it to the units of the first, if theirs differ
+    bulk_scales: tuple[Scale, ...] = ()  # of each half, with its `bulk_deviation`
+    plain_scales: tuple[Scale, ...] = ()  # of each half, with its standard deviation
+
+
+@dataclass(frozen=True)
+class Tomogram:
+    """Two halves, or one whole tomogram. It has `statistics` once it is `measured`."""
+
+    files: tuple[str, ...]  # as the user named them
+    volumes: tuple[Volume, ...]
+    stated_wedge: Wedge | None = None
+    measured_wedge: Wedge | None = None
+    ctf: Ctf | None = None
+    voxel_size: float = 0.0  # in Å; 0 if it is not known
+    findings: Findings = field(default_factory=Findings)
+    blank_values: tuple[float, ...] = ()  # of each volume's blank regions, if it has any
+    sources: Mapping[str, str] = field(default_factory=dict)  # where each fact came from
+    _statistics: Statistics | None = None
+
+    @property
+    def name(self) -> str:
+        return self.files[0]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.volumes[0].shape
+
+    @property
+    def axes(self) -> Axes:
+        return self.volumes[0].axes
+
+    @property
+    def wedge(self) -> Wedge | None:
+        return self.stated_wedge or self.measured_wedge
+
+    @property
+    def single(self) -> bool:
+        return len(self.volumes) == 1
+
+    @property
+    def angstrom_per_voxel(self) -> float:
+        return self.voxel_size or ASSUMED_VOXEL_SIZE
+
+    @property
+    def statistics(self) -> Statistics:
+        assert self._statistics, "the tomogram has not been measured"
+        return self._statistics
+
+    @property
+    def scale(self) -> Scale:
+        """Of the bulk of a half."""
+        return Scale.pooled(self.statistics.bulk_scales)
+
+    def measured(self, world: World | None = None) -> "Tomogram":
+        """With its statistics. All ranks of `world` share the pass, unless it was made before."""
+        if self._statistics:
+            return self
+        world, edge = world or World(), cell_edge(self.shape, self.angstrom_per_voxel)
+        scans = [
+            scan(volume, edge, self.blank_values[index] if self.blank_values else None, world)
+            for index, volume in enumerate(self.volumes)
+        ]
+        return world.on_rank_zero(lambda: self._with_statistics(scans, edge))
+
+    def half(self, index: int) -> "Tomogram":
+        """One half as a tomogram by itself, in the units in which it is stored."""
+        own, found = slice(index, index + 1), self.statistics
+        units = found.second_half if index and found.second_half else Scale()
+        bulk, plain = (
+            (Scale(found.moments[index].mean, scales[index].deviation * units.deviation),) * 2
+            for scales in (found.bulk_scales, found.plain_scales)
+        )
+        statistics = Statistics(
+            found.digests[own], found.moments[own], found.mask, found.beads, None, None, bulk, plain
+        )
+        return replace(
+            self,
+            files=self.files[own],
+            volumes=self.volumes[own],
+            blank_values=self.blank_values[own],
+            _statistics=statistics,
+        )
+
+    def read(self, index: int, box: Sequence[range]) -> Tensor:
+        """A zyx box of one of `volumes`, with the CTF's inverse applied if there is one."""
+        block = self.read_recorded(index, self._widened(box))
+        if self.ctf is None:
+            return block
+        mean = self.statistics.plain_scales[index].mean
+        return convolved(block.sub_(mean), self._kernel).add_(mean)
+
+    def read_recorded(self, index: int, box: Sequence[range]) -> Tensor:
+        """In the first half's units, and with the mean in blank regions."""
+        block, found = self.volumes[index].read(box), self.statistics
+        if self.blank_values:
+            blank = blank_voxels(block.numpy(), self.blank_values[index])
+            block.masked_fill_(torch.from_numpy(blank), found.moments[index].mean)
+        return found.second_half.standardize(block) if index and found.second_half else block
+
+    def halves(self, box: Sequence[range]) -> Tensor:
+        """(2, z, y, x): both halves, or stand-ins for them."""
+        if not self.single:
+            return torch.stack([self.read(0, box), self.read(1, box)])
+        whole, noise = self.read(0, box), self._noise.read(self._widened(box))
+        if self.ctf:
+            noise = convolved(noise, self._kernel)
+        return torch.stack([whole + noise, whole - noise])
+
+    def _with_statistics(self, scans: Sequence[Scan], edge: int) -> "Tomogram":
+        first, last, second_half = scans[0], scans[-1], _units_of_second_half(scans)
+        units = second_half or Scale()
+        if second_half:
+            note(
+                f"{self.files[1]} has another mean or deviation than {self.name}, "
+                "so it is brought to the scale of that half."
+            )
+        cells = [first.cells, last.cells / units.deviation][: len(scans)]
+        means = first.moments.mean, (last.moments.mean - units.mean) / units.deviation
+        found = Statistics(
+            tuple(one.digest for one in scans),
+            tuple(one.moments for one in scans),
+            SpecimenMask.found_in(cells, edge, self.angstrom_per_voxel),
+            tuple(find_beads(torch.stack(cells).mean(0), edge, self.angstrom_per_voxel)),
+            None if self.single else _reliability(*cells),
+            second_half,
+            plain_scales=tuple(map(Scale, means)),
+        )
+        centred = replace(self, _statistics=found)
+        gain = centred._ctf_gain() if self.ctf else 1.0
+        noise = centred._noise.deviation if self.single else 0.0
+
+        def scales(own: float, other: float) -> tuple[Scale, ...]:
+            deviations = (gain * math.hypot(one, noise) for one in (own, other / units.deviation))
+            return tuple(map(Scale, means, deviations))
+
+        bulk = scales(first.bulk_deviation, last.bulk_deviation)
+        plain = scales(first.moments.deviation, last.moments.deviation)
+        return replace(self, _statistics=replace(found, bulk_scales=bulk, plain_scales=plain))
+
+    def _ctf_gain(self) -> float:
+        """How much the CTF's inverse widens the bulk of the values."""
+        boxes = [[range(s.start, s.stop) for s in box] for box in sample_boxes(self.shape, 96)]
+        mean = self.statistics.moments[0].mean
+        before, after = (
+            bulk_deviation(np.stack([read(0, box) for box in boxes]) - mean)
+            for read in (self.read_recorded, self.read)
+        )
+        return after / before if before else 1.0
+
+    def _widened(self, box: Sequence[range]) -> tuple[range, ...]:
+        reach = self.ctf.reach if self.ctf else 0
+        return tuple(range(span.start - reach, span.stop + reach) for span in box)
+
+    @cached_property
+    def _kernel(self) -> Tensor:
+        assert self.ctf is not None
+        return self.ctf.kernel()
+
+    @cached_property
+    def _noise(self) -> NoiseModel:
+        return NoiseModel.of(self.shape, lambda box: self.read_recorded(0, box))
+
+
+def _units_of_second_half(scans: Sequence[Scan]) -> Scale | None:
+    first, last = scans[0], scans[-1]
+    gain = last.bulk_deviation / first.bulk_deviation
+    if 1 / _MOST_GAIN < gain < _MOST_GAIN:
+        gain = 1.0
+    offset = last.moments.mean - gain * first.moments.mean
+    if gain == 1 and abs(offset) < _MOST_OFFSET * first.bulk_deviation:
+        return None
+    return Scale(offset, gain)
+
+
+def _reliability(first: Tensor, second: Tensor) -> float:
+    """Clipped, or a few beads would make any tomogram look reliable."""
+    limit = 3 * bulk_deviation(first.numpy())
+    both = torch.stack([first, second]).clamp(-limit, limit).flatten(1).double()
+    correlation = float(torch.corrcoef(both)[0, 1].nan_to_num().clamp(min=0))
+    return 2 * correlation / (1 + correlation)

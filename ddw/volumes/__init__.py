@@ -1,0 +1,1 @@
+"""Voxels in and out, in the one axis order: sources, sinks and tiles."""

@@ -1,0 +1,195 @@
+"""Cutting a volume into tiles, one axis at a time, and putting the results together."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ddw import heartbeat
+
+EDGE_MARGIN = 8  # of reflected context, where a tile with a halo meets the volume's end
+
+
+@dataclass(frozen=True)
+class Window:
+    """Along one axis: what a tile reads, what it yields, and with what weights (None: all 1)."""
+
+    source: range
+    kept: range
+    weights: Tensor | None = None
+
+    def within(self, span: range) -> "Window":
+        kept = range(max(self.kept.start, span.start), min(self.kept.stop, span.stop))
+        if self.weights is None or not kept:
+            return Window(self.source, kept)
+        return Window(self.source, kept, self.weights[_offsets(kept, self.kept)])
+
+
+Windows = list[list[Window]]  # for each axis
+
+
+@dataclass(frozen=True)
+class Blending:
+    """Overlapping cubes of one size, for a network whose output depends on all that it sees."""
+
+    size: int
+    overlap: int
+    advice = "Free it, or lower --subtomo-size"
+    batches = True  # small tiles need company to fill a GPU
+
+    @property
+    def margin(self) -> int:
+        return self.size
+
+    @property
+    def step(self) -> int:
+        return self.size - self.overlap
+
+    @property
+    def effect(self) -> list[int]:
+        """What the result depends on."""
+        return [self.size, self.overlap]
+
+    def windows(self, shape: Sequence[int], rows: range, voxels: int, strict: bool) -> Windows:
+        whole = (blended_windows(length, self.size, self.overlap) for length in shape)
+        return [
+            [part for window in axis if (part := window.within(span)).kept]
+            for axis, span in zip(whole, (range(shape[0]), rows, range(shape[2])), strict=True)
+        ]
+
+
+@dataclass(frozen=True)
+class Halos:
+    """Tiles of any size, for a network that looks no further than `margin`."""
+
+    margin: int
+    step: int  # the network's stride
+    core: int | None = None  # the edge that the user asked for
+    advice = "Free it"
+    batches = False
+
+    @property
+    def effect(self) -> list[int]:
+        return [0, 0]
+
+    def windows(self, shape: Sequence[int], rows: range, voxels: int, strict: bool) -> Windows:
+        """Of at most `voxels`; a `core` that makes them larger is kept unless that is `strict`."""
+        box = range(shape[0]), rows, range(shape[2])
+
+        def with_cores(cores: Sequence[int]) -> Windows:
+            axes = zip(box, shape, cores, strict=True)
+            return [halo_windows(*axis, self.margin, self.step) for axis in axes]
+
+        if self.core and not (strict and largest_tile(with_cores([self.core] * 3)) > voxels):
+            return with_cores([self.core] * 3)
+        return with_cores(best_cores(box, shape, self.margin, self.step, voxels))
+
+
+Tiling = Blending | Halos
+
+
+def largest_tile(windows: Windows) -> int:
+    return math.prod(max(len(window.source) for window in axis) for axis in windows)
+
+
+def blended_windows(length: int, size: int, overlap: int) -> list[Window]:
+    """DeepDeWedge's cubes and linear ramps, with weights that sum to 1 at every voxel."""
+    stride = size - overlap
+    padded = max(size, length + stride - (length - size) % stride)
+    starts = [start for start in range(0, padded - size + 1, stride) if start < length]
+    rise = torch.ones(size)
+    rise[:overlap] = torch.linspace(0, 1, overlap) + 1e-6
+    ramp, total = torch.minimum(rise, rise.flip(0)), torch.zeros(padded)
+    for start in starts:
+        total[start : start + size] += ramp
+    spans = (range(start, start + size) for start in starts)
+    return [
+        Window(span, span, ramp / total[span.start : span.stop]).within(range(length))
+        for span in spans
+    ]
+
+
+def halo_windows(span: range, length: int, core: int, halo: int, stride: int) -> list[Window]:
+    """Windows over `span` whose kept voxels are as one window over the whole axis gives them."""
+    end = _rounded_up(length, stride) + EDGE_MARGIN
+    windows = []
+    for start in range(span.start, span.stop, core):
+        stop = min(start + core, span.stop)
+        first = max((start - halo) // stride * stride, -EDGE_MARGIN)
+        windows.append(
+            Window(range(first, min(_rounded_up(stop + halo, stride), end)), range(start, stop))
+        )
+    return windows
+
+
+def best_cores(
+    box: Sequence[range], shape: Sequence[int], halo: int, stride: int, voxels: int
+) -> tuple[int, ...]:
+    """The tile edges that compute least, among tiles of at most `voxels` with their halo."""
+    options = []
+    for span, length in zip(box, shape, strict=True):
+        counts = {math.ceil(1.3**power) for power in range(32)} | set(range(1, 9))
+        cores = {
+            max(_rounded_up(math.ceil(len(span) / count), stride), 2 * stride) for count in counts
+        }
+        edges = {
+            core: [len(w.source) for w in halo_windows(span, length, core, halo, stride)]
+            for core in cores
+        }
+        options.append([(core, max(sizes), sum(sizes)) for core, sizes in sorted(edges.items())])
+
+    def cost(choice: Sequence[tuple[int, int, int]]) -> tuple[int, int]:
+        _, largest, total = zip(*choice, strict=True)
+        return max(math.prod(largest), voxels), math.prod(total)
+
+    return tuple(core for core, _, _ in min(itertools.product(*options), key=cost))
+
+
+def covered(windows: Sequence[Window]) -> range:
+    return range(min(w.source.start for w in windows), max(w.source.stop for w in windows))
+
+
+def run_tiles(
+    network: Callable[[Tensor], Tensor],
+    block: Tensor,
+    block_box: Sequence[range],
+    windows: Sequence[Sequence[Window]],
+    batch_size: int,
+    on_tiles: Callable[[float], None] = lambda _: None,
+) -> Tensor:
+    """The network's output on the kept voxels. `block` holds the volume over `block_box`."""
+    box = [range(axis[0].kept.start, axis[-1].kept.stop) for axis in windows]
+    output = torch.zeros([len(span) for span in box])
+    tiles = sorted(itertools.product(*windows), key=_tile_shape)
+    for _, same_shape in itertools.groupby(tiles, _tile_shape):
+        while batch := list(itertools.islice(same_shape, batch_size)):
+            inputs = [block[_slices([w.source for w in tile], block_box)] for tile in batch]
+            for tile, result in zip(batch, network(torch.stack(inputs)), strict=True):
+                kept = [window.kept for window in tile]
+                part = result[_slices(kept, [window.source for window in tile])]
+                for axis, window in enumerate(tile):
+                    if window.weights is not None:
+                        part = part * window.weights.to(part.device).view(-1, *[1] * (2 - axis))
+                output[_slices(kept, box)] += part.cpu()
+            heartbeat.beat()
+            on_tiles(len(batch) / len(tiles))
+    return output
+
+
+def _tile_shape(tile: Sequence[Window]) -> list[int]:
+    return [len(window.source) for window in tile]
+
+
+def _offsets(inner: range, outer: range) -> slice:
+    return slice(inner.start - outer.start, inner.stop - outer.start)
+
+
+def _slices(inner: Sequence[range], outer: Sequence[range]) -> tuple[slice, ...]:
+    return tuple(map(_offsets, inner, outer))
+
+
+def _rounded_up(length: int, stride: int) -> int:
+    return length + -length % stride

@@ -1,0 +1,110 @@
+"""Models whose answers are known, on a signal that is known."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from ddw.inference.evidence import Blocks, measure_denoising, measure_filling
+from ddw.physics.ctf import Ctf
+from ddw.physics.fourier import filtered, radii
+from ddw.physics.wedge import Wedge
+
+SHAPE = (40, 48, 56)
+WEDGE = Wedge(-48, 66)
+
+
+def noise(seed, shape=SHAPE):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def smooth(seed, shape=SHAPE):
+    return 4 * filtered(noise(seed, shape), torch.exp(-((radii(shape) / 0.2) ** 2)))
+
+
+def sample_of(signal, ctf=None):
+    halves = filtered(signal + noise(1, (2, *SHAPE)), WEDGE.mask(SHAPE))
+    return Blocks([halves], WEDGE, ctf)
+
+
+def model(function):
+    card = SimpleNamespace(recipe="tuned")
+    return SimpleNamespace(on_any_size=function, card=card, device=torch.device("cpu"))
+
+
+def answering(volume):
+    """Gives the volume, turned like the input, whatever the input holds."""
+    turned = {v.shape: v for v in (volume, volume.rot90(1, (1, 2)), volume.rot90(1, (0, 1)))}
+    return model(lambda shown: turned[shown.shape[1:]][None])
+
+
+@pytest.mark.parametrize("correlation", [1.0, 0.7, 0.0])
+def test_the_wedge_score_is_the_correlation_with_the_noise_free_signal(correlation):
+    guess = correlation * smooth(0) + (1 - correlation**2) ** 0.5 * smooth(2)
+    filling = measure_filling(answering(guess), sample_of(smooth(0)))
+    assert filling.score == pytest.approx(correlation, abs=0.08)
+    assert (filling.limit is None) == (correlation == 0)
+
+
+def test_the_limit_is_where_the_prediction_stops_being_right():
+    coarse = (radii(SHAPE) < 0.125).float()
+    guess = filtered(smooth(0), coarse) + filtered(smooth(2), 1 - coarse)
+    limit = measure_filling(answering(guess), sample_of(smooth(0))).limit
+    assert limit == pytest.approx(0.125, abs=0.012)
+
+
+def blurred(volumes):
+    return torch.nn.functional.avg_pool3d(volumes, 3, 1, 1)
+
+
+@pytest.mark.parametrize("function", [torch.clone, blurred])
+def test_passing_on_the_input_earns_nothing_even_where_the_faces_cut_the_signal(function):
+    cut_out = smooth(0, (64, 64, 64))[:40, :48, :56] + torch.linspace(0, 9, 48)[:, None]
+    filling = measure_filling(
+        model(function), Blocks([cut_out + noise(1, (2, *SHAPE))], WEDGE, None)
+    )
+    assert abs(filling.score) < 0.1
+    assert filling.limit is None
+
+
+def test_the_unmeasured_wedge_is_never_compared():
+    invented = filtered(smooth(2), 1 - WEDGE.mask(SHAPE))
+    truthful, inventive = (
+        measure_filling(answering(smooth(0) + extra), sample_of(smooth(0))).score
+        for extra in (0, 5 * invented)
+    )
+    assert inventive == pytest.approx(truthful, abs=0.01)
+
+
+@pytest.mark.parametrize("mix", [1.0, 0.25])
+def test_denoising_ranks_the_truth_the_wiener_filter_and_the_raw_input(mix):
+    variance = (1 + mix**2) / 2
+    sample, power = sample_of(smooth(0)), 16 * torch.exp(-2 * (radii(SHAPE) / 0.2) ** 2)
+    wiener = measure_denoising(
+        model(lambda v: filtered(v, power / (power + variance))), sample, mix
+    )
+    copy = measure_denoising(model(torch.clone), sample, mix)
+    assert measure_denoising(answering(smooth(0)), sample, mix).score() == pytest.approx(
+        1, abs=0.03
+    )
+    assert wiener.score() == pytest.approx(wiener.score("linear_filter"), abs=0.01)
+    assert copy.score() == pytest.approx(copy.score("raw"), abs=1e-4)
+    assert copy.score() < wiener.score() < 0.95
+
+
+def test_a_prediction_free_of_the_ctf_is_compared_as_it_would_be_recorded():
+    ctf = Ctf(defocus_um=2, voxel_size=10)
+    recorded = filtered(smooth(0), ctf.remainder(radii(SHAPE)))
+    aware, unaware = (
+        measure_denoising(answering(smooth(0)), sample_of(recorded, known)).score()
+        for known in (ctf, None)
+    )
+    assert aware == pytest.approx(1, abs=0.04)
+    assert unaware < aware - 0.02
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_noise_shares_no_signal(seed):
+    sample = Blocks([noise(seed, (2, 32, 32, 32))], WEDGE, None)
+    filling = measure_filling(model(torch.relu), sample)
+    assert (filling.tally.shared, filling.score, filling.limit) == (0, 0, None)
