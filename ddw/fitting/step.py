@@ -14,7 +14,8 @@ from lightning_fabric import Fabric
 from lightning_fabric.plugins.environments import LightningEnvironment
 from lightning_fabric.strategies import DDPStrategy, SingleDeviceStrategy, Strategy
 from pytorch_lightning import LightningModule
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from ddw.distributed.world import World, average_in_float64
 from ddw.fitting.schedule import Draw
@@ -112,10 +113,20 @@ class _Ranks(LightningEnvironment):
         return self._world.rank
 
 
+class _RepeatableDDP(DDPStrategy):
+    """On the CPU, a resumed fit then has the same bits as an unbroken one."""
+
+    def setup_module(self, module: nn.Module) -> DistributedDataParallel:
+        distributed = super().setup_module(module)
+        if self.root_device.type == "cpu":
+            distributed.register_comm_hook(None, average_in_float64)
+        return distributed
+
+
 def _under_fabric(module: FitModule, world: World, backend: str) -> tuple[Fabric, Any]:
     strategy: Strategy = SingleDeviceStrategy(world.device)
     if world.size > 1:
-        strategy = DDPStrategy(
+        strategy = _RepeatableDDP(
             parallel_devices=[world.device],
             process_group_backend="gloo",
             process_group=world.gradient_group(backend),
@@ -136,6 +147,4 @@ def _under_fabric(module: FitModule, world: World, backend: str) -> tuple[Fabric
         )
         fabric.launch()
         distributed = fabric.setup_module(module, move_to_device=False)
-    if world.size > 1 and world.device.type == "cpu":
-        distributed.register_comm_hook(None, average_in_float64)
     return fabric, distributed
