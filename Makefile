@@ -26,8 +26,9 @@ benchmark: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.quality $(if $(PEER),--peer "$$PEER")
 
 chaos: $(VENV)/.installed
+	$(BIN)/python -m benchmarks.chaos --ranks 1 --kills 200
+	$(BIN)/python -m benchmarks.chaos --ranks 2 --kills 200
 	$(BIN)/python -m benchmarks.chaos --recipe paper
-	$(BIN)/python -m benchmarks.chaos --recipe tuned
 
 # Installs nothing, so that it works with no network: it uses $(VENV) if that exists, or $(PYTHON).
 gpu-check:

@@ -1,6 +1,6 @@
 """Kill a fit again and again, resume it, and check that it ends as an unbroken one does.
 
-python -m benchmarks.chaos --recipe tuned --kills 50
+python -m benchmarks.chaos --recipe paper --ranks 1 --kills 50
 """
 
 import os
@@ -20,14 +20,12 @@ import typer
 
 import ddw
 from ddw.checkpoints.checkpoint import read_checkpoint
+from ddw.recipes.registry import NAMES
 from ddw.subtomos.folder import read_subtomo
 
 GONE_WITHIN_SECONDS = 30
 HANG_SECONDS = 300
-NETWORKS = {
-    "paper": ["--unet-params-dict", "{'chans': 4, 'num_downsample_layers': 2}"],
-    "tuned": ["--width", "8"],
-}
+_TINY_UNET = ["--unet-params-dict", "{'chans': 4, 'num_downsample_layers': 2}"]
 
 
 class Chaos:
@@ -77,14 +75,9 @@ class Chaos:
             "--update-subtomo-missing-wedges-every-n-epochs 1 --check-val-every-n-epochs 1 "
             f"--save-model-every-n-epochs 2 --logger csv --project-dir . --logdir {logs}"
         )
-        command = [
-            sys.executable,
-            "-m",
-            "ddw",
-            "fit-model",
-            *options.split(),
-            *NETWORKS[self.recipe],
-        ]
+        network = _TINY_UNET if self.recipe == "paper" else ["--width", "8"]
+        command = [sys.executable, "-m", "ddw", "fit-model", "--recipe", self.recipe]
+        command += [*options.split(), *network]
         environ = os.environ | {"OMP_NUM_THREADS": "1", "TMPDIR": str(self.folder)}
         with (self.folder / "output").open("w") as output:
             return subprocess.Popen(
@@ -151,7 +144,7 @@ def _wait(condition: Callable[[], bool], seconds: float) -> None:
         time.sleep(0.0005)
 
 
-def main(recipe: str = "tuned", kills: int = 50, ranks: int = 2, seed: int = 0) -> None:
+def main(recipe: str = NAMES[0], kills: int = 50, ranks: int = 2, seed: int = 0) -> None:
     with tempfile.TemporaryDirectory() as folder:
         chaos = Chaos(Path(folder), recipe, ranks, seed)
         chaos.survive(kills)

@@ -52,6 +52,23 @@ def test_ranks_fit_what_one_does_when_subtomos_are_filled_in_turns(many_subtomos
     assert_same_fit(ddw.fit_model(**options), several)
 
 
+def test_ranks_that_accumulate_unequal_numbers_of_parts_fit_what_one_does(subtomos, tmp_path):
+    """As after a resume on fewer GPUs. Of seven subtomograms, one rank has four and one three."""
+    in_parts = """
+from ddw.fitting.step import Stepper
+make = Stepper.__init__
+Stepper.__init__ = lambda *arguments: make(*arguments[:-1], 1)
+"""
+    options = tiny_fit("tuned", batch_size=8, subtomo_dir=subtomos, logdir=tmp_path)
+    code, output = run_command(
+        "fit-model",
+        options | {"batch_size": 4, "num_processes": 2},
+        environ=with_hook(tmp_path / "hook", in_parts),
+    )
+    assert code == 0, output
+    assert_same_fit(ddw.fit_model(**options), output.split()[-1])
+
+
 def test_f2_without_the_empty_step_the_ranks_fall_out_of_step(subtomos, tmp_path):
     skip_empty_steps = """
 import torch
@@ -122,7 +139,7 @@ def ending(fit):
     epoch[0] = None
     end(fit)
 
-def writing(path, subtomogram):
+def writing(path, subtomo):
     time.sleep(0.15 * (sys.orig_argv[-1] == "1"))
     write(path, subtomo)
 
@@ -149,6 +166,14 @@ class Alone:
 from ddw.fitting import fit
 update = fit.update_wedges
 fit.update_wedges = lambda *a: update(*a[:4], Alone(a[4]), *a[5:])
+
+def late(path, subtomo):  # rank 1 writes once rank 0 has looked, however busy the machine is
+    deadline = time.monotonic() + 20 * (sys.orig_argv[-1] == "1")
+    while time.monotonic() < deadline and '"early"' not in open(os.environ["LOG"]).read():
+        time.sleep(0.05)
+    write(path, subtomo)
+
+wedge_update.write_subtomo = late
 """
 
 
@@ -189,9 +214,9 @@ def test_f1_one_writer_a_file_and_whole_updates(subtomos, tmp_path, recipe, sabo
     shutil.copytree(subtomos, project / "subtomos")
     environ = with_hook(tmp_path / "hook", RECORDER + sabotage)
     environ |= {"LOG": str(tmp_path / "log"), "PROJECT": str(project)}
-    code, output = run_command(
-        "fit-model", tiny_fit(recipe, num_processes=2, project_dir=project), environ=environ
-    )
+    # One step takes all subtomograms, so rank 0 needs some of rank 1's before DDP makes it wait.
+    options = tiny_fit(recipe, num_processes=2, batch_size=4, project_dir=project)
+    code, output = run_command("fit-model", options, environ=environ)
     assert code == 0, output
     assert violations(map(json.loads, (tmp_path / "log").read_text().splitlines())) == expected
     assert contents(project / "subtomos") == contents(subtomos)
