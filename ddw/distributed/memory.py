@@ -11,6 +11,7 @@ import psutil
 import torch
 
 from ddw.distributed.world import World
+from ddw.events import warn
 
 # On a CPU, larger tiles than this gain little, and cost the other users of a shared node.
 _CPU_TILE_BYTES = 640 * 2**20
@@ -19,6 +20,7 @@ _CPU_SLAB_BYTES = 640 * 2**20
 _GPU_SLAB_BYTES = 4 * 2**30
 _CPU_RESIDENT_BYTES = 2**30
 _PROGRAM_BYTES = 400 * 2**20
+_CUDA_PROGRAM_BYTES = 3 * 2**30  # with the libraries of CUDA and NCCL; an estimate
 _LEAST_ROWS_HELD = 4 * (32 + 24)  # by the default network; see `Restorer.slab_rows`
 
 
@@ -27,7 +29,18 @@ def peak_host_bytes(shape: Sequence[int], device_type: str) -> int:
     allowed = _GPU_SLAB_BYTES if device_type == "cuda" else _CPU_SLAB_BYTES
     row = 4 * shape[0] * shape[2]
     slabs = min(max(allowed, _LEAST_ROWS_HELD * row), 4 * shape[1] * row)
-    return _PROGRAM_BYTES + slabs + (0 if device_type == "cuda" else _CPU_TILE_BYTES)
+    on_cpu = _PROGRAM_BYTES + _CPU_TILE_BYTES
+    return slabs + (_CUDA_PROGRAM_BYTES if device_type == "cuda" else on_cpu)
+
+
+def warn_if_short(world: World) -> None:
+    """A job that passes its limit is killed without a word, so say so beforehand."""
+    if (limit := _limit()) < world.local_size * _CUDA_PROGRAM_BYTES:
+        wanted = (_CUDA_PROGRAM_BYTES + _GPU_SLAB_BYTES) // 2**30 + 1
+        warn(
+            f"This job may use {limit / 2**30:.1f} GiB of memory for {world.local_size} GPU(s) on "
+            f"this node, which may be too little. Ask for more, such as --mem-per-gpu={wanted}G."
+        )
 
 
 @dataclass(frozen=True)
@@ -40,8 +53,10 @@ class Allowance:
     @classmethod
     def of(cls, world: World) -> Self:
         """The least that any rank has, so that all cut a volume alike."""
-        host = _free_on_host() // (2 * world.local_size)
-        if world.device.type == "cuda":
+        cuda = world.device.type == "cuda"
+        programs = world.local_size * _CUDA_PROGRAM_BYTES if cuda else 0
+        host = _free_on_host(programs) // (2 * world.local_size)
+        if cuda:
             own = torch.cuda.mem_get_info(world.device)[0] // 2, min(host, _GPU_SLAB_BYTES)
         else:
             own = min(host // 2, _CPU_TILE_BYTES), min(host, _CPU_SLAB_BYTES)
@@ -62,9 +77,14 @@ def return_freed_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def _free_on_host() -> int:
-    """What is available, within the limits that SLURM or a container has set."""
-    limits = [int(psutil.virtual_memory().available)]
+def _free_on_host(programs: int = 0) -> int:
+    """What is available, within a limit that the `programs` themselves count against."""
+    return max(0, min(int(psutil.virtual_memory().available), _limit() - programs))
+
+
+def _limit() -> int:
+    """The machine's memory, or what SLURM or a container allows of it."""
+    limits = [int(psutil.virtual_memory().total)]
     with suppress(OSError):
         for line in Path("/proc/self/cgroup").read_text().splitlines():
             group = Path(line.split(":", 2)[2].lstrip("/"))

@@ -16,9 +16,10 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from ddw.distributed import failures, signals
+from ddw.distributed import failures, gpus, signals
 from ddw.distributed.job import Job
-from ddw.distributed.topology import RankInfo
+from ddw.distributed.memory import warn_if_short
+from ddw.distributed.topology import RankInfo, threads_for
 from ddw.distributed.watchdog import Abort, Watchdog
 from ddw.distributed.world import COLLECTIVE_TIMEOUT, World
 from ddw.errors import DdwError, Interrupted, SettingsError
@@ -47,6 +48,8 @@ class Rank:
                 try:
                     with signals.interruptible():
                         _require_one_job(self.job, world)
+                        _take_gpus(world, self.job.exclusive)
+                        _share_cores(world)
                         return stage(self.job.settings, world)
                 except Interrupted as error:
                     raise Interrupted(f"{error} {self.job.again}") from None
@@ -72,16 +75,12 @@ class Rank:
     @contextmanager
     def _joined(self) -> Iterator[World]:
         info = self.info
-        device = _device(info.gpu if self.job.computes else None)
+        on_gpu = self.job.computes and info.gpu is not None
+        device = torch.device("cuda", info.gpu) if on_gpu else torch.device("cpu")
         world = World(info.rank, info.size, device, info.local_size, self.job.started)
         if info.size == 1:
             yield world
             return
-        if (
-            "OMP_NUM_THREADS" not in os.environ
-        ):  # without it, Lightning would give each rank all cores
-            os.environ["OMP_NUM_THREADS"] = str(_threads(info))
-            torch.set_num_threads(_threads(info))
         with self._meeting():
             if interface := _interface(info):
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
@@ -147,40 +146,40 @@ def _interface(info: RankInfo) -> str | None:
     return next((name for name, entries in cards if own in (e.address for e in entries)), None)
 
 
-def _device(gpu: int | None) -> torch.device:
-    if gpu is None:
-        return torch.device("cpu")
-    if gpu >= (count := torch.cuda.device_count()):
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        seen = f"{count} GPU(s) on {socket.gethostname()}"
-        seen += f" (CUDA_VISIBLE_DEVICES={visible})" if visible is not None else ""
-        fix = f"Give ids from 0 to {count - 1}" if count else "Leave it out to use the CPU"
-        raise SettingsError(
-            f"--gpu names GPU {gpu}, but torch {torch.__version__} sees {seen}. {fix}, or ask "
-            f"your scheduler for more (--gres=gpu:{gpu + 1})."
-        )
-    torch.cuda.set_device(gpu)
-    return torch.device("cuda", gpu)
-
-
 def _require_one_job(job: Job, world: World) -> None:
     if len(set(world.all_gather(job.stage + job.settings.model_dump_json(exclude={"gpu"})))) > 1:
         raise SettingsError(
             "The tasks of one srun or torchrun work together, but these were given different "
             "commands. Give all the same, or start each with its own `srun --ntasks=1`."
         )
-    if job.exclusive and world.device.type == "cuda":
-        cards = world.all_gather(str(torch.cuda.get_device_properties(world.device).uuid))
-        if len(set(cards)) < len(cards):
-            raise SettingsError(
-                f"{len(cards)} ranks were given only {len(set(cards))} GPU(s). Start one task "
-                "for each GPU (--ntasks-per-node), and name them all in --gpu."
-            )
+    if len(set(world.all_gather(world.device.type))) > 1:
+        raise SettingsError(
+            "Some tasks have a GPU and others have none. Ask for a GPU for each task "
+            "(--gpus-per-task=1), or for the same GPUs on each node (--gres=gpu:4)."
+        )
 
 
-def _threads(info: RankInfo) -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, (cores or 1) // info.local_size)
+def _take_gpus(world: World, exclusive: bool) -> None:
+    if world.device.type != "cuda":
+        return
+    world.on_every_rank(lambda: gpus.take(world.device))
+    warn_if_short(world)
+    cards = world.all_gather(gpus.identity(world.device.index))
+    if exclusive and len(set(cards)) < len(cards):
+        raise SettingsError(
+            f"{len(cards)} ranks were given only {len(set(cards))} GPU(s). Start one task "
+            "for each GPU (--ntasks-per-node), and name them all in --gpu."
+        )
+
+
+def _share_cores(world: World) -> None:
+    if world.size == 1:
+        return
+    affinity = getattr(os, "sched_getaffinity", lambda _: range(os.cpu_count() or 1))
+    cores = world.all_gather((socket.gethostname(), frozenset(affinity(0))))
+    if "OMP_NUM_THREADS" not in os.environ:  # without it, Lightning would choose a count itself
+        os.environ["OMP_NUM_THREADS"] = str(threads_for(world.rank, cores, os.environ))
+        torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
 
 
 def show_and_exit(job: Job, error: DdwError, shows: bool) -> NoReturn:

@@ -1,7 +1,7 @@
 """Which launcher started this process, and which ranks it must be or start."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ddw.errors import SettingsError
@@ -46,8 +46,13 @@ def local_ranks(settings: Devices, environ: Mapping[str, str], exclusive: bool) 
             for index, gpu in enumerate(gpus)
         ]
     tasks = task.per_node[task.node]
-    if settings.gpu and _has_own_gpu(environ) and len(gpus) in (1, tasks):
-        gpus = [0] * tasks
+    if (
+        task.launcher == "srun"
+        and settings.gpu
+        and _sees_one_gpu(environ)
+        and len(gpus) in (1, tasks)
+    ):
+        gpus = [0] * tasks  # whether these are different GPUs shows when the ranks have met
     asked = bool(settings.gpu or settings.num_processes)
     if asked and (tasks < len(gpus) or (exclusive and tasks != len(gpus))):
         given = (
@@ -62,21 +67,47 @@ def local_ranks(settings: Devices, environ: Mapping[str, str], exclusive: bool) 
     return [RankInfo(task.rank, task.size, task.local_rank, tasks, gpu, task.address, task.port)]
 
 
+def threads_for(
+    rank: int, cores: Sequence[tuple[str, frozenset[int]]], environ: Mapping[str, str]
+) -> int:
+    """A rank's share, from each rank's host and the cores that it may run on."""
+    host, own = cores[rank]
+    sharers = sum(host == other and not own.isdisjoint(theirs) for other, theirs in cores)
+    granted = int(environ.get("SLURM_CPUS_PER_TASK", len(own)))  # not every cluster binds tasks
+    return max(1, min(len(own) // sharers, granted))
+
+
 def _task(environ: Mapping[str, str]) -> _Task | None:
-    if {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= environ.keys():
-        rank, size = int(environ["RANK"]), int(environ["WORLD_SIZE"])
-        local_rank = int(environ.get("LOCAL_RANK", rank))
-        per_node = (int(environ.get("LOCAL_WORLD_SIZE", size)),)
-        address, port = environ["MASTER_ADDR"], int(environ["MASTER_PORT"])
-        return (
-            _Task("torchrun", rank, size, local_rank, per_node, 0, address, port)
-            if size > 1
-            else None
-        )
+    """enroot gives srun's tasks all of torchrun's variables but LOCAL_WORLD_SIZE."""
     # A batch script has SLURM_NTASKS and SLURM_PROCID too, but only srun's tasks have a step.
-    size = int(environ.get("SLURM_STEP_NUM_TASKS", 1))
-    if size == 1:
-        return None
+    if int(environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1 and "LOCAL_WORLD_SIZE" not in environ:
+        return _srun_task(environ)
+    if {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= environ.keys():
+        return _torchrun_task(environ) if int(environ["WORLD_SIZE"]) > 1 else None
+    return _srun_task(environ) if int(environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1 else None
+
+
+def _torchrun_task(environ: Mapping[str, str]) -> _Task:
+    """Also for a script or a Kubernetes operator that sets some of torchrun's variables."""
+    rank, size = int(environ["RANK"]), int(environ["WORLD_SIZE"])
+    address, port = environ["MASTER_ADDR"], int(environ["MASTER_PORT"])
+    if "LOCAL_WORLD_SIZE" in environ:
+        tasks = int(environ["LOCAL_WORLD_SIZE"])
+    elif address in ("localhost", "::1") or address.startswith("127."):
+        tasks = size
+    elif "LOCAL_RANK" not in environ:
+        tasks = 1
+    else:
+        raise SettingsError(
+            "RANK and LOCAL_RANK are set, but not how many processes run on each node. "
+            "Set LOCAL_WORLD_SIZE to that number, or start ddw with torchrun."
+        )
+    local_rank = int(environ.get("LOCAL_RANK", rank % tasks))
+    return _Task("torchrun", rank, size, local_rank, (tasks,), 0, address, port)
+
+
+def _srun_task(environ: Mapping[str, str]) -> _Task:
+    size = int(environ["SLURM_STEP_NUM_TASKS"])
     counts = re.findall(
         r"(\d+)(?:\(x(\d+)\))?", environ.get("SLURM_STEP_TASKS_PER_NODE", str(size))
     )
@@ -98,16 +129,6 @@ def first_host(nodelist: str) -> str:
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodelist).split(",")[0]
 
 
-def _has_own_gpu(environ: Mapping[str, str]) -> bool:
-    """Whether SLURM has bound each task to one GPU, which the task then sees as GPU 0."""
-    bound = any(
-        "gpu" in f"{name}={environ[name]}".lower()
-        for name in (
-            "SLURM_GPUS_PER_TASK",
-            "SLURM_GPU_BIND",
-            "SLURM_TRES_PER_TASK",
-            "SLURM_TRES_BIND",
-        )
-        if name in environ
-    )
-    return bound and len(environ.get("CUDA_VISIBLE_DEVICES", ",").split(",")) == 1
+def _sees_one_gpu(environ: Mapping[str, str]) -> bool:
+    """As after --gpus-per-task=1, --ntasks-per-gpu or --gpu-bind. That GPU is then GPU 0."""
+    return "," not in environ.get("CUDA_VISIBLE_DEVICES", ",")

@@ -3,6 +3,7 @@
 import os
 import secrets
 import shutil
+import socket
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
@@ -15,9 +16,10 @@ import torch
 import torch.distributed as dist
 
 from ddw import heartbeat
+from ddw.distributed import gpus
 from ddw.distributed.loader import UnpaddedSampler, partitioned_loader, read_ahead
 from ddw.errors import DdwError, StorageError
-from ddw.events import warn
+from ddw.events import note, warn
 from ddw.storage.atomic import make_folder, write_file
 
 T = TypeVar("T")
@@ -41,6 +43,7 @@ class World:
     device: torch.device = torch.device("cpu")  # noqa: RUF009
     local_size: int = 1  # ranks on this node
     started: float = field(default_factory=time.time)  # when the user gave the command
+    _groups: dict[str, Any] = field(default_factory=dict, compare=False)
 
     @property
     def is_rank_zero(self) -> bool:
@@ -139,12 +142,40 @@ class World:
             raise _not_shared(folder, option)
 
     def gradient_group(self, backend: str) -> Any:
-        nccl = self.device.type == "cuda" and backend == "nccl"
-        if not nccl:
+        """NCCL's group, tried once; None stands for gloo."""
+        if self.size == 1 or self.device.type != "cuda" or backend != "nccl":
             return None
+        if backend not in self._groups:
+            self._groups[backend] = None if self._gpus_are_isolated() else self._nccl_group()
+        return self._groups[backend]
+
+    def _gpus_are_isolated(self) -> bool:
+        """NCCL fails on a GPU of its own node that a cgroup hides from it."""
+        host, seen = socket.gethostname(), gpus.visible()
+        cards = self.all_gather((host, gpus.identity(self.device.index)))
+        hidden = any(other == host and card not in seen for other, card in cards)
+        if isolated := any(self.all_gather(hidden)):
+            note(
+                "The tasks cannot see each other's GPUs, so gradients go through gloo. "
+                "NCCL is faster: ask for --gres=gpu:N instead of --gpus-per-task."
+            )
+        return isolated
+
+    def _nccl_group(self) -> Any:
         if any(self.all_gather(shutil.disk_usage("/dev/shm").free < _NCCL_SHARED_BYTES)):
             os.environ.setdefault("NCCL_SHM_DISABLE", "1")  # Docker gives 64 MB
-        return dist.new_group(backend="nccl", timeout=COLLECTIVE_TIMEOUT)
+        try:
+            group = dist.new_group(backend="nccl", timeout=COLLECTIVE_TIMEOUT)
+            probe = torch.ones(1, device=self.device)
+            dist.all_reduce(probe, group=group)  # NCCL connects only now
+            float(probe)
+        except RuntimeError as error:
+            cause = str(error).strip().splitlines()[-1]
+            raise DdwError(
+                f"NCCL cannot connect the GPUs ({cause}). Give --distributed-backend gloo, or "
+                "set NCCL_DEBUG=INFO to see why."
+            ) from error
+        return group
 
 
 def _outcome(work: Callable[[], T]) -> T | DdwError:

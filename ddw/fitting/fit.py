@@ -89,7 +89,9 @@ class Fit:
         """Until the epoch ends, the fit does, or a wedge update is due."""
         state, schedule, losses = self.state, self.schedule, []
         interval = self.recipe.defaults.get(self.world.device.type, self.recipe.defaults["cuda"])
-        threads = 0 if self.dataset.resident else self.settings.num_workers
+        # A GPU would stand idle while a resident subtomogram is read for the first time.
+        ahead = self.world.device.type == "cuda" or not self.dataset.resident
+        threads = self.settings.num_workers if ahead else 0
         for batch in read_ahead(schedule.batches(state), self._read, threads):
             if schedule.progress(state) >= 1 or schedule.update_interrupts(state):
                 break

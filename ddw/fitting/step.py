@@ -5,6 +5,7 @@ must be ours.
 """
 
 import logging
+import math
 import warnings
 from dataclasses import dataclass
 from typing import Any
@@ -23,7 +24,7 @@ from ddw.recipes.base import Arguments, Recipe
 from ddw.recipes.model import Model
 from ddw.subtomos.dataset import Subtomo
 
-_LEAST_LOSS_SCALE = 2.0**-10  # float16 that still overflows there has diverged
+_LEAST_LOSS_SCALE = 2.0**-10  # gradients that still overflow float16 there have diverged
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,10 @@ class FitModule(LightningModule):
 
 
 class Stepper:
-    """Gradients are accumulated over parts of at most `device_batch` subtomograms."""
+    """Gradients are accumulated over parts of at most `device_batch` subtomograms.
+
+    In float16, a step whose gradients overflow is skipped. Only that makes a step wait.
+    """
 
     def __init__(self, module: FitModule, world: World, backend: str, device_batch: int) -> None:
         self._module, self._world, self._device_batch = module, world, device_batch
@@ -76,8 +80,8 @@ class Stepper:
             losses.append(loss.detach().double())
         self._move_weights(self._module.recipe.rates(number, progress, self._module.adam))
         total = sum(losses[1:], losses[0])
-        if self.scaler.is_enabled() and self.scaler.get_scale() > _LEAST_LOSS_SCALE:
-            return total.nan_to_num(0, 0, 0)  # that step was skipped
+        if self.scaler.is_enabled() and self.scaler.get_scale() < _LEAST_LOSS_SCALE:
+            return total * math.nan  # or every further step would be skipped, unnoticed
         return total
 
     def _move_weights(self, rates: list[float]) -> None:

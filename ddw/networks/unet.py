@@ -13,7 +13,9 @@ class _InstanceNorm(nn.Module):
     """As a group norm, which also accepts the single voxel that a deep, small U-Net ends in."""
 
     def forward(self, features: Tensor) -> Tensor:
-        return torch.group_norm(features, features.shape[1])
+        # CUDA's autocast would make this float32, and 16 bits would then need more memory than 32.
+        with torch.autocast(features.device.type, enabled=False):
+            return torch.group_norm(features, features.shape[1])
 
 
 class _Layers(nn.Module):

@@ -64,6 +64,7 @@ def run(settings: RunSettings, world: World) -> list[str]:
 
 
 def _fit(settings: RunSettings, project: Project, inventory: Inventory, world: World) -> str:
+    world.gradient_group(settings.distributed_backend)  # its faults show before the preparation
     earlier = world.on_rank_zero(lambda: EarlierRun.of(project, settings))
     world.on_rank_zero(lambda: _check_outputs(settings, inventory.entries, again=bool(earlier)))
     record = Preparation(settings, project, inventory, earlier, world).prepared()

@@ -59,7 +59,11 @@ class Model(nn.Module):
         if self.dtype == torch.float32:
             return self.unet(volumes)
         with torch.autocast(volumes.device.type, self.dtype):
+            output: Tensor = self.unet(volumes)
+        if self.dtype == torch.float16 and not output.isfinite().all():  # it ends at 65,504
+            del output
             return self.unet(volumes)
+        return output
 
     def on_any_size(self, volumes: Tensor) -> Tensor:
         """Pads the far ends with the mean, up to a size that the network takes."""
@@ -84,7 +88,12 @@ def compute_dtype(device: torch.device, precision: str) -> torch.dtype:
 
 
 def out_of_memory(error: BaseException) -> bool:
-    words = ("can't allocate memory", "out of memory", "ALLOC_FAILED")
+    """cuDNN and cuFFT have their own words for a workspace that does not fit.
+
+    cuDNN's can also mean an unsupported GPU, but that is refused at the start.
+    """
+    words = ["can't allocate memory", "out of memory", "ALLOC_FAILED"]
+    words += ["unable to find an engine", "CUFFT_INTERNAL_ERROR"]
     refused = isinstance(error, RuntimeError) and any(word in str(error) for word in words)
     return refused or isinstance(error, torch.OutOfMemoryError | MemoryError)
 

@@ -4,7 +4,6 @@ import os
 import shlex
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -13,6 +12,8 @@ import pytest
 
 import ddw
 from benchmarks.chaos import Chaos
+from ddw.recipes.registry import NAMES
+from tests.launchers import srun_tasks
 from tests.support import (
     assert_same_model,
     contents,
@@ -55,24 +56,6 @@ if "ddw.distributed.worker" in sys.orig_argv or os.environ.keys() & {{"RANK", "S
     Stepper.step = hooked
 """,
     )
-
-
-def srun_tasks(count):
-    """The variables that `srun --ntasks=count` sets on one node."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    common = {
-        "SLURM_JOB_ID": "12",
-        "SLURM_STEP_ID": "0",
-        "SLURM_NTASKS": count,
-        "SLURM_STEP_NUM_TASKS": count,
-        "SLURM_STEP_TASKS_PER_NODE": count,
-        "SLURM_STEP_NODELIST": "127.0.0.1",
-        "SLURM_NODEID": 0,
-        "MASTER_PORT": port,
-    }
-    tasks = [common | {"SLURM_PROCID": rank, "SLURM_LOCALID": rank} for rank in range(count)]
-    return [{name: str(value) for name, value in task.items()} for task in tasks]
 
 
 def test_a_signal_to_one_rank_saves_and_the_fit_resumes_on_another_number(
@@ -176,7 +159,7 @@ def test_torchrun_fits_what_one_process_does(options, models, tmp_path):
 
 
 def test_a_short_run_of_chaos(tmp_path):
-    assert Chaos(tmp_path, "tuned", ranks=2, seed=0).survive(kills=3) == 3
+    assert Chaos(tmp_path, NAMES[0], ranks=2, seed=0).survive(kills=3) == 3
 
 
 def in_own_mounts(setup):
