@@ -34,6 +34,7 @@ setup(
     ],
     extras_require={
         "s3": ["fsspec", "s3fs>=2025.1"],
+        "zarr": ["zarr>=2.18"],
         "benchmarks": ["matplotlib>=3.8", "scipy"],
         "test": [
             "pytest",
@@ -44,6 +45,7 @@ setup(
             "moto[server]",
             "playwright",
             "torch-ctf",
+            "zarr",
             "setuptools>=71",
         ],
         "lint": ["ruff", "mypy", "import-linter", "types-PyYAML", "types-tqdm"],

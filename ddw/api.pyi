@@ -4,16 +4,18 @@ from collections.abc import Mapping, Sequence
 from os import PathLike
 from typing import Any, Literal, TypeAlias
 
+from numpy import ndarray
 from torch import Tensor
 
 from ddw.returns import Inspection, Report
 
 _Path: TypeAlias = str | PathLike[str]
+_Volume: TypeAlias = _Path | ndarray | Tensor
 _Numbers: TypeAlias = float | str | Sequence[float] | Sequence[Sequence[float]]
 
 def run(
-    even: _Path = ...,
-    odd: _Path | None = None,
+    even: _Volume = ...,
+    odd: _Volume | None = None,
     *,
     project_dir: _Path = ...,
     gpu: _Numbers | None = None,
@@ -34,6 +36,7 @@ def run(
     seed: int | None = None,
     output_dir: _Path | None = None,
     output_dtype: Literal["float32", "float16"] | None = None,
+    output_format: Literal["mrc", "zarr"] | None = None,
     erase_beads: bool | None = None,
     check_result: bool | None = None,
     logdir: _Path | None = None,
@@ -54,14 +57,17 @@ def run(
     mw_angle: float | None = None,
     tilt_range: _Numbers | None = None,
     tilt_files: _Path | Sequence[_Path] | None = None,
+    bin: float | None = None,
+    resample_angstrom: float | None = None,
+    region: str | None = None,
     verbose: bool | None = None,
     config: _Path | None = None,
 ) -> list[str]:
     """Restore tomograms in one go: inspect, mask, prepare, fit, refine and report."""
 
 def inspect(
-    even: _Path = ...,
-    odd: _Path | None = None,
+    even: _Volume = ...,
+    odd: _Volume | None = None,
     *,
     json: bool | None = None,
     fit_on: int | None = None,
@@ -80,6 +86,9 @@ def inspect(
     mw_angle: float | None = None,
     tilt_range: _Numbers | None = None,
     tilt_files: _Path | Sequence[_Path] | None = None,
+    bin: float | None = None,
+    resample_angstrom: float | None = None,
+    region: str | None = None,
     verbose: bool | None = None,
     config: _Path | None = None,
 ) -> Inspection:
@@ -88,8 +97,8 @@ def inspect(
 def prepare_data(
     *,
     subtomo_size: int = ...,
-    tomo0_files: _Path | Sequence[_Path] = ...,
-    mask_files: _Path | Sequence[_Path] | None = None,
+    tomo0_files: _Volume | Sequence[_Volume] = ...,
+    mask_files: _Volume | Sequence[_Volume] | None = None,
     val_fraction: float | None = None,
     val_split: Literal["random", "region"] | None = None,
     min_nonzero_mask_fraction_in_subtomo: float | None = None,
@@ -106,7 +115,7 @@ def prepare_data(
     gpu: _Numbers | None = None,
     num_processes: int | None = None,
     stall_timeout: float | str | None = None,
-    tomo1_files: _Path | Sequence[_Path] | None = None,
+    tomo1_files: _Volume | Sequence[_Volume] | None = None,
     single: bool | None = None,
     beam_axis: Literal["x", "y", "z"] | None = None,
     tilt_axis: Literal["x", "y", "z"] | None = None,
@@ -121,6 +130,9 @@ def prepare_data(
     mw_angle: float | None = None,
     tilt_range: _Numbers | None = None,
     tilt_files: _Path | Sequence[_Path] | None = None,
+    bin: float | None = None,
+    resample_angstrom: float | None = None,
+    region: str | None = None,
     verbose: bool | None = None,
     config: _Path | None = None,
 ) -> None:
@@ -166,7 +178,7 @@ def fit_model(
 
 def refine_tomogram(
     *,
-    tomo0_files: _Path | Sequence[_Path] = ...,
+    tomo0_files: _Volume | Sequence[_Volume] = ...,
     model_checkpoint_file: _Path | None = None,
     subtomo_size: int | None = None,
     subtomo_overlap: int | None = None,
@@ -184,13 +196,14 @@ def refine_tomogram(
     stall_timeout: float | str | None = None,
     output_dir: _Path | None = None,
     output_dtype: Literal["float32", "float16"] | None = None,
+    output_format: Literal["mrc", "zarr"] | None = None,
     erase_beads: bool | None = None,
     check_result: bool | None = None,
     logdir: _Path | None = None,
     project_dir: _Path | None = None,
     scratch_dir: _Path | None = None,
     standardize_full_tomos: bool | None = None,
-    tomo1_files: _Path | Sequence[_Path] | None = None,
+    tomo1_files: _Volume | Sequence[_Volume] | None = None,
     single: bool | None = None,
     beam_axis: Literal["x", "y", "z"] | None = None,
     tilt_axis: Literal["x", "y", "z"] | None = None,
@@ -205,6 +218,9 @@ def refine_tomogram(
     mw_angle: float | None = None,
     tilt_range: _Numbers | None = None,
     tilt_files: _Path | Sequence[_Path] | None = None,
+    bin: float | None = None,
+    resample_angstrom: float | None = None,
+    region: str | None = None,
     verbose: bool | None = None,
     config: _Path | None = None,
 ) -> list[Tensor] | None:

@@ -47,7 +47,15 @@ class Command:
         if path := config and Path(config).expanduser():
             with listening(Console()):
                 given = options_in(read_text(path), path, self.settings) | given
-        settings = checked(self.settings, given)
+        if owns_process:  # the command line has no arrays, and starts sooner without NumPy
+            return self._run(checked(self.settings, given), path, owns_process)
+        from ddw.volumes.arrays import arrays_as_files
+
+        with arrays_as_files(self.settings, given) as named:
+            return self._run(checked(self.settings, named), path, owns_process)
+
+    def _run(self, settings: Settings, path: Path | None, owns_process: bool) -> Any:
+        """`path` is the config's."""
         if isinstance(settings, RunSettings):
             if path and path.resolve() == Project(Path(settings.project_dir)).config.resolve():
                 raise SettingsError(

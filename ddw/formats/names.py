@@ -2,7 +2,7 @@
 
 import re
 
-_SUFFIX = re.compile(r"\.(mrc|rec|map)(\.gz|\.bz2)?$", re.IGNORECASE)
+_SUFFIX = re.compile(r"\.((mrc|rec|map)(\.gz|\.bz2)?|(ome\.)?zarr)$", re.IGNORECASE)
 _HALF = re.compile(
     r"(?<![a-z])(?:(?P<first>even|evn|half[_-]?1(?!\d))|odd|half[_-]?2(?!\d))(?![a-z])",
     re.IGNORECASE,
@@ -12,6 +12,11 @@ _SEPARATORS = "_-. "
 
 def is_volume(file_name: str) -> bool:
     return bool(_SUFFIX.search(file_name)) and not file_name.startswith((".", "~"))
+
+
+def is_zarr(file_name: str) -> bool:
+    """Such a volume is a folder."""
+    return file_name.lower().endswith(".zarr")
 
 
 def stem_of(file_name: str) -> str:

@@ -32,6 +32,8 @@ _OPTIONS_FOR: dict[Fact, set[str]] = {
     "tilts": set(Wedges.model_fields) - {"verbose"} | {"beam_axis", "tilt_axis"},
     "CTF": {*OPTICS_LIMITS, "ctf_files", "correct_ctf", "phase_flipped", "voxel_size_angstrom"},
     "voxel size": {"voxel_size_angstrom"},
+    "region": set(),  # a quick look is no reason to replace a fit
+    "binning": {"bin", "resample_angstrom"},
 }
 
 

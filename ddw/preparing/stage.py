@@ -25,6 +25,7 @@ from ddw.tomograms.acquisition import warn_of_mixed_voxel_sizes
 from ddw.tomograms.examine import require_same_shape
 from ddw.tomograms.opening import open_tomogram
 from ddw.tomograms.tomogram import Tomogram
+from ddw.tomograms.viewing import on_grid_of
 from ddw.volumes.source import VoxelSource, open_source
 from ddw.volumes.volume import SLAB_VOXELS, Axes, Volume
 
@@ -64,6 +65,7 @@ def prepare(settings: PrepareSettings, world: World) -> None:
 def candidates_in(tomogram: Tomogram, mask: VoxelSource | None, settings: Cutting) -> Candidates:
     corners = grid_corners(tomogram.shape, settings, tomogram.name)
     if mask:
+        mask = on_grid_of(tomogram, mask)
         require_same_shape(tomogram.volumes[0].source, mask)
         count, least = len(corners), settings.min_nonzero_mask_fraction_in_subtomo
         corners = inside_mask(corners, Volume(mask, tomogram.axes), settings.stored_edge, least)

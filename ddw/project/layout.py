@@ -29,6 +29,11 @@ class Project:
         return self.root / "disagreement"
 
     @property
+    def arrays(self) -> Path:
+        """For volumes that Python gave as arrays."""
+        return self.root / "arrays"
+
+    @property
     def config(self) -> Path:
         return self.root / "config.yaml"
 
@@ -42,7 +47,7 @@ class Project:
 
     @property
     def staging(self) -> Path:
-        """For local copies of files on S3."""
+        """For local copies of files on S3, and for resampled copies."""
         return self.root / ".ddw-staging"
 
     @property

@@ -8,6 +8,7 @@ from pydantic import Field
 from ddw.errors import InputError
 from ddw.events import warn
 from ddw.physics.ctf import Ctf
+from ddw.physics.view import View
 from ddw.physics.wedge import Wedge
 from ddw.project.layout import Project
 from ddw.storage.remote import absolute
@@ -32,6 +33,7 @@ class Result(Record):
     checkpoint_digest: str
     seconds: float | None  # None if the output was found, not made
     sources: dict[str, str] = Field(default_factory=dict)  # as in `Tomogram`
+    view: View = View()  # of `files`; `ctf` and `voxel_size` are the view's
 
 
 def record_result(project: Project, result: Result) -> None:

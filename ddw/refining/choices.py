@@ -49,7 +49,8 @@ def suited_to(tomogram: Tomogram, card: ModelCard) -> Tomogram:
     if differ_in_voxel_size([tomogram.voxel_size, card.voxel_size]):
         warn(
             f"{name} has voxels of {tomogram.voxel_size:g} Å, "
-            f"but the model was fitted at {card.voxel_size:g} Å."
+            f"but the model was fitted at {card.voxel_size:g} Å. "
+            f"To resample it first, give --resample-angstrom {card.voxel_size:g}."
         )
     if tomogram.stated_wedge or not recipe_for(card).needs_wedge:
         return tomogram

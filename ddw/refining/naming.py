@@ -6,7 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
 from ddw.errors import SettingsError
+from ddw.formats.names import is_zarr, stem_of
+from ddw.settings.stages import Output
 from ddw.storage.atomic import check_name
+from ddw.storage.remote import is_remote
+from ddw.tomograms.tomogram import Tomogram
 
 
 def output_names(pairs: Sequence[Sequence[str]]) -> list[str]:
@@ -25,9 +29,24 @@ def output_names(pairs: Sequence[Sequence[str]]) -> list[str]:
     return names
 
 
+def result_name(name: str, tomogram: Tomogram, settings: Output) -> str:
+    """One of `output_names` in the chosen format. A view's result replaces no other view's."""
+    path, chosen = PurePosixPath(name), settings.output_format
+    if chosen == "zarr":
+        suffix = ".zarr"
+    elif is_zarr(name) and (chosen == "mrc" or is_remote(settings.output_dir or "")):
+        suffix = ".mrc"
+    else:
+        suffix = path.suffix
+    name = path.stem + tomogram.view.tag + suffix
+    check_name(name, tomogram.name)
+    return name
+
+
 def _name(pair: Sequence[str]) -> str:
     paths = [PurePosixPath(file.removesuffix(".gz").removesuffix(".bz2")) for file in pair]
-    return "+".join(path.stem for path in paths) + "_refined" + paths[-1].suffix
+    stems = (stem_of(path.name) if is_zarr(path.name) else path.stem for path in paths)
+    return "+".join(stems) + "_refined" + paths[-1].suffix
 
 
 def _repeated(names: list[str]) -> list[int]:

@@ -161,6 +161,7 @@ class Refiner:
                 checkpoint_digest=self.digest,
                 seconds=seconds,
                 sources=dict(tomogram.sources),
+                view=tomogram.view,
             )
             record_result(project, result)
 

@@ -18,7 +18,7 @@ from ddw.recipes.base import TileOptions
 from ddw.recipes.model import memory_advice
 from ddw.recipes.registry import recipe_for
 from ddw.refining.choices import load_checkpoint, suited_to
-from ddw.refining.naming import output_names
+from ddw.refining.naming import output_names, result_name
 from ddw.refining.refinement import CLAIMS, Outcome, Refiner
 from ddw.settings.stages import RefineSettings, Refining
 from ddw.storage.lease import live_leases
@@ -64,8 +64,9 @@ def refine_all(
         title = f"Refining {names[index]} ({index + 1}/{len(names)})"
         try:
             tomogram = world.on_rank_zero(partial(lambda i: suited_to(tomogram_at(i), card), index))
+            name = result_name(names[index], tomogram, settings)
             outcomes.append(
-                refiner.to_file(tomogram, folder, names[index], title)
+                refiner.to_file(tomogram, folder, name, title)
                 if folder
                 else refiner.to_memory(tomogram, title)
             )

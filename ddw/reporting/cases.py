@@ -14,6 +14,7 @@ from ddw.inference.evidence import Blocks
 from ddw.inference.inputs import read_standardized
 from ddw.physics.beads import erase_from_halves
 from ddw.physics.ctf import Ctf
+from ddw.physics.view import View
 from ddw.physics.wedge import Wedge
 from ddw.project.results import Result
 from ddw.recipes.base import Recipe
@@ -26,6 +27,7 @@ from ddw.tomograms.examine import require_same_shape
 from ddw.tomograms.mask import SpecimenMask
 from ddw.tomograms.opening import blank_values
 from ddw.tomograms.tomogram import Tomogram
+from ddw.tomograms.viewing import seen_through
 from ddw.volumes.source import open_source
 from ddw.volumes.volume import AXIS_NAMES, Axes, Volume
 
@@ -43,6 +45,7 @@ class Listing:
     wedge: Wedge | None
     ctf: Ctf | None
     voxel_size: float
+    view: View
     result: Result | None = None
 
 
@@ -61,6 +64,7 @@ def list_tomograms(results: Sequence[Result], fitted: Fitted) -> list[Listing]:
                 result.wedge or prepared.get(result.files[0]),
                 result.ctf,
                 result.voxel_size,
+                result.view,
                 result,
             )
             for result in results
@@ -74,6 +78,7 @@ def list_tomograms(results: Sequence[Result], fitted: Fitted) -> list[Listing]:
             origin.wedge or fitted.checkpoint.card.wedge,
             origin.ctf,
             origin.voxel_size,
+            origin.view,
         )
         for index, (name, origin) in enumerate(zip(names, origins, strict=True))
     ]
@@ -89,7 +94,7 @@ class Case:
     @classmethod
     def open(cls, listing: Listing, known: Tomogram | None, fitted: Fitted, staging: Path) -> Self:
         """`known` is the tomogram's record, if an earlier stage has made it."""
-        if known is None:
+        if known is None or known.view != listing.view:
             sources = [open_source(file, staging) for file in listing.files]
             require_same_shape(sources[0], sources[-1])
             known = Tomogram(
@@ -99,6 +104,7 @@ class Case:
                 voxel_size=listing.voxel_size,
                 blank_values=blank_values(sources),
             )
+            known = seen_through(known, listing.view, staging)
         output = (
             Volume(open_source(listing.result.output), listing.axes) if listing.result else None
         )

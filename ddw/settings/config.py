@@ -130,7 +130,7 @@ def _hint(word: str, known: Iterable[str]) -> str:
 def _explain(kind: type[Settings], problem: ErrorDetails) -> str:
     cause = problem["msg"].removeprefix("Value error, ")
     if not problem["loc"]:
-        return f"{cause}."
+        return f"{cause.removesuffix('.')}."
     name, *keys = (part for part in problem["loc"] if isinstance(part, str))
     label = " ".join([name.upper() if name in kind.arguments else flag(name), *keys])
     if problem["type"] == "missing":

@@ -31,7 +31,7 @@ def value_name(name: str, field: FieldInfo) -> str:
     word = (
         "N" if int in parts else "NUMBER" if float in parts else "PATH" if str in parts else "DICT"
     )
-    return "I/N" if name == "shard" else word + "..." * is_list(field)
+    return {"shard": "I/N", "region": "RANGES"}.get(name, word + "..." * is_list(field))
 
 
 def default_text(field: FieldInfo) -> str:

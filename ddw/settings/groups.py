@@ -5,9 +5,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 from pydantic.fields import FieldInfo
 
+from ddw.physics.view import parse_region
 from ddw.project.layout import Project
 from ddw.settings.values import (
     Axis,
@@ -129,7 +130,31 @@ class Wedges(Settings):
     )
 
 
-class Acquisition(Wedges):
+class Viewing(Settings):
+    bin: Real | None = option(
+        None, "Make the voxels this many times larger first, by Fourier cropping.", ge=1, le=64
+    )
+    resample_angstrom: Real | None = option(
+        None, "Resample to this voxel size in Å first, by Fourier cropping.", ge=0.3, le=1000
+    )
+    region: str | None = option(
+        None, "Use only these voxels of each file, such as x=100:300,y=0:200. They count from 0."
+    )
+
+    @field_validator("region")
+    @classmethod
+    def _ranges(cls, text: str) -> str:
+        parse_region(text)
+        return text
+
+    @model_validator(mode="after")
+    def _one_spacing(self) -> Self:
+        if self.bin and self.resample_angstrom:
+            raise ValueError("Give --bin or --resample-angstrom, not both")
+        return self
+
+
+class Acquisition(Wedges, Viewing):
     """What is known of how the tomograms were made."""
 
     beam_axis: Axis | None = option(None, "The file's axis along the beam. Default: measured.")

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from ddw.settings.extras import require_extra
 from ddw.settings.groups import (
     MAX_SUBTOMO_SIZE,
     Checked,
@@ -226,6 +227,9 @@ class Output(Folders):
     output_dtype: Annotated[Literal["float32", "float16"], Word] = option(
         "float32", "float16 halves the size, and is refused where it would lose the values."
     )
+    output_format: Annotated[Literal["mrc", "zarr"], Word] | None = option(
+        None, "zarr is OME-Zarr, with three levels. Default: the format of the input."
+    )
 
     erase_beads: bool = option(
         False, "Take gold beads out of the results, for picking and segmentation."
@@ -237,6 +241,14 @@ class Output(Folders):
     @property
     def output_folder(self) -> str:
         return self.folder("output_dir", lambda project: project.refined)
+
+    @model_validator(mode="after")
+    def _format_can_be_written(self) -> Self:
+        if self.output_format == "zarr":
+            if str(self.output_dir).startswith("s3://"):
+                raise ValueError("--output-format zarr needs an --output-dir that is not on S3")
+            require_extra("zarr", "--output-format zarr")
+        return self
 
 
 class Refining(Computing, Output, Logs, Standardizing):

@@ -10,6 +10,7 @@ from pydantic import Field, model_validator
 from ddw.physics.beads import Bead
 from ddw.physics.ctf import Ctf
 from ddw.physics.scale import Scale
+from ddw.physics.view import View
 from ddw.physics.wedge import Wedge
 from ddw.storage.remote import absolute
 from ddw.storage.versioned import Record, Stored
@@ -21,7 +22,7 @@ MANIFEST = "manifest.json"
 _SAME_TILTS_DEGREES = 2.0  # less than a tilt step
 
 Split = Literal["fitting", "val"]
-Fact = Literal["voxels", "axes", "tilts", "CTF", "voxel size"]
+Fact = Literal["voxels", "axes", "tilts", "CTF", "voxel size", "region", "binning"]
 SPLITS: tuple[Split, Split] = ("fitting", "val")
 
 
@@ -40,6 +41,7 @@ class Origin(Stored):
     deviation: float = Field(gt=0)
     digests: list[str] = Field(default_factory=list)  # of each file's voxels; from version 2
     beads: list[Bead] = Field(default_factory=list)  # from version 2
+    view: View = View()  # of `files`; all else describes the view
 
     @classmethod
     def of(cls, tomogram: Tomogram, standardized: bool) -> Self:
@@ -57,6 +59,7 @@ class Origin(Stored):
             deviation=scale.deviation / (found.plain_scales[0].deviation if standardized else 1.0),
             digests=list(found.digests),
             beads=list(found.beads),
+            view=tomogram.view,
         )
 
     @property
@@ -65,11 +68,18 @@ class Origin(Stored):
 
     def differences(self, other: "Origin") -> list[Fact]:
         """What would give other subtomograms, or another fit. Names and dates of files do not."""
-        if self.digests and other.digests:
+        if self.view.region != other.view.region:
+            return ["region"]
+        if not self.view.samples_like(other.view):
+            return ["binning"]
+        # Another CPU may round resampled voxels otherwise.
+        slack = 1e-6 if self.view.resamples else 1e-9
+        exact = not self.view.resamples or self.digests == other.digests
+        if self.digests and other.digests and exact:
             voxels = self.digests != other.digests
         else:  # a change in any voxel moves the mean, unless the options changed it too
             comparable = (self.ctf, self.beam_axis) == (other.ctf, other.beam_axis)
-            offset = abs(self.mean - other.mean) > 1e-9 * self.deviation + 1e-12 * abs(self.mean)
+            offset = abs(self.mean - other.mean) > slack * self.deviation + 1e-12 * abs(self.mean)
             gain = not math.isclose(self.deviation, other.deviation, rel_tol=1e-4)
             voxels = sorted(self.shape) != sorted(other.shape) or offset or (comparable and gain)
         differs: dict[Fact, bool] = {

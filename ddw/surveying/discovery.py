@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ddw.errors import InputError, reading
-from ddw.formats.names import stem_of
+from ddw.formats.names import is_zarr, stem_of
 from ddw.formats.tomogram_list import HALVES, TomogramList, name_of
 from ddw.surveying.pairing import Pairing, name_for, pair_folders, pair_within
 from ddw.surveying.sidecars import Sidecars, sidecars_in, sidecars_of
@@ -103,7 +103,7 @@ def _usable(discovery: Discovery) -> Discovery:
 
 def _fault(found: Found) -> str | None:
     for volume in filter(None, (found.tomo0, found.tomo1)):
-        if not os.path.isfile(volume):
+        if not (os.path.isdir if is_zarr(volume.name) else os.path.isfile)(volume):
             return f"{volume} is missing, or is not a file."
     if found.tomo1 and found.tomo0.samefile(found.tomo1):
         return f"Both of its halves are the same file, {found.tomo0}."
@@ -112,7 +112,7 @@ def _fault(found: Found) -> str | None:
 
 def _is_folder(path: Path) -> bool:
     with reading(path):
-        return stat.S_ISDIR(path.stat().st_mode)
+        return stat.S_ISDIR(path.stat().st_mode) and not is_zarr(path.name)
 
 
 def _is_star(path: Path) -> bool:

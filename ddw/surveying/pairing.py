@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ddw.errors import reading
-from ddw.formats.names import half_of, is_volume, stem_of, tomogram_of
+from ddw.formats.names import half_of, is_volume, is_zarr, stem_of, tomogram_of
 
 _ARETOMO_STACK = re.compile(r"(.+)_(EVN|ODD)\.mrc")
 _ARETOMO_OUTPUTS = (".aln", "_Vol.mrc", "_EVN_Vol.mrc", "_ODD_Vol.mrc")
@@ -107,7 +107,8 @@ def _half_folders(folder: Path) -> tuple[Path, Path] | None:
 
 
 def _volumes(folder: Path) -> list[Path]:
-    return [file for file in _entries(folder) if is_volume(file.name) and not os.path.isdir(file)]
+    named = [file for file in _entries(folder) if is_volume(file.name)]
+    return [file for file in named if is_zarr(file.name) or not os.path.isdir(file)]
 
 
 def _entries(folder: Path) -> list[Path]:

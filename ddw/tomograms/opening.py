@@ -17,6 +17,7 @@ from ddw.tomograms.blank import find_blank_value
 from ddw.tomograms.examine import examine
 from ddw.tomograms.scan import scan
 from ddw.tomograms.tomogram import ASSUMED_VOXEL_SIZE, Tomogram
+from ddw.tomograms.viewing import viewed
 from ddw.volumes.source import VoxelSource, open_source
 from ddw.volumes.volume import Axes, Volume
 
@@ -40,7 +41,7 @@ def open_tomogram(settings: Halves, index: int, staging: Path) -> Tomogram:
     warn_of_doubtful_voxel_size(settings, sources, ASSUMED_VOXEL_SIZE)
     ctf = choose_ctf(settings, index, sources[0], staging)
     optics = ("voltage_kv", "cs_mm", "amplitude_contrast", "phase_flipped")
-    return Tomogram(
+    whole = Tomogram(
         files,
         tuple(Volume(source, axes) for source in sources),
         stated,
@@ -51,6 +52,7 @@ def open_tomogram(settings: Halves, index: int, staging: Path) -> Tomogram:
         blanks,
         {option: "an option" for option in optics if getattr(settings, option) is not None},
     )
+    return viewed(whole, settings, staging)
 
 
 def blank_values(sources: list[VoxelSource]) -> tuple[float, ...]:

@@ -17,6 +17,7 @@ from ddw.physics.ctf import Ctf
 from ddw.physics.fourier import convolved
 from ddw.physics.outliers import bulk_deviation
 from ddw.physics.scale import Scale
+from ddw.physics.view import View
 from ddw.physics.wedge import Wedge
 from ddw.tomograms.blank import blank_voxels
 from ddw.tomograms.examine import Findings
@@ -60,6 +61,7 @@ class Tomogram:
     findings: Findings = field(default_factory=Findings)
     blank_values: tuple[float, ...] = ()  # of each volume's blank regions, if it has any
     sources: Mapping[str, str] = field(default_factory=dict)  # where each fact came from
+    view: View = field(default_factory=View)  # what `volumes` show of `files`
     _statistics: Statistics | None = None
 
     @property

@@ -7,7 +7,9 @@ from typing import Protocol
 import numpy as np
 
 from ddw.formats.mrc import MrcFile, Placement
+from ddw.formats.names import is_zarr
 from ddw.storage.remote import fetched
+from ddw.volumes.zarr_source import ZarrSource
 
 
 class VoxelSource(Protocol):
@@ -43,4 +45,5 @@ class VoxelSource(Protocol):
 
 
 def open_source(location: str | Path, staging: Path = Path()) -> VoxelSource:
-    return MrcFile.open(fetched(str(location), staging))
+    path = fetched(str(location), staging)
+    return ZarrSource.open(path) if is_zarr(path.name) else MrcFile.open(path)

@@ -1,0 +1,114 @@
+"""NumPy arrays and tensors in place of files.
+
+Other processes, a resumed run and a later report all open a tomogram again by its name. So an
+array is saved, under a name made from its values, and is a file like any other from then on.
+"""
+
+import hashlib
+import math
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ddw.errors import InputError
+from ddw.formats.mrc import (
+    HEADER_BYTES,
+    MAX_EDGE,
+    MAX_VOXELS,
+    Moments,
+    MrcFile,
+    Placement,
+    header_bytes,
+)
+from ddw.settings.config import checked
+from ddw.settings.groups import Settings
+from ddw.storage.atomic import Draft, check_space, make_folder
+
+VOLUME_OPTIONS = ("even", "odd", "tomo0_files", "tomo1_files", "mask_files")
+
+
+@contextmanager
+def arrays_as_files(kind: type[Settings], options: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """The options with a file for each array. Only a project keeps them after the block."""
+    given = [options.get(name) for name in VOLUME_OPTIONS]
+    items = [item for one in given for item in (one if isinstance(one, list | tuple) else [one])]
+    if not any(map(_is_array, items)):
+        yield options
+        return
+    settings = checked(kind, _replaced(options, lambda *_: "array.mrc"))
+    size = getattr(settings, "voxel_size_angstrom", None) or 0.0
+    with ExitStack() as stack:
+        if project := getattr(settings, "project", None):
+            folder = project.arrays.absolute()
+        else:
+            scratch = getattr(settings, "scratch_dir", None)
+            parent = scratch and make_folder(Path(scratch).absolute())
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory("-ddw", dir=parent)))
+        yield _replaced(options, lambda array, name: str(_saved(array, name, size, folder)))
+
+
+def _replaced(options: dict[str, Any], file_of: Callable[[Any, str], str]) -> dict[str, Any]:
+    def replaced(value: Any, name: str) -> Any:
+        if isinstance(value, list | tuple):
+            return [replaced(item, f"{name}[{index}]") for index, item in enumerate(value)]
+        return file_of(value, name) if _is_array(value) else value
+
+    return options | {
+        name: replaced(options[name], name) for name in VOLUME_OPTIONS if name in options
+    }
+
+
+def _is_array(value: Any) -> bool:
+    """An array of paths is not one."""
+    dtype = getattr(value, "dtype", None)
+    return dtype is not None and hasattr(value, "shape") and getattr(dtype, "kind", "f") in "biufc"
+
+
+def _saved(array: Any, name: str, voxel_size: float, folder: Path) -> Path:
+    shape = tuple(array.shape)
+    if len(shape) != 3 or not min(shape) or "complex" in str(array.dtype):
+        raise InputError(
+            f"{name} is an array of {array.dtype} with shape {shape}. Give real numbers with the "
+            "three axes z, y and x, and a list of such arrays for several tomograms."
+        )
+    if max(shape) > MAX_EDGE or math.prod(shape) > MAX_VOXELS:
+        raise InputError(
+            f"{name} has shape {shape}, past the limit of {MAX_EDGE} an edge and {MAX_VOXELS:,} "
+            "voxels in all. Bin or crop it."
+        )
+    digest, values = hashlib.sha256(repr(shape).encode()), Moments()
+    for section in _sections(array):
+        if not np.isfinite(section).all():
+            raise InputError(f"{name} holds NaN or infinite voxels. Replace them with its mean.")
+        digest.update(section.data)
+        values += Moments.of(section)
+    path = folder / f"array_{digest.hexdigest()[:12]}.mrc"
+    with suppress(InputError):
+        if math.isclose(MrcFile.open(path).voxel_size, voxel_size, rel_tol=1e-6):
+            return path
+    check_space(folder, 4 * math.prod(shape), f"a copy of {name}")
+    header = header_bytes(shape, np.dtype(np.float32), Placement((voxel_size,) * 3), values, [])
+    draft = Draft.begin(path)
+    try:
+        draft.write([(0, header)])
+        draft.write(
+            (HEADER_BYTES + index * section.nbytes, section.data)
+            for index, section in enumerate(_sections(array))
+        )
+        draft.commit()
+    finally:
+        draft.discard()
+    return path
+
+
+def _sections(array: Any) -> Iterator[np.ndarray]:
+    """One at a time, since the array may be on a GPU, or be mapped from a disk."""
+    for index in range(array.shape[0]):
+        section = array[index]
+        if hasattr(section, "detach"):
+            section = section.detach().float().cpu().numpy()
+        yield np.ascontiguousarray(section, np.float32)

@@ -1,0 +1,164 @@
+"""OME-Zarr as input: the finest level of an image in Zarr 2 or 3, or a plain Zarr array."""
+
+import hashlib
+import math
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from ddw import heartbeat
+from ddw.errors import InputError, reading
+from ddw.events import warn
+from ddw.formats.mrc import MAX_EDGE, MAX_VOXELS, Placement
+from ddw.formatting import shape_text
+from ddw.settings.extras import require_extra
+
+LABELS_KEY = "ddw"  # of the group's attributes
+
+_ANGSTROMS = {
+    "picometer": 1e-2,
+    "angstrom": 1.0,
+    "nanometer": 1e1,
+    "micrometer": 1e4,
+    "millimeter": 1e7,
+    "meter": 1e10,
+}
+_METADATA = (".zarray", ".zattrs", ".zgroup", "zarr.json")
+
+
+@dataclass(frozen=True)
+class ZarrSource:
+    path: Path
+    level: str  # the array's place in `path`
+    placement: Placement
+    labels: tuple[str, ...]
+    array: Any = field(compare=False, repr=False)
+
+    @classmethod
+    def open(cls, path: Path) -> Self:
+        require_extra("zarr", str(path))
+        import zarr
+
+        with reading(path):
+            if not set(os.listdir(path)) & set(_METADATA):
+                raise InputError(f"{path} holds no Zarr metadata. Copy it again, with .z* files.")
+        with _decoding(path):
+            node: Any = zarr.open(str(path.absolute()), mode="r")
+            attributes, level, placement = dict(node.attrs), "", Placement()
+            if not hasattr(node, "shape"):
+                images = attributes.get("ome", attributes).get("multiscales")
+                if not images:
+                    raise InputError(f"{path} holds no OME-Zarr image. Give the image's folder.")
+                level, placement = images[0]["datasets"][0]["path"], _placement(images[0], path)
+                node = node[level]
+            labels = tuple(map(str, attributes.get(LABELS_KEY, {}).get("labels", ())))
+        source = cls(path, level, placement, labels, node)
+        source._check()
+        return source
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.array.shape[-3:])
+
+    @property
+    def voxel_size(self) -> float:
+        return self.placement.voxel_size[0]
+
+    @property
+    def compressed(self) -> bool:
+        return True
+
+    def read(self, box: Sequence[slice] = (slice(None),) * 3) -> np.ndarray:
+        with _decoding(self.path):
+            values = self.array[(0,) * (self.array.ndim - 3) + tuple(box)]
+        block = np.ascontiguousarray(values, np.float32)
+        heartbeat.beat()
+        if not all(np.isfinite(section).all() for section in block):
+            raise InputError(
+                f"{self.path} holds NaN or infinite voxels, or lacks chunks. Copy or reconstruct "
+                "it again."
+            )
+        return block
+
+    def fingerprint(self) -> str:
+        """A hash of the size and date of each chunk."""
+        digest = hashlib.sha256(repr((self.shape, self.placement)).encode())
+        with reading(self.path):
+            for chunk in self._chunks():
+                status = chunk.stat()
+                name = chunk.relative_to(self.path)
+                digest.update(f"{name} {status.st_size} {status.st_mtime_ns}\n".encode())
+                heartbeat.beat()
+        return digest.hexdigest()[:16]
+
+    def _chunks(self) -> list[Path]:
+        return sorted(
+            Path(folder, name)
+            for folder, _, names in os.walk(self.path / self.level, followlinks=True)
+            for name in names
+            if name[0].isdigit() or name.startswith("c.")
+        )
+
+    def _check(self) -> None:
+        array, size = self.array, shape_text(self.array.shape)
+        if array.ndim < 3 or math.prod(array.shape[:-3]) != 1 or not min(self.shape):
+            raise InputError(
+                f"{self.path} is {size}, which is not one volume. Save each half by itself, with "
+                "one channel and one time point."
+            )
+        if array.dtype.kind not in "biuf":
+            raise InputError(f"{self.path} holds {array.dtype}, not densities. Save it as float32.")
+        if max(self.shape) > MAX_EDGE or math.prod(self.shape) > MAX_VOXELS:
+            raise InputError(
+                f"{self.path} is {size} voxels, past the limit of {MAX_EDGE} an edge and "
+                f"{MAX_VOXELS:,} in all. Bin or crop it."
+            )
+        edges = zip(array.shape, getattr(array, "shards", None) or array.chunks, strict=True)
+        expected = math.prod(math.ceil(length / edge) for length, edge in edges)
+        if (held := len(self._chunks())) < expected:
+            warn(
+                f"{self.path} has only {held} of its {expected} chunks, and the others are read "
+                "as blank. If they are not blank, copy it again."
+            )
+
+
+def _placement(image: Mapping[str, Any], path: Path) -> Placement:
+    """Before OME-Zarr 0.4, axes have no units and levels have no scale."""
+    axes = [{"name": a} if isinstance(a, str) else a for a in image.get("axes", "zyx")][-3:]
+    names = [axis["name"].lower() for axis in axes]
+    if {"c", "t"} & set(names):
+        raise InputError(f"{path} has the axes {', '.join(names)}, so it is not a volume.")
+    names = names if sorted(names) == ["x", "y", "z"] else ["z", "y", "x"]
+    scale, shift = np.ones(3), np.zeros(3)
+    for owner in (image["datasets"][0], image):
+        for step in owner.get("coordinateTransformations") or []:
+            if step["type"] == "scale":
+                scale, shift = scale * step["scale"][-3:], shift * step["scale"][-3:]
+            elif step["type"] == "translation":
+                shift = shift + step["translation"][-3:]
+    units = np.array([_ANGSTROMS.get(str(axis.get("unit")).lower(), 0.0) for axis in axes])
+    order = [names.index(name) for name in "xyz"]
+    return Placement(
+        tuple(size if 0 < size < math.inf else 0.0 for size in (scale * units)[order].tolist()),
+        tuple((shift * units)[order].tolist()),
+        axis_map=tuple("xyz".index(name) + 1 for name in names[::-1]),
+    )
+
+
+@contextmanager
+def _decoding(path: Path) -> Iterator[None]:
+    with reading(path):
+        try:
+            yield
+        except (InputError, PermissionError, MemoryError):
+            raise
+        except Exception as error:  # zarr and its codecs name no error types
+            raise InputError(
+                f"{path} is damaged, or is a kind of Zarr that the installed zarr cannot read "
+                f"({type(error).__name__}: {error}). Copy it again, or upgrade zarr."
+            ) from error
