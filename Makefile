@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 PIP = $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test quick lint benchmark chaos gpu-check docs
+.PHONY: demo test quick lint benchmark chaos fuzz gpu-check docs
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.demo
@@ -29,6 +29,11 @@ chaos: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.chaos --ranks 1 --kills 200
 	$(BIN)/python -m benchmarks.chaos --ranks 2 --kills 200
 	$(BIN)/python -m benchmarks.chaos --recipe paper
+
+# make fuzz MINUTES=1; that long for each reader
+MINUTES ?= 10
+fuzz: $(VENV)/.installed
+	$(BIN)/python -m benchmarks.fuzz --minutes $(MINUTES)
 
 # Installs nothing, so that it works with no network: it uses $(VENV) if that exists, or $(PYTHON).
 gpu-check:

@@ -1,7 +1,9 @@
 """The command line: one typer command for each of `COMMANDS`, with flags made from its settings."""
 
 import inspect
+import os
 import re
+from pathlib import PurePath
 from typing import Annotated, Any
 
 import typer
@@ -14,6 +16,9 @@ from ddw.errors import DdwError
 from ddw.settings.describing import default_text, is_list, is_switch, value_name
 from ddw.settings.groups import flag
 from ddw.version import VERSION
+
+_NUMBERS = re.compile(r"(?=.*\d)[-−+\d.,\[\] ]+|,")
+_METADATA = (".tlt", ".rawtlt", ".txt", ".csv", ".mdoc", ".aln", ".xml", ".tomostar", ".json")
 
 app = typer.Typer(
     help="Remove the noise of cryo-electron tomograms and fill their missing wedge.",
@@ -30,17 +35,27 @@ class _ListCommand(TyperCommand):
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         kind = COMMANDS[str(self.name)].settings
-        lists = {flag(name): name for name, field in kind.model_fields.items() if is_list(field)}
+        lists = {flag(name) for name, field in kind.model_fields.items() if is_list(field)}
         spelled: list[str] = []
         for word in args:
             last = spelled[-2] if len(spelled) > 1 else ""
-            number = re.fullmatch(r"-?[\d.]+,?", word)
-            # Where a command has arguments, a path after a list could be one of them.
-            path = not word.startswith("-") and not kind.arguments
-            if last in lists and (path if last.endswith("-files") else number):
+            if last in lists and _continues(last, spelled[-1], word, bool(kind.arguments)):
                 spelled.append(last)
-            spelled.append(word)
+            name, equals, value = word.partition("=")
+            spelled += [name, value] if equals and name in lists else [word]
         return super().parse_args(ctx, spelled)
+
+
+def _continues(option: str, previous: str, word: str, has_arguments: bool) -> bool:
+    """Whether `word` is one more value of a list, and not an option or an argument."""
+    if not option.endswith("-files"):
+        return bool(_NUMBERS.fullmatch(word))
+    if word.startswith("-") or not has_arguments:
+        return not word.startswith("-")
+    path = PurePath(word.lower().rstrip(","))
+    if path.suffix == ".star":  # it may also be the list of tomograms
+        return previous.lower().endswith(".star") and not path.name.startswith("tomograms")
+    return path.suffix in _METADATA and not os.path.isdir(word)
 
 
 def _parameter(name: str, field: FieldInfo, positional: bool) -> inspect.Parameter:

@@ -10,12 +10,13 @@ from typing import Any
 from ddw.console import Console, show_error
 from ddw.distributed.job import Job
 from ddw.distributed.launch import launch
-from ddw.errors import SettingsError
+from ddw.errors import DdwError, Interrupted, SettingsError
 from ddw.events import listening
 from ddw.formats.text import read_text
 from ddw.project.layout import Project
+from ddw.settings.advice import advice_for
 from ddw.settings.config import SECTIONS, checked, options_in
-from ddw.settings.groups import Devices, Settings
+from ddw.settings.groups import Devices, Settings, flag
 from ddw.settings.stages import FitSettings, PrepareSettings, RefineSettings
 from ddw.settings.workflows import (
     HalvesSettings,
@@ -42,6 +43,22 @@ class Command:
         return self.settings in SECTIONS.values()
 
     def __call__(self, options: dict[str, Any], owns_process: bool = False) -> Any:
+        try:
+            return self._call(options, owns_process)
+        except DdwError as error:
+            self._fit_advice(error)
+            raise
+
+    def _fit_advice(self, error: DdwError) -> None:
+        flags = {name: set(map(flag, one.settings.options())) for name, one in COMMANDS.items()}
+        if not isinstance(error, Interrupted):
+            error.args = (advice_for(self.name, str(error), flags),)
+
+    def _show_error(self, error: DdwError) -> None:
+        self._fit_advice(error)
+        show_error(error)
+
+    def _call(self, options: dict[str, Any], owns_process: bool) -> Any:
         given = {name: value for name, value in options.items() if value is not None}
         config = given.pop("config", None) if self.takes_config else None
         if path := config and Path(config).expanduser():
@@ -66,7 +83,13 @@ class Command:
             again = self._how_to_go_on(owns_process)
             return launch(
                 Job(
-                    self.stage, settings, Console, show_error, self.computes, self.exclusive, again
+                    self.stage,
+                    settings,
+                    Console,
+                    self._show_error,
+                    self.computes,
+                    self.exclusive,
+                    again,
                 ),
                 owns_process,
             )

@@ -5,6 +5,14 @@ from typing import Any, Literal, TypedDict
 VerdictKind = Literal["fit_longer", "overfitted", "unsupported", "fine"]
 
 
+class UsedFact(TypedDict):
+    """Such as "voltage", "200 kV" and "from TS_1.xml"."""
+
+    name: str
+    value: str
+    source: str
+
+
 class InspectedTomogram(TypedDict):
     """None stands for what the data cannot tell."""
 
@@ -22,6 +30,7 @@ class InspectedTomogram(TypedDict):
     signal_down_to_angstrom: float | None
     suggested_binning: int | None
     judgement: str
+    facts: list[UsedFact]
 
 
 class Inspection(InspectedTomogram):

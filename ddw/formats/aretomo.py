@@ -1,14 +1,65 @@
-"""AreTomo's tables: the alignment in NAME.aln, and the fitted CTFs in NAME_CTF.txt."""
+"""AreTomo's files: the alignment in NAME.aln, the CTFs in NAME_CTF.txt, and its options."""
 
+import json
+import os
 import re
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 from ddw.errors import InputError
 from ddw.events import warn
-from ddw.formats.numbers import Cell, folded, lines
+from ddw.formats.numbers import Cell, check_tilt_count, folded, lines
+from ddw.formats.text import read_text
+
+SESSION = "AreTomo3_Session.json"
 
 _ALN_WIDTH = 10
 _CTF_WIDTHS = (7, 8)  # later versions add the handedness
+
+
+@dataclass(frozen=True)
+class Session:
+    """The options of the last run of AreTomo3 in a folder. None stands for one that is unset."""
+
+    path: Path
+    voltage_kv: float | None
+    cs_mm: float | None
+    amplitude_contrast: float | None
+    correction: float | None  # -CorrCTF. 0: none; 1 and 2: phases flipped; 3: times the CTF
+
+    @classmethod
+    def beside(cls, file: Path) -> Self | None:
+        path = file.with_name(SESSION)
+        return cls.parse(path, read_text(path)) if os.path.isfile(path) else None
+
+    @classmethod
+    def parse(cls, path: Path, text: str) -> Self:
+        def number(name: str) -> float | None:
+            value = options.get(name)
+            value = value[0] if isinstance(value, list) else value
+            return None if value is None else Cell(str(value), f"{path}, {name}").number()
+
+        try:
+            given = json.loads(folded(text))["parameters"]
+            options = {name.strip().lower(): value for name, value in given.items()}
+            voltage, cs, amplitude, correction = map(number, ("kv", "cs", "ampcontrast", "corrctf"))
+        except InputError:
+            raise
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+            raise InputError(
+                f"{path} is damaged, or is not AreTomo3's. Mend it, or move it away and give "
+                "--voltage-kv and --phase-flipped or --no-phase-flipped."
+            ) from error
+        return cls(path, voltage or None, cs, amplitude, correction)  # -kV is 0 unless it is given
+
+    @property
+    def phase_flipped(self) -> bool:
+        return self.correction != 0
+
+    @property
+    def multiplied_by_ctf(self) -> bool:
+        return self.correction == 3
 
 
 def parse_aln_angles(path: Path, text: str) -> list[Cell]:
@@ -24,6 +75,7 @@ def parse_aln_angles(path: Path, text: str) -> list[Cell]:
                     "file. Give the file as AreTomo wrote it."
                 )
             angles.append(Cell(words[-1], where))
+            check_tilt_count(path, len(angles))
     _warn_of_lost_rows(path, text, len(angles))
     return angles
 
@@ -46,6 +98,7 @@ def parse_ctf_rows(path: Path, text: str) -> list[list[Cell]]:
                     "AreTomo3's NAME_CTF.txt, Warp's NAME.xml or a tomograms.star."
                 )
             rows.append([Cell(word, where) for word in words])
+            check_tilt_count(path, len(rows))
     if not rows:
         raise InputError(f"{path} holds no CTF fits. Estimate the CTF again.")
     return rows

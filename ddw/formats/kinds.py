@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Literal
 
-Kind = Literal["star", "warp", "mdoc", "aln", "numbers"]
+Kind = Literal["star", "warp", "mdoc", "aln", "session", "numbers"]
 
 _BY_SUFFIX: dict[str, Kind] = {
     ".star": "star",
@@ -18,6 +18,7 @@ _BY_LINE_START: dict[str, Kind] = {
     r"<\?xml|<TiltSeries": "warp",
     r"\[ZValue": "mdoc",
     r"# AreTomo Alignment": "aln",
+    r"\{": "session",
 }
 
 
@@ -26,6 +27,6 @@ def kind_of(path: Path, text: str) -> Kind:
     if kind := _BY_SUFFIX.get(path.suffix.lower()):
         return kind
     for start, kind in _BY_LINE_START.items():
-        if re.search(f"^({start})", text, re.MULTILINE):
+        if re.search(rf"^[^\S\n]*({start})", text, re.MULTILINE):
             return kind
     return "numbers"

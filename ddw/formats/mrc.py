@@ -8,7 +8,7 @@ import os
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from io import BufferedIOBase
 from pathlib import Path
 from typing import Self
@@ -19,6 +19,7 @@ from mrcfile.utils import data_dtype_from_header, machine_stamp_from_byte_order,
 
 from ddw import heartbeat
 from ddw.errors import InputError, reading
+from ddw.formats import imod
 from ddw.storage.atomic import write_file
 
 MAX_EDGE = 16384
@@ -26,7 +27,7 @@ MAX_VOXELS = 2**37  # 8192 × 8192 × 2048
 HEADER_BYTES = HEADER_DTYPE.itemsize
 
 _MODES = (0, 1, 2, 6, 12)
-_IMOD_STAMP = 1146047817
+_SAMPLE_BYTES = 2**20
 _GZIP, _BZIP2 = b"\x1f\x8b\x08", b"BZh"
 _MAX_GZIP_RATIO = 1032
 
@@ -88,19 +89,17 @@ class MrcFile:
     def open(cls, path: Path | str) -> Self:
         path = Path(path)
         header = _read_header(path)
-        dtype = data_dtype_from_header(header)
-        stamp, flags = np.frombuffer(header.extra2.tobytes(), header.nx.dtype, 2, offset=40)
-        if header.mode == 0 and stamp == _IMOD_STAMP and not flags & 1:
-            dtype = np.dtype(np.uint8)
         file = cls(
             path,
             (int(header.nz), int(header.ny), int(header.nx)),
-            dtype,
+            data_dtype_from_header(header),
             HEADER_BYTES + max(int(header.nsymbt), 0),
             _placement(header),
             tuple(text.decode("ascii", "replace").strip() for text in header.label if text.strip()),
         )
         file._check_size()
+        if header.mode == 0 and not imod.bytes_are_signed(header, file._middle_bytes):
+            return replace(file, dtype=np.dtype(np.uint8))
         return file
 
     @property
@@ -143,6 +142,12 @@ class MrcFile:
                 stream.seek(status.st_size * part // 16)
                 digest.update(stream.read(4096))
         return digest.hexdigest()[:16]
+
+    def _middle_bytes(self) -> bytes:
+        count = math.prod(self.shape) * self.dtype.itemsize
+        with _opened(self.path) as stream:
+            stream.seek(self.data_offset + max(count - _SAMPLE_BYTES, 0) // 2)
+            return stream.read(min(count, _SAMPLE_BYTES))
 
     def _check_size(self) -> None:
         size = " × ".join(map(str, self.shape))
@@ -199,9 +204,10 @@ def _placement(header: np.recarray) -> Placement:
     cells = zip(header.cella.item(), (header.mx, header.my, header.mz), strict=True)
     sizes = (float(cell) / int(count) if count > 0 else 0.0 for cell, count in cells)
     axis_map = (int(header.mapc), int(header.mapr), int(header.maps))
+    sign = imod.origin_sign(header)
     return Placement(
         tuple(size if 0 < size < math.inf else 0.0 for size in sizes),
-        tuple(header.origin.item()),
+        tuple(sign * at if math.isfinite(at) and at else 0.0 for at in header.origin.item()),
         (int(header.nxstart), int(header.nystart), int(header.nzstart)),
         axis_map if sorted(axis_map) == [1, 2, 3] else (1, 2, 3),
     )

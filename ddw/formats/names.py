@@ -1,6 +1,8 @@
 """What a volume's file name says: whose tomogram it is, and which half."""
 
+import os
 import re
+from pathlib import Path
 
 _SUFFIX = re.compile(r"\.((mrc|rec|map)(\.gz|\.bz2)?|(ome\.)?zarr)$", re.IGNORECASE)
 _HALF = re.compile(
@@ -17,6 +19,11 @@ def is_volume(file_name: str) -> bool:
 def is_zarr(file_name: str) -> bool:
     """Such a volume is a folder."""
     return file_name.lower().endswith(".zarr")
+
+
+def places_of(volume: Path) -> list[Path]:
+    """Where it is, and where it leads if it is a link: its producer's files may lie by either."""
+    return list(map(Path, dict.fromkeys([os.path.abspath(volume), os.path.realpath(volume)])))
 
 
 def stem_of(file_name: str) -> str:

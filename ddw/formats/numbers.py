@@ -8,6 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ddw.errors import InputError
+from ddw.formats.text import past_limit
+
+MAX_TILTS = 10_000  # a continuous tilt series has a few thousand images
+MAX_LINE_LENGTH = 200_000
 
 _FOLDED = str.maketrans(
     dict.fromkeys("\u2212\u2010\u2011\u2012\u2013\u2014", "-")
@@ -40,5 +44,12 @@ def folded(text: str) -> str:
 def lines(path: Path, text: str) -> Iterator[tuple[str, str]]:
     """Each line that is not blank, stripped, and its place."""
     for number, line in enumerate(text.split("\n"), 1):
+        if len(line) > MAX_LINE_LENGTH:
+            raise past_limit(f"{path}, line {number}", f"{MAX_LINE_LENGTH:,} characters")
         if stripped := line.strip():
             yield stripped, f"{path}, line {number}"
+
+
+def check_tilt_count(path: Path, count: int) -> None:
+    if count > MAX_TILTS:
+        raise past_limit(path, f"{MAX_TILTS:,} tilts")

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
 
 from ddw.errors import InputError
 from ddw.events import warn
-from ddw.formats.aretomo import parse_ctf_rows
+from ddw.formats.aretomo import Session, parse_ctf_rows
 from ddw.formats.kinds import kind_of
 from ddw.formats.numbers import Cell
 from ddw.formats.star import Row, Table, parse_star
@@ -17,6 +17,7 @@ from ddw.formats.tomogram_list import SERIES, TomogramList, angle_label, tilt_ta
 from ddw.formats.warp import WarpSeries
 from ddw.settings.groups import OPTICS_LIMITS
 
+MICROSCOPE = ("voltage_kv", "cs_mm", "amplitude_contrast", "phase_flipped")
 CENTRAL_TILTS = 5
 MAX_PHASE_SHIFT_DEGREES = 5.0
 
@@ -34,6 +35,8 @@ class Optics:
     cs_mm: float | None = None
     amplitude_contrast: float | None = None
     phase_flipped: bool | None = None
+    # Where a value came from, if not from the file that was read.
+    sources: dict[str, str] = field(default_factory=dict, compare=False)
 
 
 def read_optics(path: Path, name: str | None = None) -> Optics:
@@ -46,6 +49,8 @@ def read_optics(path: Path, name: str | None = None) -> Optics:
             optics = _star_optics(path, text, name)
         case "numbers":
             optics = _aretomo_optics(path, text)
+        case "session":
+            optics = _session_optics(Session.parse(path, text))
         case "mdoc":
             raise InputError(
                 f"{path} is an mdoc, whose Defocus is the microscope's readout and not the "
@@ -73,8 +78,16 @@ def _aretomo_optics(path: Path, text: str) -> Optics:
     rows = parse_ctf_rows(path, text)
     _check_phase(path, [math.degrees(row[4].number()) for row in rows])
     defocus = median(_mean_um(row[1], row[2]) for row in rows)
-    # CTFFIND writes the same columns, but reconstructs nothing.
-    return Optics(defocus, phase_flipped=None if "ctffind" in text.lower() else True)
+    if "ctffind" in text.lower():  # it writes the same columns, but reconstructs nothing
+        return Optics(defocus)
+    if session := Session.beside(path):
+        return _session_optics(session, defocus)
+    return Optics(defocus, phase_flipped=True, sources={"phase_flipped": "AreTomo3's default"})
+
+
+def _session_optics(session: Session, defocus: float | None = None) -> Optics:
+    values = session.voltage_kv, session.cs_mm, session.amplitude_contrast, session.phase_flipped
+    return Optics(defocus, *values, dict.fromkeys(MICROSCOPE, str(session.path)))
 
 
 def _star_optics(path: Path, text: str, name: str | None) -> Optics:
@@ -134,10 +147,11 @@ def _check_phase(path: Path, degrees: Sequence[float]) -> None:
 
 
 def _check_plausible(path: Path, optics: Optics) -> None:
-    for field, (title, low, high, unit) in OPTICS_LIMITS.items():
-        value = getattr(optics, field)
+    for name, (title, low, high, unit) in OPTICS_LIMITS.items():
+        value = getattr(optics, name)
         if value is not None and not low <= value <= high:
             raise InputError(
-                f"The {title} in {path} reads as {value:g}{unit}, outside {low:g} to "
-                f"{high:g}{unit}. Check its sign, and that it is in the unit its program writes."
+                f"The {title} in {optics.sources.get(name, path)} reads as {value:g}{unit}, "
+                f"outside {low:g} to {high:g}{unit}. Check its sign, and that it is in the unit "
+                "its program writes."
             )

@@ -1,20 +1,19 @@
 """The one reader of users' text files, however their editor or system saved them."""
 
-import codecs
+import math
 import re
 from pathlib import Path
+
+from charset_normalizer import from_bytes
 
 from ddw.errors import InputError, reading
 
 MAX_TEXT_BYTES = 16 * 2**20
+MAX_LINES = 200_000
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16's mark, with which it starts
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
+# Among all of the world's encodings, a short file that is mostly digits fits too many.
+_NARROW = ["utf_8", "cp1252"]
+_WIDE = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]  # these give every digit a zero byte
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f]")
 _DOS_END = "\x1a"
 
@@ -24,34 +23,27 @@ def read_text(path: Path) -> str:
     with reading(path), path.open("rb") as stream:
         raw = stream.read(MAX_TEXT_BYTES + 1)
     if len(raw) > MAX_TEXT_BYTES:
-        raise InputError(
-            f"{path} is larger than {MAX_TEXT_BYTES // 2**20} MiB, the limit for a text file. "
-            "Check that it is the file you meant."
-        )
-    text = _decoded(raw)
-    if text is None or _CONTROL.search(text):
+        raise past_limit(path, f"{MAX_TEXT_BYTES // 2**20} MiB of text")
+    encodings = _WIDE if b"\0" in raw else _NARROW
+    readings = from_bytes(
+        raw, cp_isolation=encodings, threshold=math.inf, preemptive_behaviour=False
+    )
+    # `best()` would rank them as prose, which a list of angles is not.
+    text = min(map(str, readings), key=_unusual_characters, default="\0")
+    text = text.lstrip("\ufeff").removesuffix(_DOS_END).replace("\r\n", "\n").replace("\r", "\n")
+    if _CONTROL.search(text):
         raise InputError(
             f"{path} is not a text file, or is damaged. Check the path, or save it as plain "
             "UTF-8 text."
         )
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    if text.count("\n") > MAX_LINES:
+        raise past_limit(path, f"{MAX_LINES:,} lines")
+    return text
 
 
-def _decoded(raw: bytes) -> str | None:
-    for encoding in _likely_encodings(raw):
-        try:
-            return raw.decode(encoding).lstrip("\ufeff").removesuffix(_DOS_END)
-        except UnicodeDecodeError:
-            continue
-    return None
+def past_limit(where: Path | str, limit: str) -> InputError:
+    return InputError(f"{where} is past the limit of {limit}. Check that it is the file you meant.")
 
 
-def _likely_encodings(raw: bytes) -> list[str]:
-    for mark, encoding in _MARKS:
-        if raw.startswith(mark):
-            return [encoding]
-    # Without a mark, UTF-16 shows by the zero byte in each ASCII character.
-    for high_bytes, encoding in ((raw[1::2], "utf-16-le"), (raw[0::2], "utf-16-be")):
-        if high_bytes.count(0) > len(high_bytes) / 2:
-            return [encoding]
-    return ["utf-8", "cp1252"]
+def _unusual_characters(text: str) -> int:
+    return len(text) - len(text.encode("ascii", "ignore"))

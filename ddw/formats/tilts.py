@@ -1,13 +1,16 @@
 """The tilt angles that went into a reconstruction, from any program's file."""
 
+from contextlib import suppress
 from pathlib import Path
+from statistics import median
 
 from ddw.errors import InputError
 from ddw.formats.angle_list import parse_angle_list
 from ddw.formats.aretomo import parse_aln_angles
+from ddw.formats.imod import x_axis_tilt
 from ddw.formats.kinds import kind_of
-from ddw.formats.numbers import Cell, folded, lines
-from ddw.formats.star import parse_star
+from ddw.formats.numbers import Cell, check_tilt_count, folded, lines
+from ddw.formats.star import Table, parse_star
 from ddw.formats.text import read_text
 from ddw.formats.tomogram_list import LIMITS, TomogramList, angle_label, tilt_table
 from ddw.formats.warp import WarpSeries
@@ -35,21 +38,42 @@ def read_tilts(path: Path, name: str | None = None) -> list[float]:
             cells = parse_aln_angles(path, text)
         case "numbers":
             cells = parse_angle_list(path, text)
+        case "session":
+            cells = []
+    check_tilt_count(path, len(cells))
     angles = [_angle(cell, level) for cell in cells]
     _check_span(path, angles)
     return angles
 
 
-def _star_angles(path: Path, text: str, name: str | None) -> list[Cell]:
+def read_x_tilt(path: Path, name: str | None = None) -> float:
+    """The degrees by which the reconstruction was turned about X; 0 if the file does not say."""
+    with suppress(InputError):  # `read_tilts` tells of a file's faults
+        text = read_text(path)
+        match kind_of(path, text):
+            case "warp":
+                return WarpSeries.parse(path, text).level("X")
+            case "star":
+                cells = _star_series(path, text, name).column("rlnTomoXTilt")
+                return median([cell.number() for cell in cells] or [0.0])
+            case "numbers":
+                return x_axis_tilt(path)
+    return 0.0
+
+
+def _star_series(path: Path, text: str, name: str | None) -> Table:
+    """A row for each tilt; or, from IsoNet2, one row with the `LIMITS`."""
     tables = parse_star(path, text)
-    if listing := TomogramList.among(path, tables):
-        row = listing.row(name)
-        if all(label in row for label in LIMITS):
-            return [row[label] for label in LIMITS]
-        table = listing.series(row)
-    else:
-        table = tilt_table(path, tables)
-    return table.column(angle_label(table) or "")
+    if (listing := TomogramList.among(path, tables)) is None:
+        return tilt_table(path, tables)
+    row = listing.row(name)
+    return Table("", list(LIMITS), [row]) if row.keys() >= set(LIMITS) else listing.series(row)
+
+
+def _star_angles(path: Path, text: str, name: str | None) -> list[Cell]:
+    table = _star_series(path, text, name)
+    labels = [label] if (label := angle_label(table)) else LIMITS
+    return [cell for label in labels for cell in table.column(label)]
 
 
 def _mdoc_angles(path: Path, text: str) -> list[Cell]:

@@ -1,6 +1,8 @@
 """The STAR files of RELION 5 and IsoNet2 that list tomograms, one a row."""
 
+import math
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path, PurePosixPath
@@ -116,6 +118,14 @@ def name_of(row: Row) -> str:
     else:
         name = ""
     return name.strip(".") or "tomogram"
+
+
+def voxel_size_in(row: Row) -> float | None:
+    """In Å, of the reconstruction: IsoNet2 states it, and RELION the binning of the tilts."""
+    for labels in (("rlnTomoTiltSeriesPixelSize", "rlnTomoTomogramBinning"), ("rlnPixelSize",)):
+        with suppress(KeyError, InputError):
+            return math.prod(row[label].number() for label in labels)
+    return None
 
 
 def where_of(row: Row) -> str:

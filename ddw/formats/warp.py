@@ -6,7 +6,10 @@ from typing import Self
 from xml.etree import ElementTree
 
 from ddw.errors import InputError
-from ddw.formats.numbers import Cell
+from ddw.formats.numbers import MAX_TILTS, Cell, check_tilt_count
+from ddw.formats.text import past_limit
+
+MAX_TAGS = 500_000
 
 _FIX = "Give the NAME.xml that Warp keeps beside its reconstruction folder."
 
@@ -20,9 +23,11 @@ class WarpSeries:
     def parse(cls, path: Path, text: str) -> Self:
         if "<!ENTITY" in text:  # entities can expand without bound
             raise InputError(f"{path} declares XML entities, which Warp never does. {_FIX}")
+        if text.count("<") > MAX_TAGS:
+            raise past_limit(path, f"{MAX_TAGS:,} XML tags")
         try:
             root = ElementTree.fromstring(text.strip())
-        except ElementTree.ParseError as error:
+        except (ElementTree.ParseError, ValueError, LookupError) as error:
             raise InputError(f"{path} is damaged or is not XML ({error}). {_FIX}") from error
         if root.find("Angles") is None:
             raise InputError(f"{path} has no <Angles>, so it is not a tilt series. {_FIX}")
@@ -32,9 +37,15 @@ class WarpSeries:
         """Of the tilts in use, before `level` is added."""
         return self._in_use(self._entries("Angles"))
 
-    def level(self) -> float:
-        """The degrees that Warp adds to each angle to lay the specimen flat."""
-        return Cell(self.root.get("LevelAngleY", "0"), f"{self.path}, LevelAngleY").number()
+    def level(self, axis: str = "Y") -> float:
+        """The degrees by which Warp lays the specimen flat. Those about Y add to each angle."""
+        name = f"LevelAngle{axis}"
+        return Cell(self.root.get(name) or "0", f"{self.path}, {name}").number()
+
+    @property
+    def deselected(self) -> bool:
+        """By the user, or by WarpTools after a failed step. Warp itself ignores UnselectFilter."""
+        return self.root.get("UnselectManual", "").strip().lower() == "true"
 
     def grid(self, tag: str) -> list[Cell]:
         """One value for each tilt in use; none if Warp has not fitted one for each tilt."""
@@ -49,7 +60,8 @@ class WarpSeries:
         return None if node is None else Cell(node.get("Value", ""), f"{self.path}, CTF {name}")
 
     def _entries(self, tag: str) -> list[Cell]:
-        words = self.root.findtext(tag, "").split()
+        words = self.root.findtext(tag, "").split(maxsplit=MAX_TILTS)
+        check_tilt_count(self.path, len(words))
         return [Cell(w, f"{self.path}, entry {i} of <{tag}>") for i, w in enumerate(words, 1)]
 
     def _in_use(self, cells: list[Cell]) -> list[Cell]:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from ddw.events import note
+from ddw.formats.optics import MICROSCOPE
 from ddw.project.layout import Project
 from ddw.project.run_record import Options, RunRecord
 from ddw.settings.config import config_text
@@ -34,6 +35,10 @@ def halves_options(entries: Sequence[Entry]) -> Options:
     options = entries[0].options.model_dump(include=names, exclude_defaults=True)
     for name in options.keys() & _LISTED:
         options[name] = [value for entry in entries for value in getattr(entry.options, name)]
+    if any(not entry.options.ctf_files for entry in entries):  # a list cannot have gaps
+        options.pop("ctf_files", None)
+        if any(entry.options.ctf_files for entry in entries):  # and then all have the same optics
+            options |= {name: getattr(entries[0].tomogram.ctf, name) for name in MICROSCOPE}
     wedges = [entry.tomogram.wedge for entry in entries if entry.tomogram.wedge]
     if len(wedges) == len(entries):
         options["tilt_range"] = [list(wedge.limits) for wedge in wedges]

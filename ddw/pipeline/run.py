@@ -109,7 +109,10 @@ def _describe(inventory: Inventory) -> None:
         tomogram = entry.tomogram
         source = "stated" if tomogram.stated_wedge else "measured"
         tilts = f"{tomogram.wedge} ({source})" if tomogram.wedge else "unknown"
-        ctf = f"{tomogram.ctf.defocus_um:.2f} µm" if tomogram.ctf else "not corrected"
+        ctf = "not corrected"
+        if optics := tomogram.ctf:
+            flipped = "phase-flipped" if optics.phase_flipped else "not phase-flipped"
+            ctf = f"{optics.defocus_um:.2f} µm, {optics.voltage_kv:g} kV, {flipped}"
         shape = shape_text(tomogram.volumes[0].source.shape)
         rows.append((entry.name, shape, str(tomogram.axes), tilts, ctf))
     note(table(rows))

@@ -50,6 +50,8 @@ def inside_mask(corners: np.ndarray, mask: Volume, edge: int, least: float) -> n
     counts = np.zeros(len(corners), np.int64)
     for first in range(0, y.max() + edge, 16):
         rows = mask.read((range(depth), range(first, first + 16), range(width))).numpy()
+        if rows.min() in (-128, -127):  # how IMOD stores the bytes 0 and 1
+            rows = rows + 128
         if ((rows != 0) & (rows != 1)).any():
             raise InputError(
                 f"{mask.source.path} holds values other than 0 and 1. Threshold it first."

@@ -59,7 +59,8 @@ def suited_to(tomogram: Tomogram, card: ModelCard) -> Tomogram:
     if wedge is None:
         raise SettingsError(f"The missing wedge of {name} is not known. Give --mw-angle.")
     note(f"{name}: using the {'fit' if wedge is fitted else 'data'}'s tilts, {wedge}.")
-    return replace(tomogram, stated_wedge=wedge)
+    source = {"tilts": "the fit"} if wedge is fitted else {}
+    return replace(tomogram, stated_wedge=wedge, sources={**tomogram.sources, **source})
 
 
 def scales_for(tomogram: Tomogram, settings: Refining, model: Model) -> list[Scale]:

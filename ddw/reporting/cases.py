@@ -21,9 +21,11 @@ from ddw.recipes.base import Recipe
 from ddw.recipes.registry import recipe_for
 from ddw.reporting.blocks import Box, Footprint, spread_boxes, unseen_boxes
 from ddw.reporting.fit import Fitted
+from ddw.returns import UsedFact
 from ddw.subtomos.folder import SubtomoFolder, SubtomoId
 from ddw.subtomos.manifest import SPLITS
 from ddw.tomograms.examine import require_same_shape
+from ddw.tomograms.facts import used_facts
 from ddw.tomograms.mask import SpecimenMask
 from ddw.tomograms.opening import blank_values
 from ddw.tomograms.tomogram import Tomogram
@@ -47,6 +49,11 @@ class Listing:
     voxel_size: float
     view: View
     result: Result | None = None
+
+    @property
+    def facts(self) -> list[UsedFact]:
+        sources = self.result.sources if self.result else {}
+        return used_facts(self.voxel_size, self.wedge, self.ctf, sources)
 
 
 def list_tomograms(results: Sequence[Result], fitted: Fitted) -> list[Listing]:

@@ -99,6 +99,7 @@ def _tomogram(entry: Section) -> Json:
         "voxel_size_angstrom": listing.voxel_size or None,
         "tilt_range": listing.wedge and list(listing.wedge.limits),
         "defocus_um": listing.ctf and listing.ctf.defocus_um,
+        "facts": listing.facts,
         "fitted_on": found.fitted_on,
         "doubt": doubt(found),
         "shell_frequencies": _frequencies(listing.voxel_size),

@@ -1,6 +1,7 @@
 """From a YAML file and the options given to one command's checked settings."""
 
 import difflib
+import reprlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -19,6 +20,9 @@ from ddw.storage.versioned import NewerFile, require_known_version
 S = TypeVar("S", bound=Settings)
 
 CONFIG_FORMAT = 1
+MAX_VALUES = 100_000  # with aliases spelled out; `ddw run` writes up to 7 for a tomogram
+MAX_DEPTH = 20
+MAX_KEYS = 500  # in one section
 SECTIONS: dict[str, type[Settings]] = {
     "prepare_data": PrepareSettings,
     "fit_model": FitSettings,
@@ -29,6 +33,10 @@ SECTIONS: dict[str, type[Settings]] = {
 }
 _KEY = "ddw_format"
 _NO_VALUE = ("None", "none")
+_MOST_PROBLEMS = 10
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = _SHORT.maxother = 300
+_Base: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # the first is ten times faster
 
 
 def checked(kind: type[S], options: Mapping[str, Any]) -> S:
@@ -36,8 +44,8 @@ def checked(kind: type[S], options: Mapping[str, Any]) -> S:
     try:
         return kind.model_validate({k: v for k, v in options.items() if v is not None})
     except ValidationError as error:
-        problems = dict.fromkeys(_explain(kind, problem) for problem in error.errors())
-        raise SettingsError("\n".join(problems)) from None
+        problems = (_explain(kind, problem) for problem in error.errors()[:_MOST_PROBLEMS])
+        raise SettingsError("\n".join(dict.fromkeys(problems))) from None
 
 
 def options_in(text: str, source: Path, kind: type[Settings]) -> dict[str, Any]:
@@ -74,17 +82,19 @@ def config_text(sections: Mapping[str, Mapping[str, Any]]) -> str:
     return yaml.safe_dump(document, sort_keys=False, allow_unicode=True, width=1000)
 
 
-class _Loader(yaml.SafeLoader):
+class _Loader(_Base):
     """Refuses repeated keys, and leaves 010 and 1:30 as typed instead of reading them as octal."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
+        if len(node.value) > MAX_KEYS:
+            raise _refusal(f"more than the limit of {MAX_KEYS} names in one section", node)
         for key, _ in node.value:
             name = str(key.value).replace("-", "_")
             if name in seen:
-                raise yaml.MarkedYAMLError(None, None, f"`{name}` is given twice", key.start_mark)
+                raise _refusal(f"`{name[:80]}` is given twice", key)
             seen.add(name)
-        return super().construct_mapping(node, deep)
+        return dict(super().construct_mapping(node, deep))
 
     def text_as_typed(self, node: yaml.ScalarNode) -> str:
         return str(node.value)
@@ -105,13 +115,41 @@ def _parse(text: str, source: Path) -> Any:
         if not line.lstrip().startswith("#") and value.lstrip(" [")[:1] in tuple("“”‘’„"):
             raise SettingsError(f'{source}, line {number}: replace the curly quotes with ".')
     try:
-        return yaml.load("\n".join(line.rstrip() for line in lines), _Loader)
+        _check_size(text := "\n".join(line.rstrip() for line in lines))
+        return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line_number = error.problem_mark.line + 1 if error.problem_mark else 1
-        fix = "Indent with spaces, not tabs" if "\\t" in str(error.problem) else "Mend the YAML"
+        tabs = "\t" in "".join(lines[line_number - 1 : line_number])
+        fix = "Indent with spaces, not tabs" if tabs else "Mend the YAML"
         raise SettingsError(f"{source}, line {line_number}: {error.problem}. {fix}.") from None
-    except yaml.YAMLError:
+    except (yaml.YAMLError, ValueError, LookupError, TypeError):  # the last three: `!!float x`
         raise SettingsError(f"{source} is not a YAML file. Check --config.") from None
+
+
+def _check_size(text: str) -> None:
+    """Before anything is built: a few aliases can stand for billions of values."""
+    count, sizes = 0, dict[str | None, int]()
+    opened: list[tuple[str | None, int]] = []
+    for event in yaml.parse(text, _Loader):
+        if isinstance(event, yaml.AliasEvent):
+            count += sizes.get(event.anchor, 1)
+        elif isinstance(event, yaml.ScalarEvent):
+            sizes[event.anchor] = 1 + len(event.value) // 1000
+            count += sizes[event.anchor]
+        elif isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, count))
+            sizes[event.anchor], count = MAX_VALUES, count + 1  # endless, if it holds itself
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = opened.pop()
+            sizes[anchor] = count - before
+        if len(opened) > MAX_DEPTH:
+            raise _refusal(f"nested past the limit of {MAX_DEPTH} levels", event)
+        if count > MAX_VALUES:
+            raise _refusal(f"past the limit of {MAX_VALUES:,} values, with its aliases", event)
+
+
+def _refusal(problem: str, place: Any) -> yaml.MarkedYAMLError:
+    return yaml.MarkedYAMLError(None, None, problem, place.start_mark)
 
 
 def _keyed(value: Any, source: Path, what: str) -> dict[str, Any]:
@@ -123,7 +161,7 @@ def _keyed(value: Any, source: Path, what: str) -> dict[str, Any]:
 
 
 def _hint(word: str, known: Iterable[str]) -> str:
-    nearest = difflib.get_close_matches(word, sorted(known), n=1, cutoff=0.5)
+    nearest = difflib.get_close_matches(word[:80], sorted(known), n=1, cutoff=0.5)
     return f" Did you mean `{nearest[0]}`?" if nearest else ""
 
 
@@ -140,4 +178,4 @@ def _explain(kind: type[Settings], problem: ErrorDetails) -> str:
         hint = _hint(keys[-1], inner.model_fields) if keys else _hint(name, kind.options())
         return f"{label} is not known.{hint}"
     cause = cause.replace("Input should be", "expected").replace("List should have", "expected")
-    return f"{label} is {problem['input']!r}: {cause.replace(' after validation', '')}."
+    return f"{label} is {_SHORT.repr(problem['input'])}: {cause.replace(' after validation', '')}."

@@ -178,6 +178,9 @@ class Acquisition(Wedges, Viewing):
     phase_flipped: bool | None = option(
         None, "Whether the halves are phase-flipped already. Default: as the metadata says, or no."
     )
+    correct_ctf_again: bool = option(
+        False, "Correct the CTF even where the producer's files show that it is corrected already."
+    )
     voxel_size_angstrom: Real | None = option(
         None, "Voxel size in Å. Default: the header's, or else 10.", ge=0.3, le=1000
     )

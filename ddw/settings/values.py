@@ -1,6 +1,7 @@
 """The kinds of value that options take, with the ways in which users type them."""
 
 import ast
+import glob
 import os
 import re
 from collections.abc import Mapping
@@ -9,7 +10,9 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
-_SPAN = r"(\d+\.?\d*|\.\d+)\s*(s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:ours?|rs?)?|d(?:ays?)?)\s*"
+_DECIMAL = r"\d{1,18}(?:\.\d*)?|\.\d+"
+_UNIT = "s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:ours?|rs?)?|d(?:ays?)?"
+_SPAN = rf"({_DECIMAL})\s*({_UNIT})\s*"
 _PRECISION_ALIASES = {
     "float32": ("32", "32-true", "fp32"),
     "bfloat16": ("bf16", "bf16-mixed"),
@@ -35,7 +38,19 @@ def _local(location: str) -> str:
 
 
 def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str | os.PathLike) else value
+    items = [value] if isinstance(value, str | os.PathLike) else value
+    if not isinstance(items, list | tuple):
+        return items
+    return [one for item in items for one in (_files(item) if isinstance(item, str) else [item])]
+
+
+def _files(text: str) -> list[str]:
+    """Those that "a.tlt,b.tlt" or a quoted "*.tlt" stands for, unless a file has that name."""
+    if "\0" in text or os.path.lexists(os.path.expanduser(text)):
+        return [text]
+    parts = [os.path.expanduser(part.strip()) for part in text.split(",") if part.strip()]
+    groups = [sorted(glob.glob(glob.escape(part).replace("[*]", "*"))) for part in parts]
+    return [file for group in groups for file in group] if groups and all(groups) else [text]
 
 
 def _numbers(value: Any) -> list[Any]:
@@ -79,7 +94,7 @@ def _seconds(value: Any) -> Any:
         return sum(int(part) * 60**power for power, part in enumerate(reversed(clock.groups())))
     if re.fullmatch(f"(?:{_SPAN})+", text):
         return sum(float(count) * _SECONDS[unit[0]] for count, unit in re.findall(_SPAN, text))
-    if re.fullmatch(r"\d+\.?\d*", text):
+    if re.fullmatch(_DECIMAL, text):
         return text
     raise ValueError("expected a duration such as 90s, 8m or 2h")
 
@@ -88,7 +103,7 @@ def _mapping(value: Any) -> Any:
     if isinstance(value, str):
         try:
             value = ast.literal_eval(value.strip())
-        except (SyntaxError, ValueError, TypeError):
+        except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
             raise ValueError("""expected a Python dict such as "{'name': 64}\"""") from None
     if isinstance(value, Mapping):
         return {str(key).replace("-", "_"): item for key, item in value.items()}

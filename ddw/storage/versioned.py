@@ -10,8 +10,6 @@ from pydantic import BaseModel, ConfigDict
 from ddw.errors import InputError, reading
 from ddw.storage.atomic import make_folder, write_file
 
-MAX_RECORD_BYTES = 2**28  # a manifest of five million subtomograms takes a third of this
-
 
 class DamagedFile(InputError):
     """A stored file cannot be made sense of."""
@@ -42,6 +40,7 @@ class Record(Stored):
 
     format_key: ClassVar[str]
     remedy: ClassVar[str]  # what the user can do about a damaged file
+    max_bytes: ClassVar[int] = 2**24
 
     @classmethod
     def read(cls, path: Path) -> Self | None:
@@ -50,8 +49,10 @@ class Record(Stored):
             if not path.exists():
                 return None
             with path.open("rb") as stream:
-                content = stream.read(MAX_RECORD_BYTES)
+                content = stream.read(cls.max_bytes + 1)
         try:
+            if len(content) > cls.max_bytes:
+                raise ValueError("larger than any that ddw writes")
             document = json.loads(content)
             newest = cls.model_fields[cls.format_key].default
             require_known_version(document, cls.format_key, newest, path)

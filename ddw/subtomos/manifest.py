@@ -104,6 +104,7 @@ def _rounded(ctf: Ctf | None) -> list[float] | None:
 class Manifest(Record):
     format_key = "ddw_subtomo_format"
     remedy = "Run prepare-data with --overwrite."
+    max_bytes = 2**28  # five million subtomograms take a third of this
 
     ddw_subtomo_format: int = 2
     request: str  # a hash of the inputs and options

@@ -9,8 +9,8 @@ from pathlib import Path
 from ddw.errors import InputError, reading
 from ddw.formats.names import is_zarr, stem_of
 from ddw.formats.tomogram_list import HALVES, TomogramList, name_of
-from ddw.surveying.pairing import Pairing, name_for, pair_folders, pair_within
-from ddw.surveying.sidecars import Sidecars, sidecars_in, sidecars_of
+from ddw.surveying.pairing import Pairing, name_for, pair_folders, pair_within, wholes_within
+from ddw.surveying.sidecars import Sidecars, is_deselected, sidecars_in, sidecars_of
 
 _ACCEPTED = (
     "Give two halves, two folders of halves, a Warp or AreTomo3 output folder, a tomograms.star, "
@@ -27,6 +27,7 @@ class Found:
     tomo1: Path | None
     tilt_file: Path | None = None
     ctf_file: Path | None = None
+    listed_voxel_size: float | None = None
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,10 @@ def discover(first: Path, second: Path | None = None) -> Discovery:
 def _search_one(path: Path) -> Discovery:
     if _is_folder(path):
         pairing, star = pair_within(path), path / "tomograms.star"
-        return _listed(star) if not pairing.volumes and os.path.isfile(star) else _paired(pairing)
+        if not pairing.volumes and os.path.isfile(star):
+            return _listed(star)
+        wholes = Pairing() if pairing.volumes else wholes_within(path)
+        return _selected(_paired(wholes if wholes.volumes else pairing))
     if _is_star(path):
         return _listed(path)
     return _paired(Pairing([(stem_of(path.name).strip(".") or "tomogram", [path])]))
@@ -60,7 +64,7 @@ def _search_two(first: Path, second: Path) -> Discovery:
     folders = _is_folder(first), _is_folder(second)
     if all(folders):
         same = first.samefile(second)
-        return _paired(pair_within(first) if same else pair_folders(first, second))
+        return _selected(_paired(pair_within(first) if same else pair_folders(first, second)))
     if any(folders) or _is_star(first) or _is_star(second):
         raise InputError(f"{first} and {second} are not two halves or two folders. {_ACCEPTED}")
     return _paired(Pairing([(name_for(first, second), [first, second])]))
@@ -69,6 +73,17 @@ def _search_two(first: Path, second: Path) -> Discovery:
 def _paired(pairing: Pairing) -> Discovery:
     found = [_found(name, files, sidecars_of(files[0])) for name, files in pairing.volumes]
     return Discovery(found, pairing.skipped)
+
+
+def _selected(discovery: Discovery) -> Discovery:
+    """For folders only: a file that the user names is wanted, whatever Warp says of it."""
+    found, skipped = [], list(discovery.skipped)
+    for one in discovery.found:
+        if is_deselected(one.tilt_file):
+            skipped.append((one.name, f"It is deselected in Warp, as {one.tilt_file} says."))
+        else:
+            found.append(one)
+    return Discovery(found, skipped)
 
 
 def _listed(path: Path) -> Discovery:

@@ -8,7 +8,7 @@ from typing import Any
 from ddw.distributed.world import World
 from ddw.errors import InputError, SettingsError
 from ddw.events import Progress, warn
-from ddw.formats.tilts import read_tilts
+from ddw.formats.optics import MICROSCOPE
 from ddw.settings.config import checked
 from ddw.settings.groups import Acquisition, Halves, flag
 from ddw.settings.workflows import Inputs
@@ -16,6 +16,9 @@ from ddw.storage.remote import is_remote
 from ddw.surveying.discovery import Found, discover
 from ddw.tomograms.opening import open_tomogram
 from ddw.tomograms.tomogram import Tomogram
+
+# What is left of TS_1.mrc.mdoc, TS_1_CTF.txt or TS_1_st.tlt beyond the name, without the suffix.
+_ENDINGS = re.compile(r"(_CTF|_TLT|_st|\.(mrcs?|st|ali|mdoc|tlt|rawtlt|aln|xml))+$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -63,27 +66,54 @@ def take_inventory(settings: Inputs, staging: Path, world: World) -> Inventory:
 
         def attempt(index: int) -> Entry | tuple[str, str]:
             progress.show(index / len(candidates))
-            name, options = candidates[index]
+            found, options = candidates[index]
             try:
-                return Entry(name, options, open_tomogram(options, 0, staging))
+                tomogram = open_tomogram(
+                    options, 0, staging, found.tilt_file, found.listed_voxel_size
+                )
             except (InputError, SettingsError) as error:
-                return name, str(error)
+                return found.name, str(error)
+            return Entry(found.name, options, tomogram)
 
         results = world.map_partitioned(range(len(candidates)), attempt)
-    entries = [result for result in results if isinstance(result, Entry)]
+    opened = [result for result in results if isinstance(result, Entry)]
+    doubts = {entry.name: why for entry in opened if (why := _doubtful_optics(entry, opened))}
+    entries, skipped = (
+        [one for one in opened if one.name not in doubts],
+        [*doubts.items(), *skipped],
+    )
     skipped = [result for result in results if isinstance(result, tuple)] + skipped
     inventory = Inventory(entries, skipped)
     inventory.require_any()
     return inventory
 
 
-def _candidates(settings: Inputs) -> tuple[list[tuple[str, Halves]], list[tuple[str, str]]]:
+def _doubtful_optics(entry: Entry, entries: list[Entry]) -> str | None:
+    """A default is not taken where the metadata of another tomogram shows that it may be wrong."""
+    own = entry.tomogram
+    assumed = [optic for optic in MICROSCOPE if own.ctf and optic not in own.sources]
+    for other in entries if assumed else ():
+        unusual = other.tomogram.ctf.unusual_optics if other.tomogram.ctf else {}
+        if optics := [optic for optic in assumed if optic in unusual]:
+            given = " ".join(
+                flag(optic) + ("" if unusual[optic] is True else f" {unusual[optic]:g}")
+                for optic in optics
+            )
+            return (
+                f"No metadata gives the optics of {own.name}, and those of {other.name} are not "
+                f"the defaults. If they hold for all tomograms, give {given}."
+            )
+    return None
+
+
+def _candidates(settings: Inputs) -> tuple[list[tuple[Found, Halves]], list[tuple[str, str]]]:
     given = [location for location in (settings.even, settings.odd) if location]
     needs_metadata = settings.correct_ctf and not (settings.ctf_files or settings.defocus_um)
     if any(map(is_remote, given)):
         if needs_metadata:
             raise SettingsError("--correct-ctf cannot look beside files on S3. Give --ctf-files.")
-        return [(Path(given[0]).stem, _options(settings, given, Found("", Path(), None)))], []
+        found = Found(Path(given[0]).stem, Path(), None)
+        return [(found, _options(settings, given, found))], []
     discovery = discover(*map(Path, given))
     has_halves = any(found.tomo1 for found in discovery.found)
     candidates, skipped = [], list(discovery.skipped)
@@ -96,7 +126,7 @@ def _candidates(settings: Inputs) -> tuple[list[tuple[str, Halves]], list[tuple[
             skipped.append((found.name, f"No CTF metadata lies beside {found.tomo0}. {fix}."))
         else:
             try:
-                candidates.append((found.name, _options(settings, files, found)))
+                candidates.append((found, _options(settings, files, found)))
             except InputError as error:
                 skipped.append((found.name, str(error)))
     return candidates, skipped
@@ -106,12 +136,6 @@ def _options(settings: Inputs, files: list[str], found: Found) -> Halves:
     options: dict[str, Any] = settings.options_for(Acquisition)
     for name in options.keys() & {"tilt_files", "ctf_files"}:
         options[name] = _named_like(found.name, options[name], name)
-    if found.tilt_file and not (settings.tilt_files or settings.tilt_range or settings.mw_angle):
-        try:
-            read_tilts(found.tilt_file, files[0])
-            options["tilt_files"] = [str(found.tilt_file.absolute())]
-        except InputError as error:
-            warn(f"{error} Measuring the tilts from the data instead.")
     if found.ctf_file and (settings.correct_ctf or settings.defocus_um) and not settings.ctf_files:
         options["ctf_files"] = [str(found.ctf_file.absolute())]
     halves = {"tomo0_files": files[:1], "tomo1_files": files[1:], "single": len(files) == 1}
@@ -125,9 +149,9 @@ def _named_like(name: str, files: list[str], option: str) -> list[str]:
     """
     if len(files) < 2:
         return files
-    stems = {file: Path(file).stem.removesuffix("_CTF") for file in files}
+    stems = {file: _ENDINGS.sub("", Path(file).stem) for file in files}
     ending = r"(?![^\W_])(?![_-]\d+([_-]|$))"
-    matching = [stem for stem in stems.values() if re.match(re.escape(stem) + ending, name)]
+    matching = [s for s in stems.values() if re.match(f"(rec_)?{re.escape(s)}{ending}", name)]
     own = [file for file in files if stems[file] == max(matching, key=len, default=None)]
     if len(own) != 1:
         raise InputError(f"{len(own)} of {flag(option)} are named like {name}. Give exactly one.")

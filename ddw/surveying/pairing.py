@@ -8,11 +8,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ddw.errors import reading
+from ddw.formats.imod import dataset_of
 from ddw.formats.names import half_of, is_volume, is_zarr, stem_of, tomogram_of
 
 _ARETOMO_STACK = re.compile(r"(.+)_(EVN|ODD)\.mrc")
 _ARETOMO_OUTPUTS = (".aln", "_Vol.mrc", "_EVN_Vol.mrc", "_ODD_Vol.mrc")
 _BY_PRODUCT = re.compile(r"^rec_|_(CTF|((2ND|3RD)_)?Vol|EVN|ODD|full)$")
+_WHOLE = re.compile(r"^rec_|((?<!_2ND|_3RD)_Vol|_rec|Apx)\.\w+(\.\w+)?$|\.rec$")
 
 
 @dataclass
@@ -51,6 +53,20 @@ def pair_within(folder: Path) -> Pairing:
             )
             pairing.skipped.append((str(file), reason))
     return pairing
+
+
+def wholes_within(folder: Path) -> Pairing:
+    """The volumes that their producer's naming shows to be tomograms, if none is a half."""
+    for base in (folder / "reconstruction", folder):
+        if not os.path.isdir(base):
+            continue
+        files = [file for file in _volumes(base) if not _is_tilt_stack(file)]
+        halves = [file for sub in _half_folders(base) or () for file in _volumes(sub)]
+        if halves or any(half_of(file.name) is not None for file in files):
+            break
+        if wholes := [(stem_of(file.name), [file]) for file in files if _WHOLE.search(file.name)]:
+            return Pairing(wholes)
+    return Pairing()
 
 
 def name_for(first: Path, second: Path) -> str:
@@ -108,7 +124,23 @@ def _half_folders(folder: Path) -> tuple[Path, Path] | None:
 
 def _volumes(folder: Path) -> list[Path]:
     named = [file for file in _entries(folder) if is_volume(file.name)]
-    return [file for file in named if is_zarr(file.name) or not os.path.isdir(file)]
+    files = [file for file in named if is_zarr(file.name) or not os.path.isdir(file)]
+    return _without_imods_steps(files)
+
+
+def _without_imods_steps(files: list[Path]) -> list[Path]:
+    """Beside NAME_even_rec.mrc, NAME_even.mrc and NAME_ali.mrc are tilt stacks."""
+    finished = {
+        (name.removesuffix("rec").rstrip("_"), half_of(file.name) is not None)
+        for file in files
+        if re.search("(^|_)rec$", name := tomogram_of(file.name)) and dataset_of(name) == name
+    }
+
+    def is_step(file: Path) -> bool:
+        dataset, is_half = dataset_of(tomogram_of(file.name)), half_of(file.name) is not None
+        return (dataset, True) in finished or (dataset, is_half) in finished
+
+    return [file for file in files if not is_step(file)]
 
 
 def _entries(folder: Path) -> list[Path]:

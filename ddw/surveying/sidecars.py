@@ -7,20 +7,32 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ddw.errors import InputError
-from ddw.formats.names import stem_of, tomogram_of
+from ddw.formats.aretomo import SESSION
+from ddw.formats.imod import dataset_of
+from ddw.formats.names import places_of, stem_of, tomogram_of
 from ddw.formats.star import Row
-from ddw.formats.tomogram_list import LIMITS, TomogramList
+from ddw.formats.text import read_text
+from ddw.formats.tomogram_list import LIMITS, TomogramList, voxel_size_in
+from ddw.formats.warp import WarpSeries
 
 
 class Sidecars(NamedTuple):
     tilt_file: Path | None = None
     ctf_file: Path | None = None
+    listed_voxel_size: float | None = None
 
 
 def sidecars_of(volume: Path) -> Sidecars:
-    volume = Path(os.path.abspath(volume))
-    found = (program(volume) for program in (_warp, _aretomo, _relion, _imod))
+    programs = (_warp, _aretomo, _relion, _imod)
+    found = (program(place) for place in places_of(volume) for program in programs)
     return next(filter(any, found), Sidecars())
+
+
+def is_deselected(tilt_file: Path | None) -> bool:
+    if tilt_file and tilt_file.suffix == ".xml":
+        with suppress(InputError):  # a damaged file is told of when its tilts are read
+            return WarpSeries.parse(tilt_file, read_text(tilt_file)).deselected
+    return False
 
 
 def sidecars_in(listing: TomogramList, row: Row) -> Sidecars:
@@ -29,7 +41,8 @@ def sidecars_in(listing: TomogramList, row: Row) -> Sidecars:
     has_series = series is not None and os.path.isfile(series)
     has_tilts = has_series or all(label in row for label in LIMITS)
     has_ctf = has_series or (series is None and "rlnDefocus" in row)
-    return Sidecars(listing.path if has_tilts else None, listing.path if has_ctf else None)
+    path = listing.path
+    return Sidecars(path if has_tilts else None, path if has_ctf else None, voxel_size_in(row))
 
 
 def _warp(volume: Path) -> Sidecars:
@@ -46,7 +59,8 @@ def _aretomo(volume: Path) -> Sidecars:
     match = re.fullmatch(r"(.+?)(_EVN|_ODD|_2ND|_3RD)?_Vol", stem_of(volume.name))
     if match is None:
         return Sidecars()
-    return Sidecars(*(_existing(volume.with_name(match[1] + end)) for end in (".aln", "_CTF.txt")))
+    aln, tilts, ctf = (volume.with_name(match[1] + end) for end in (".aln", "_TLT.txt", "_CTF.txt"))
+    return Sidecars(_existing(aln, tilts), _existing(ctf, volume.with_name(SESSION)))
 
 
 def _relion(volume: Path) -> Sidecars:
@@ -59,9 +73,9 @@ def _relion(volume: Path) -> Sidecars:
 
 
 def _imod(volume: Path) -> Sidecars:
-    name = tomogram_of(volume.name).removesuffix("_rec")
+    name = dataset_of(tomogram_of(volume.name)).removesuffix("_rec")
     return Sidecars(_existing(volume.with_name(f"{name}.tlt")) if name else None)
 
 
-def _existing(path: Path) -> Path | None:
-    return path if os.path.isfile(path) else None
+def _existing(*paths: Path) -> Path | None:
+    return next(filter(os.path.isfile, paths), None)

@@ -17,6 +17,7 @@ from ddw.surveying.inventory import Entry, take_inventory
 from ddw.surveying.judgement import Judgement
 from ddw.surveying.proposal import disk_bytes, spread_evenly, subtomo_options
 from ddw.tomograms.acquisition import warn_of_mixed_voxel_sizes
+from ddw.tomograms.facts import used_facts
 from ddw.volumes.volume import AXIS_NAMES
 
 _CANNOT_TELL = "the data cannot tell (dual-axis, already filled, or too small)"
@@ -65,6 +66,7 @@ def _findings(entry: Entry) -> InspectedTomogram:
         "signal_down_to_angstrom": judgement.resolution,
         "suggested_binning": judgement.binning,
         "judgement": judgement.text,
+        "facts": used_facts(tomogram.voxel_size, tomogram.wedge, tomogram.ctf, tomogram.sources),
     }
 
 
@@ -81,25 +83,17 @@ def _text(result: Inspection) -> str:
 
 
 def _rows(found: InspectedTomogram) -> list[tuple[str, str]]:
-    known, size = found["beam_axis"] is not None, found["voxel_size"]
+    known, axes = found["beam_axis"] is not None, "beam along {beam_axis}, tilt axis {tilt_axis}"
+    facts = {fact["name"]: f"{fact['value']} ({fact['source']})" for fact in found["facts"]}
     rows = [
         ("shape (z, y, x)", " × ".join(map(str, found["shape"]))),
-        ("voxel size", f"{size:g} Å" if size else "not in the header"),
-        (
-            "axes",
-            "beam along {beam_axis}, tilt axis {tilt_axis}".format(**found)
-            if known
-            else _CANNOT_TELL,
-        ),
-        (
-            "tilts",
-            "{tilt_min:+.1f}° to {tilt_max:+.1f}°".format(**found)
-            if known
-            else "unknown; give --tilt-range",
-        ),
+        ("voxel size", facts.pop("voxel size")),
+        ("axes", axes.format(**found) if known else _CANNOT_TELL),
+        ("tilts", facts.pop("tilts", "unknown; give --tilt-range")),
     ]
-    if found["stated_tilts"]:
-        rows.append(("stated tilts", "{:+.1f}° to {:+.1f}°".format(*found["stated_tilts"])))
+    if known and found["stated_tilts"]:
+        rows.append(("tilts in the data", "{tilt_min:+.1f}° to {tilt_max:+.1f}°".format(**found)))
+    rows += facts.items() or [("CTF", "not corrected")]
     if found["correlation"] is not None:
         rows.append(("halves' correlation", f"{found['correlation']:.3f}"))
     rows.append(("signal", found["judgement"]))

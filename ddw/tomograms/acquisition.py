@@ -2,22 +2,25 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from ddw.errors import InputError, SettingsError
 from ddw.events import warn
-from ddw.formats.optics import Optics, read_optics
-from ddw.formats.tilts import read_tilts
+from ddw.formats.corrected import earlier_correction
+from ddw.formats.imod import says_phase_flipped
+from ddw.formats.optics import MICROSCOPE, Optics, read_optics
+from ddw.formats.tilts import read_tilts, read_x_tilt
 from ddw.physics.coverage import Coverage
 from ddw.physics.ctf import Ctf
 from ddw.physics.wedge import Wedge
-from ddw.settings.groups import Acquisition, Wedges, for_pair
+from ddw.settings.groups import Acquisition, Wedges, flag, for_pair
 from ddw.storage.remote import fetched
 from ddw.volumes.source import VoxelSource
 from ddw.volumes.volume import AXIS_NAMES, Axes
 
 CONTRADICTION_DEGREES = 5.0
+MAX_X_TILT_DEGREES = 3.0  # a tilt step
 _FLIPPED_BY_DEFAULT = r"(/reconstruction/(even/|odd/)?[^/]+|_Vol\.[^/]+)$"
 
 
@@ -60,6 +63,67 @@ def stated_wedge(
     return Wedge.of_width(settings.mw_angle) if settings.mw_angle else None
 
 
+def choose_wedge(
+    settings: Wedges,
+    index: int,
+    name: str,
+    measured: Wedge | None,
+    staging: Path,
+    found_file: Path | None,
+) -> tuple[Wedge | None, str]:
+    """The stated wedge, and where the tilts come from. Options beat the data's own evidence,
+    and that beats a file that was only found near the tomogram.
+    """
+    given = for_pair(settings.tilt_files, index)
+    if file := fetched(given, staging) if given else found_file:
+        _warn_of_x_tilt(file, name)
+    if stated := stated_wedge(settings, index, name, measured, staging):
+        warn_if_contradicted(stated, measured, name)
+        return stated, given or flag("tilt_range" if settings.tilt_range else "mw_angle")
+    if found_file and (found := _found_wedge(found_file, name, measured)):
+        return found, str(found_file.absolute())
+    return None, "the data"
+
+
+def _found_wedge(file: Path, name: str, measured: Wedge | None) -> Wedge | None:
+    try:
+        tilts = read_tilts(file, name)
+    except InputError as error:
+        warn(f"{error} Measuring the tilts from the data instead.")
+        return None
+    wedge = _leaning_as_measured(Wedge(min(tilts), max(tilts)), measured, str(file))
+    if contradicts(wedge, measured):
+        warn(
+            f"{name}: {file} lists tilts from {wedge}, but the data shows {measured}. Going by "
+            "the data, as tilts may have been left out. To use the file, give it as --tilt-files."
+        )
+        return None
+    return wedge
+
+
+def _warn_of_x_tilt(file: Path, name: str) -> None:
+    if abs(degrees := read_x_tilt(file, name)) > MAX_X_TILT_DEGREES:
+        warn(
+            f"{name} was levelled by {degrees:g}° about X (see {file}), which turns its missing "
+            "wedge. ddw does not turn the wedge, so it is filled less well. For the best result, "
+            "reconstruct without levelling about X."
+        )
+
+
+def refuse_tilt_stack(half: VoxelSource, tilt_file: Path) -> None:
+    """For a volume whose data shows no wedge."""
+    try:
+        count = len(read_tilts(tilt_file, str(half.path)))
+    except InputError:
+        return
+    if count == half.shape[0]:
+        raise InputError(
+            f"{half.path} seems to be a stack of tilt images: it has no missing wedge, and one "
+            f"section for each of the {count} angles in {tilt_file}. Give its reconstruction. If "
+            "it is a tomogram, give --tilt-range and no --tilt-files."
+        )
+
+
 def contradicts(stated: Wedge, measured: Wedge | None) -> bool:
     return measured is not None and wedge_distance(stated, measured) > CONTRADICTION_DEGREES
 
@@ -85,17 +149,33 @@ def wedge_distance(first: Wedge, second: Wedge) -> float:
     return max(abs(a - b) for a, b in zip(first.limits, second.limits, strict=True))
 
 
-def choose_ctf(settings: Acquisition, index: int, half: VoxelSource, staging: Path) -> Ctf | None:
-    """Options beat metadata, which beats the defaults."""
+def choose_ctf(
+    settings: Acquisition, index: int, half: VoxelSource, staging: Path
+) -> tuple[Ctf | None, dict[str, str]]:
+    """With the source of each value that is no default. Options beat metadata."""
     file = for_pair(settings.ctf_files, index)
-    optics = asdict(read_optics(fetched(file, staging), str(half.path)) if file else Optics())
-    given = {name: getattr(settings, name) for name in optics}
-    given["defocus_um"] = for_pair(settings.defocus_um, index)
-    values = {k: v for source in (optics, given) for k, v in source.items() if v is not None}
+    optics = read_optics(fetched(file, staging), str(half.path)) if file else Optics()
+    values: dict[str, Any] = {}
+    sources = {}
+    if says_phase_flipped(half.labels):
+        values["phase_flipped"], sources["phase_flipped"] = True, "IMOD's label in the header"
+    for name in ("defocus_um", *MICROSCOPE):
+        given = getattr(settings, name)
+        if (given := for_pair(given, index) if name == "defocus_um" else given) is not None:
+            values[name], sources[name] = given, flag(f"no_{name}" if given is False else name)
+        elif (read := getattr(optics, name)) is not None:
+            values[name], sources[name] = read, optics.sources.get(name, file)
     if "defocus_um" not in values:
         if file:
             raise InputError(f"{file} holds no defocus for {half.path}. Give --defocus-um.")
-        return None
+        return None, {}
+    if not settings.correct_ctf_again and (evidence := earlier_correction(half.path)):
+        raise SettingsError(
+            f"The CTF of {half.path} is corrected already: {evidence}. A second correction would "
+            "distort the result. Run without CTF correction, or give --correct-ctf-again."
+        )
+    if file and "voltage_kv" not in values:
+        warn(f"{file} gives no voltage, so {Ctf.voltage_kv:g} kV is assumed. Give --voltage-kv.")
     if "phase_flipped" not in values and re.search(_FLIPPED_BY_DEFAULT, str(half.path.absolute())):
         raise SettingsError(
             f"{half.path} looks like Warp's or AreTomo3's, which flip the phases by default. "
@@ -106,7 +186,7 @@ def choose_ctf(settings: Acquisition, index: int, half: VoxelSource, staging: Pa
             f"The header of {half.path} has no voxel size, which the CTF depends on. "
             "Give --voxel-size-angstrom."
         )
-    return Ctf(voxel_size=voxel_size, **values)
+    return Ctf(voxel_size=voxel_size, **values), sources
 
 
 def voxel_size_of(settings: Acquisition, half: VoxelSource) -> float:
@@ -136,6 +216,20 @@ def warn_of_doubtful_voxel_size(
             f"The header of {first.path} has voxels of {size:g} Å, but that of {last.path} has "
             f"{last.voxel_size:g} Å. Taking {size:g} Å; if that is wrong, give "
             "--voxel-size-angstrom."
+        )
+
+
+def warn_of_listed_voxel_size(
+    settings: Acquisition, half: VoxelSource, listed: float | None
+) -> None:
+    size = voxel_size_of(settings, half)
+    if not listed or settings.voxel_size_angstrom:
+        return
+    if not size or differ_in_voxel_size([size, listed]):
+        warn(
+            f"The STAR file gives {half.path} voxels of {listed:g} Å, but ddw goes by the header, "
+            f"which has {f'{size:g} Å' if size else 'none'}. If the STAR file is right, give "
+            f"--voxel-size-angstrom {listed:g}."
         )
 
 

@@ -4,14 +4,16 @@ from pathlib import Path
 
 from ddw.distributed.world import World
 from ddw.errors import InputError
-from ddw.settings.groups import Halves
+from ddw.settings.groups import Halves, for_pair
+from ddw.storage.remote import fetched
 from ddw.tomograms.acquisition import (
     choose_axes,
     choose_ctf,
-    stated_wedge,
+    choose_wedge,
+    refuse_tilt_stack,
     voxel_size_of,
-    warn_if_contradicted,
     warn_of_doubtful_voxel_size,
+    warn_of_listed_voxel_size,
 )
 from ddw.tomograms.blank import find_blank_value
 from ddw.tomograms.examine import examine
@@ -22,7 +24,14 @@ from ddw.volumes.source import VoxelSource, open_source
 from ddw.volumes.volume import Axes, Volume
 
 
-def open_tomogram(settings: Halves, index: int, staging: Path) -> Tomogram:
+def open_tomogram(
+    settings: Halves,
+    index: int,
+    staging: Path,
+    found_tilts: Path | None = None,
+    listed_voxel_size: float | None = None,
+) -> Tomogram:
+    """The last two are from files near the tomogram, which the user did not give."""
     files = tuple(settings.files_of(index))
     name, sources = files[0], [open_source(file, staging) for file in files]
     blanks = blank_values(sources)
@@ -33,24 +42,30 @@ def open_tomogram(settings: Halves, index: int, staging: Path) -> Tomogram:
     if (fault := findings.fault) and not settings.allow_uncorrelated:
         raise InputError(f"{name} and {files[1]} {fault}, or give --allow-uncorrelated.")
     coverage = findings.coverage
+    if coverage is None and (given := for_pair(settings.tilt_files, index)):
+        refuse_tilt_stack(sources[0], fetched(given, staging))
+    elif coverage is None and found_tilts and not (settings.tilt_range or settings.mw_angle):
+        refuse_tilt_stack(sources[0], found_tilts)
     axes = choose_axes(settings, coverage, sources[0])
     agrees = coverage and (coverage.beam_axis, coverage.tilt_axis) == (axes.beam, axes.tilt)
     measured = coverage.wedge if coverage and agrees else None
-    if stated := stated_wedge(settings, index, name, measured, staging):
-        warn_if_contradicted(stated, measured, name)
+    stated, tilt_source = choose_wedge(settings, index, name, measured, staging, found_tilts)
     warn_of_doubtful_voxel_size(settings, sources, ASSUMED_VOXEL_SIZE)
-    ctf = choose_ctf(settings, index, sources[0], staging)
-    optics = ("voltage_kv", "cs_mm", "amplitude_contrast", "phase_flipped")
+    warn_of_listed_voxel_size(settings, sources[0], listed_voxel_size)
+    ctf, origins = choose_ctf(settings, index, sources[0], staging)
+    if voxel_size := voxel_size_of(settings, sources[0]):
+        given_size = settings.voxel_size_angstrom
+        origins["voxel_size"] = "--voxel-size-angstrom" if given_size else "the header"
     whole = Tomogram(
         files,
         tuple(Volume(source, axes) for source in sources),
         stated,
         measured,
         ctf,
-        voxel_size_of(settings, sources[0]),
+        voxel_size,
         findings,
         blanks,
-        {option: "an option" for option in optics if getattr(settings, option) is not None},
+        origins | {"tilts": tilt_source},
     )
     return viewed(whole, settings, staging)
 

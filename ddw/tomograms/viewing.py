@@ -25,8 +25,12 @@ def viewed(tomogram: Tomogram, settings: Viewing, staging: Path) -> Tomogram:
         return tomogram
     size, findings = view.angstrom or tomogram.voxel_size * view.factor, tomogram.findings
     limit = findings.signal_limit and min(findings.signal_limit * view.factor, 0.5)
+    sources = dict(tomogram.sources)
+    if view.resamples and "voxel_size" in sources:
+        sources["voxel_size"] += " and --resample-angstrom" if view.angstrom else " and --bin"
     scaled = replace(
         tomogram,
+        sources=sources,
         voxel_size=size,
         ctf=tomogram.ctf and replace(tomogram.ctf, voxel_size=size),
         findings=replace(findings, signal_limit=limit),

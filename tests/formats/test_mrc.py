@@ -104,4 +104,31 @@ def test_moments_do_not_depend_on_the_blocks(cut, level):
 )
 def test_other_programs_volumes_are_read(shared_data, name):
     path = shared_data / "formats" / name
-    assert np.array_equal(MrcFile.open(path).read(), mrcfile.read(path))
+    values = mrcfile.read(path)
+    if "bytes" in name:  # its header's range, 141 to 163, shows that they are unsigned
+        values = values.view("u1")
+    assert np.array_equal(MrcFile.open(path).read(), values)
+
+
+@pytest.mark.parametrize("stated", [True, False])
+@pytest.mark.parametrize(("dtype", "low"), [("u1", 100), ("u1", 150), ("i1", -30), ("i1", -100)])
+def test_bytes_without_imods_stamp_go_by_the_headers_range_or_the_data(path, dtype, low, stated):
+    values = (VALUES + low).astype(dtype)
+    mrcfile.write(path, values.view("i1"), overwrite=True)
+    patched(path, 76, struct.pack("<2f", *((low, low + 59) if stated else (0, 0))))
+    read = MrcFile.open(path).read()
+    # With no range, bytes that are all above 127 may be either; both readings differ by a constant.
+    assert np.array_equal(read, values - 256.0 * (not stated and low > 127))
+
+
+@pytest.mark.parametrize(
+    ("stamp", "flags", "version", "sign"),
+    [(1146047817, 0, 0, -1), (1146047817, 4, 0, 1), (1146047817, 0, 20140, 1), (0, 0, 0, 1)],
+)
+def test_an_origin_of_old_imod_is_written_as_imod_will_read_it(path, stamp, flags, version, sign):
+    patched(path, 108, struct.pack("<i", version))
+    patched(path, 152, struct.pack("<2i", stamp, flags))
+    patched(path, 196, struct.pack("<3f", -900, -950, 90))
+    write_volume(path, VALUES.astype("f4"), MrcFile.open(path).placement, "a label")
+    with mrcfile.open(path) as file:
+        assert file.header.origin.item() == (-900 * sign, -950 * sign, 90 * sign)

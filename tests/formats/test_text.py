@@ -39,7 +39,7 @@ def test_a_huge_file_is_refused(tmp_path):
     path = tmp_path / "huge.tlt"
     with path.open("wb") as stream:
         stream.truncate(MAX_TEXT_BYTES + 1)
-    with pytest.raises(InputError, match="larger than 16 MiB"):
+    with pytest.raises(InputError, match="limit of 16 MiB"):
         read_text(path)
 
 
@@ -59,3 +59,10 @@ def test_any_bytes_are_read_or_refused(tmp_path_factory, raw):
         assert not {"\r", "\0"} & set(read_text(path))
     except InputError as error:
         assert path.name in str(error)
+
+
+@pytest.mark.parametrize("text", ["angle (°)\n-60°\n0°\n60°\n", "-60\n60", "dir: Müller\n"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16-le", "utf-16-be", "cp1252"])
+def test_short_files_are_not_taken_for_another_script(tmp_path, text, encoding):
+    (tmp_path / "a.tlt").write_bytes(text.encode(encoding))
+    assert read_text(tmp_path / "a.tlt") == text

@@ -204,3 +204,36 @@ def test_real_files(shared_data, name, count, first):
 def test_a_real_relion_list_lacks_its_tilt_series(shared_data):
     with pytest.raises(InputError, match=r"14pf_MT\.star was not found"):
         read_tilts(shared_data / "formats/relion5_tomograms.star", "14pf_MT.mrc")
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a_TLT.txt", "-48.50 7 3.0\n0.25 1 3.0\n66.00 4 3.0\n"),
+        ("a.rawtlt", "-48.5 2\n0.25 0\n66 1\n"),
+    ],
+)
+def test_aretomos_order_and_dose_are_not_angles(tmp_path, name, text):
+    assert read_tilts(write(tmp_path / name, text)) == ANGLES
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_more_tilts_than_any_series_has_are_refused(tmp_path, name):
+    assert len(read_tilts(write(tmp_path / name, WRITERS[name](ANGLES * 1000)))) == 3000
+    with pytest.raises(InputError, match="limit of 10,000 tilts"):
+        read_tilts(write(tmp_path / name, WRITERS[name](ANGLES * 3334)))
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "part", "count", "limit"),
+    [
+        ("a.tlt", "", "1.5\n", 2_400_000, "200,000 lines"),
+        ("a.tlt", "", "1.5 ", 100_000, "200,000 characters"),
+        ("a.star", "data_\nloop_\n", "_label{}\n", 100_000, "1,000 columns"),
+        ("a.xml", "<TiltSeries>", "<a>", 600_000, "500,000 XML tags"),
+    ],
+)
+def test_a_file_past_a_limit_is_refused(tmp_path, name, start, part, count, limit):
+    text = start + ("".join(map(part.format, range(count))) if "{" in part else part * count)
+    with pytest.raises(InputError, match=f"{name}.*limit of {limit}"):
+        read_tilts(write(tmp_path / name, text))

@@ -59,7 +59,7 @@ def test_a_flag_beats_the_section_which_beats_shared(parse):
 def test_a_deepdewedge_config_means_the_paper_recipe(parse):
     settings = parse("fit-model")
     assert (asked_recipe(settings), settings.adam_params_dict.lr) == ("paper", 4e-4)
-    assert parse("fit-model", "--recipe", "tuned").asked_recipe == "tuned"
+    assert asked_recipe(parse("fit-model", "--recipe", "tuned")) == "tuned"
 
 
 @pytest.mark.parametrize(
@@ -154,3 +154,66 @@ def test_help_and_settings_errors_need_no_torch(words, code):
     assert result.returncode == code
     assert " torch\n" not in result.stderr
     assert "Traceback" not in result.stderr
+
+
+ALIASES = "a0: &a0 [x, x, x, x, x, x, x, x, x]\n" + "".join(
+    f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)}]\n" for n in range(1, 10)
+)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (ALIASES + "shared: {gpu: *a9}", "limit of 100,000 values"),
+        ("shared: &a {gpu: *a}", "limit of 100,000 values"),
+        ("shared: {gpu: " + "[" * 3000 + "]" * 3000 + "}", "line 1"),
+        ("shared: {gpu: " + "[" * 30 + "]" * 30 + "}", "limit of 20 levels"),
+        ("".join(f"k{n}: 1\n" for n in range(600)), "limit of 500 names"),
+        ("shared: {gpu: !!float x}", "not a YAML file"),
+        ("shared: {project_dir: p, time_limit: " + "1111s" * 40 + "x}", "expected a duration"),
+    ],
+    ids=range(7),
+)
+def test_a_config_past_a_limit_is_refused(parse, config, message):
+    assert message in parse("fit-model", config=config)
+
+
+def test_aliases_of_ordinary_size_are_read(parse):
+    config = "shared: &all {project_dir: p, seed: &n 3}\nfit_model: {<<: *all, num_epochs: *n}"
+    assert parse("fit-model", config=config).num_epochs == 3
+
+
+@pytest.mark.parametrize(
+    ("words", "even", "odd", "files"),
+    [
+        ("e.mrc --tilt-files a.tlt b.tlt", "e.mrc", None, ["a.tlt", "b.tlt"]),
+        ("--tilt-files a.tlt b.aln e.mrc o.mrc", "e.mrc", "o.mrc", ["a.tlt", "b.aln"]),
+        ("--tilt-files a.star b.star tomograms.star", "tomograms.star", None, ["a.star", "b.star"]),
+        ("--tilt-files a.tlt list.star --tilt-range −48 +66", "list.star", None, ["a.tlt"]),
+    ],
+)
+def test_a_list_of_files_ends_where_the_tomograms_begin(parse, words, even, odd, files):
+    settings = parse("run", *words.split(), "--gpu", "0", config="run: {project_dir: p}")
+    assert (settings.even, settings.odd, settings.tilt_files) == (even, odd, files)
+
+
+@pytest.mark.parametrize(
+    ("raised", "shown"),
+    [
+        ("Full. Lower --batch-size or --subtomo-size.", "Full. Lower --subtomo-size."),
+        ("Gone. Run it again; for a fit, add --resume.", "Gone. Run it again."),
+        ("No room for 9 (see --max-subtomos). Free some.", "No room for 9. Free some."),
+        ("Busy. Choose another --subtomo-dir.", "Busy. Choose another --project-dir."),
+        ("Bad. Give --recompute-normalization.", "Bad. `ddw refine-tomogram` has an option"),
+        ("Cut. Run prepare-data with --overwrite.", "Cut. Run prepare-data with --overwrite."),
+        ("a--resume.mrc. Use srun --ntasks=1.", "a--resume.mrc. Use srun --ntasks=1."),
+    ],
+)
+def test_an_error_advises_only_options_of_the_command_in_use(monkeypatch, raised, shown):
+    def fail(job, _):
+        raise SettingsError(raised)
+
+    monkeypatch.setattr(commands, "launch", fail)
+    with pytest.raises(SettingsError) as refusal:
+        ddw.run("a.mrc", project_dir="p", num_processes=1)
+    assert str(refusal.value).startswith(shown)
