@@ -1,52 +1,274 @@
-"""The CUDA tests and short benchmarks, with a table of what passed. Needs no network."""
+"""`make gpu-check`: what only a real GPU can show, in under ten minutes and with no network.
 
+It writes one file. Each check has a process of its own, so a crash or a hang costs only that one.
+`--cpu` rehearses the checks at a small size, with the CPU in place of the GPUs.
+"""
+
+import json
+import platform
 import subprocess
 import sys
 import tempfile
 import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated, Any
+from unittest.mock import patch
 
+import psutil
 import torch
+import typer
+from torch import Tensor
+from torch.profiler import DeviceType, ProfilerActivity, profile
 
-from benchmarks.trial import Phantom, fitted, refined, show
+import ddw
+from benchmarks.scale import write_model, write_pair
 from ddw.checkpoints.checkpoint import read_checkpoint
+from ddw.distributed import gpus
+from ddw.distributed.memory import peak_host_bytes
+from ddw.errors import DdwError, Interrupted
+from ddw.fitting.step import Stepper
+from ddw.recipes.registry import NAMES, recipe_named
+from ddw.storage.atomic import write_file
+from ddw.version import VERSION
 
-# Each with the seconds that it may take: under eight minutes in all.
-CHECKS = {
-    "CUDA tests": ("pytest -q -p no:cacheprovider tests/gpu", 200),
-    "sample and step": ("benchmarks.speed --device cuda", 60),
-    "refining": ("benchmarks.scale refining --gpu 0", 90),
-    "a tuned fit of 45 s": ("benchmarks.gpu fit", 120),
+Findings = dict[str, Any]  # `passed` is None for a check that does not apply
+GIB = 2**30
+_SAME_FIT, _SAME_VOLUME, _SAME_IN_16_BITS = 2e-2, 1e-3, 5e-2  # differences, in deviations
+
+
+@dataclass(frozen=True)
+class Bench:
+    folder: Path
+    gpus: int  # 0: a rehearsal
+
+    def on(self, count: int) -> dict[str, Any]:
+        return {"gpu": list(range(count))} if self.gpus else {"num_processes": count}
+
+    def pair(self, shape: tuple[int, int, int]) -> dict[str, Any]:
+        write_pair(self.folder, shape)
+        halves = {"tomo0_files": self.folder / "even.mrc", "tomo1_files": self.folder / "odd.mrc"}
+        return halves | {"mw_angle": 60, "verbose": False}
+
+    def prepare(self, pair: dict[str, Any], size: int, count: int) -> None:
+        strides = [size // 4] * 3
+        options = {"subtomo_extraction_strides": strides, "max_subtomos": count, "seed": 0}
+        ddw.prepare_data(**pair, **options, subtomo_size=size, project_dir=self.folder)
+
+    def prepare_as_run_does(self) -> None:
+        """Fewer subtomograms, of the same size."""
+        if self.gpus:
+            size = recipe_named(None).defaults["cuda"].subtomo_size
+            self.prepare(self.pair((2 * size, 4 * size, 4 * size)), size, 128)
+        else:
+            self.prepare(self.pair((32, 48, 48)), 16, 8)
+
+    def fit(self, **options: Any) -> Path:
+        common = {"project_dir": self.folder, "logger": "csv", "seed": 0, "verbose": False}
+        return Path(ddw.fit_model(**common | options))
+
+    def tiny_fit(self, recipe: str, **options: Any) -> Path:
+        unet = {"unet_params_dict": {"chans": 4, "num_downsample_layers": 2}}
+        short = {"num_epochs": 2, "batch_size": 2, "precision": "float32"}
+        network = unet if recipe == "paper" else {"width": 8}
+        return self.fit(recipe=recipe, **network | short | options)
+
+
+def restored(pair: dict[str, Any], checkpoint: Path, **options: Any) -> Tensor:
+    options = {"precision": "float32", "return_tomos": True} | options
+    return ddw.refine_tomogram(**pair, model_checkpoint_file=checkpoint, **options)[0]
+
+
+def difference(volume: Tensor, reference: Tensor) -> float:
+    return float((volume - reference).square().mean().sqrt() / reference.std())
+
+
+def results(bench: Bench) -> Findings:
+    """The GPU fits and restores what the CPU does."""
+    pair, found, passed = bench.pair((32, 48, 48)), {}, True
+    bench.prepare(pair, 16, 8)
+    for recipe in (NAMES[0], "paper"):
+        cpu = bench.tiny_fit(recipe)
+        reference = restored(pair, cpu)
+        trials = {
+            "fit": (restored(pair, bench.tiny_fit(recipe, **bench.on(1))), _SAME_FIT),
+            "refining": (restored(pair, cpu, **bench.on(1)), _SAME_VOLUME),
+            "refining in 16 bits": (
+                restored(pair, cpu, precision="auto", **bench.on(1)),
+                _SAME_IN_16_BITS,
+            ),
+        }
+        for name, (volume, limit) in trials.items():
+            found[f"{recipe}, {name}: difference"] = error = difference(volume, reference)
+            passed = passed and error < limit
+    return {"passed": passed} | found
+
+
+def several(bench: Bench) -> Findings:
+    """All GPUs, over NCCL, fit what one does; and how much faster they are."""
+    count = bench.gpus or 2
+    if count == 1:
+        return {"passed": None, "reason": "there is one GPU"}
+    pair = bench.pair((32, 48, 48))
+    bench.prepare(pair, 16, 8)
+    one = bench.tiny_fit(NAMES[0], batch_size=count, **bench.on(1))
+    many = bench.tiny_fit(NAMES[0], batch_size=1, **bench.on(count))
+    error = difference(restored(pair, many), restored(pair, one))
+    found = {"passed": error < _SAME_FIT, "difference": error}
+    if bench.gpus:
+        large = Bench(bench.folder / "large", bench.gpus)
+        large.folder.mkdir()
+        large.prepare_as_run_does()
+        for ranks in (1, count):
+            state = read_checkpoint(large.fit(width=64, time_limit=20, **large.on(ranks))).fit.state
+            found[f"subtomograms a second on {ranks}"] = state.samples / state.seconds
+    return found
+
+
+def busy(bench: Bench) -> Findings:
+    """Steps of the default fit: their time without the profiler, and the device's with it."""
+    bench.prepare_as_run_does()
+    warm_up, timed, profiled = (100, 160, 32) if bench.gpus else (2, 4, 2)
+    profiler = profile(activities=[ProfilerActivity.CUDA if bench.gpus else ProfilerActivity.CPU])
+    starts, take = [], Stepper.step
+
+    def watched(stepper: Stepper, *arguments: Any) -> Tensor:
+        done = len(starts) - warm_up
+        if bench.gpus and done in (0, timed, timed + profiled):
+            torch.cuda.synchronize()
+        starts.append(time.perf_counter())
+        if done == timed:
+            profiler.start()
+        if done == timed + profiled:
+            profiler.stop()
+            raise Interrupted("That is enough.")
+        return take(stepper, *arguments)
+
+    with patch.object(Stepper, "step", watched), suppress(Interrupted):
+        bench.fit(**bench.on(1), **({} if bench.gpus else {"width": 8}))
+    step = (starts[warm_up + timed] - starts[warm_up]) / timed
+    kind = DeviceType.CUDA if bench.gpus else DeviceType.CPU
+    kernels = [event for event in profiler.events() if event.device_type == kind]
+    working = covered([(one.time_range.start, one.time_range.end) for one in kernels]) / 1e6
+    return {
+        "passed": working > 0,
+        "ms a step": 1e3 * step,
+        "kernels a step": len(kernels) / profiled,
+        "busy share": working / profiled / step,
+        "peak GiB on the GPU": torch.cuda.max_memory_allocated() / GIB if bench.gpus else 0,
+    }
+
+
+def covered(spans: list[tuple[float, float]]) -> float:
+    """The length of the union of (start, end)s."""
+    total, reached = 0.0, float("-inf")
+    for start, end in sorted(spans):
+        total, reached = total + max(end - max(start, reached), 0), max(reached, end)
+    return total
+
+
+def memory(bench: Bench) -> Findings:
+    """Refining stays within the formula of docs/clusters.md."""
+    shape = (300, 800, 800) if bench.gpus else (32, 64, 64)
+    pair = bench.pair(shape)
+    write_model(bench.folder, 64 if bench.gpus else 8)
+    allowed = torch.cuda.mem_get_info(0)[0] / 2 if bench.gpus else 0
+    began = time.monotonic()
+    model = bench.folder / "model.ckpt"
+    ddw.refine_tomogram(**pair, model_checkpoint_file=model, output_dir=bench.folder, **bench.on(1))
+    seconds = time.monotonic() - began
+    host = 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+    formula = peak_host_bytes(shape, "cuda" if bench.gpus else "cpu")
+    device = torch.cuda.max_memory_allocated() if bench.gpus else 0
+    return {
+        "passed": host <= formula and device <= allowed,
+        "voxels": shape,
+        "seconds to refine": seconds,
+        "peak GiB on the host": host / GIB,
+        "by the formula": formula / GIB,
+        "peak GiB on the GPU": device / GIB,
+        "allowed there": allowed / GIB,
+    }
+
+
+# Each with the seconds that it may take.
+CHECKS: dict[str, tuple[Callable[[Bench], Findings], int]] = {
+    "results": (results, 100),
+    "several": (several, 220),
+    "busy": (busy, 130),
+    "memory": (memory, 130),
 }
 
 
-def fit() -> None:
+def in_own_process(name: str, cpu: bool) -> Findings:
     with tempfile.TemporaryDirectory() as folder:
-        phantom = Phantom.simulated(Path(folder))
-        with fitted([phantom], gpu=0, time_limit=45) as last:
-            checkpoint = read_checkpoint(last)
-            show(
-                f"{checkpoint.step} steps, {checkpoint.card.network}",
-                phantom.score(refined(phantom, last, gpu=0)),
-            )
+        answer, log = Path(folder, "answer.json"), Path(folder, "log")
+        words = ["--output", str(answer), "--only", name, *["--cpu"] * cpu]
+        with log.open("w") as stream:
+            command = [sys.executable, "-m", "benchmarks.gpu", *words]
+            try:
+                done = subprocess.run(
+                    command, stdout=stream, stderr=stream, timeout=CHECKS[name][1]
+                )
+                ending = f"exited with {done.returncode}"
+            except subprocess.TimeoutExpired:
+                ending = "took too long"
+        lost = {"passed": False, "error": ending}
+        found: Findings = json.loads(answer.read_text()) if answer.exists() else lost
+        if found["passed"] is False:
+            found["output"] = log.read_text(errors="replace")[-4000:]
+        return found
 
 
-def main() -> None:
-    if not torch.cuda.is_available():
-        sys.exit(f"torch {torch.__version__} sees no GPU, so there is nothing to check.")
-    rows = []
-    for name, (words, limit) in CHECKS.items():
-        began = time.monotonic()
+def machine(cpu: bool) -> Findings:
+    found: Findings = {
+        "ddw": VERSION,
+        "torch": torch.__version__,
+        "python": platform.python_version(),
+        "system": platform.platform(),
+        "cores": len(psutil.Process().cpu_affinity()),
+        "GiB of memory": psutil.virtual_memory().total / GIB,
+    }
+    with suppress(OSError, subprocess.SubprocessError):
+        query = ["nvidia-smi", "--query-gpu=name,memory.total,driver_version", "--format=csv"]
+        found["GPUs"] = subprocess.check_output(query, text=True, timeout=15).splitlines()[1:]
+    try:
+        if not cpu:
+            if not torch.cuda.device_count():
+                raise DdwError(f"torch {torch.__version__} sees no GPU. Run this where one is.")
+            gpus.take(torch.device("cuda", 0))
+            found["cuDNN"] = torch.backends.cudnn.version()
+    except DdwError as error:
+        return {"passed": False, "error": str(error)} | found
+    return {"passed": True, "rehearsal on the CPU": cpu} | found
+
+
+def main(
+    output: Path = Path("gpu-check.json"),
+    cpu: bool = False,
+    only: Annotated[str | None, typer.Option(hidden=True)] = None,
+) -> None:
+    if only:
         try:
-            done = subprocess.run([sys.executable, "-m", *words.split()], timeout=limit)
-            result = "failed" if done.returncode else "passed"
-        except subprocess.TimeoutExpired:
-            result = "timed out"
-        rows.append((name, result, f"{time.monotonic() - began:.0f} s"))
-    print(f"\n| {torch.cuda.get_device_name()} | result | time |\n|---|---|---|")
-    print(*(f"| {' | '.join(row)} |" for row in rows), sep="\n")
-    sys.exit(any(result != "passed" for _, result, _ in rows))
+            found = CHECKS[only][0](Bench(output.parent, 0 if cpu else torch.cuda.device_count()))
+        except Exception:
+            found = {"passed": False, "error": traceback.format_exc()}
+        write_file(output, json.dumps(found).encode())
+        return
+    report: dict[str, Findings] = {}
+    for name in ("machine", *CHECKS):
+        report[name] = found = in_own_process(name, cpu) if report else machine(cpu)
+        write_file(output, json.dumps({"format": 1} | report, indent=2).encode())
+        verdict = {True: "passed", False: "FAILED", None: "skipped"}[found["passed"]]
+        print(f"{name}: {verdict}", *found.get("error", "").strip().splitlines()[-1:], flush=True)
+        if not report["machine"]["passed"]:
+            break
+    print(f"The findings are in {output}. Please send us that file, whatever it says.")
+    raise typer.Exit(any(found["passed"] is False for found in report.values()))
 
 
 if __name__ == "__main__":
-    fit() if sys.argv[1:] == ["fit"] else main()
+    typer.run(main)

@@ -1,4 +1,4 @@
-"""Memory and time on large inputs: `memory`, `refining`, `ranks` or `subtomograms`."""
+"""Memory and time on large inputs: `memory`, `refining`, `ranks`, `reads` or `subtomos`."""
 
 import json
 import math
@@ -7,7 +7,10 @@ import subprocess
 import sys
 import tempfile
 import time
+import traceback
+from collections import Counter
 from pathlib import Path
+from typing import Any
 from unittest.mock import patch
 
 import numpy as np
@@ -17,9 +20,9 @@ import typer
 import ddw
 from ddw.checkpoints.checkpoint import Checkpoint, weights_of
 from ddw.distributed.world import World
-from ddw.formats.mrc import Placement
+from ddw.formats.mrc import MrcFile, Placement
 from ddw.recipes.model import Model, ModelCard
-from ddw.recipes.registry import new_model
+from ddw.recipes.registry import new_model, recipe_named
 from ddw.settings.stages import UnetParams
 from ddw.volumes.sink import MrcSink
 from ddw.volumes.volume import Axes, slabs
@@ -50,7 +53,10 @@ def write_pair(folder: Path, shape: tuple[int, int, int]) -> None:
 
 
 def write_model(folder: Path, width: int) -> None:
-    card = ModelCard(recipe="tuned", network={"width": width, "depth": 1, "bypass": True})
+    """The default recipe's network, not fitted."""
+    recipe = recipe_named(None)
+    network = recipe.default_network(lambda: 0, False) | {"width": width}
+    card = ModelCard(recipe=recipe.name, network=network)
     (folder / "model.ckpt").write_bytes(
         Checkpoint(card, weights_of(new_model(card)), 1, 1, [], None).to_bytes()
     )
@@ -96,7 +102,7 @@ def ranks() -> None:
 
 @app.command()
 def refining(gpu: int | None = None) -> None:
-    """The default tuned model against DeepDeWedge's passes through its default network."""
+    """The default model against DeepDeWedge's passes through its default network."""
     shape, inside, forward = (150, 450, 450), [], Model.forward
     device = torch.device("cpu" if gpu is None else f"cuda:{gpu}")
 
@@ -129,10 +135,38 @@ def refining(gpu: int | None = None) -> None:
                 paper(torch.randn(1, 96, 96, 96, device=device))
     subtomos = 2 * math.prod((length - 96) // 64 + 2 for length in shape)
     theirs = subtomos * min(inside[-3:])
-    print(f"tuned: {ours:.1f} s, {network / ours:.0%} of it in the network")
+    print(f"default: {ours:.1f} s, {network / ours:.0%} of it in the network")
     print(
         f"paper, {subtomos} subtomograms of 96³: {theirs:.0f} s, {theirs / ours:.1f} times as long"
     )
+
+
+@app.command()
+def reads(depth: int = 200, side: int = 600) -> None:
+    """How often `ddw run --model` reads the halves. The network is left out, to save time."""
+    shape, voxels, read = (depth, side, side), Counter[str](), MrcFile.read
+
+    def counted(file: MrcFile, *box: Any) -> np.ndarray:
+        block = read(file, *box)
+        if file.path.name in ("even.mrc", "odd.mrc"):
+            modules = (frame.f_globals["__name__"] for frame, _ in traceback.walk_stack(None))
+            ours = (name for name in modules if name.startswith("ddw."))
+            reader = next(name for name in ours if not name.startswith("ddw.volumes"))
+            voxels[reader] += len(block) * block.shape[1] * file.shape[2]  # it reads whole rows
+        return block
+
+    with (
+        tempfile.TemporaryDirectory() as name,
+        patch.object(MrcFile, "read", counted),
+        patch.object(Model, "forward", lambda _, tiles: tiles * 0.5),
+    ):
+        folder = Path(name)
+        write_pair(folder, shape)
+        write_model(folder, 8)
+        options = {"mw_angle": 60, "model": folder / "model.ckpt", "verbose": False}
+        ddw.run(folder / "even.mrc", folder / "odd.mrc", project_dir=folder / "p", **options)
+    for reader, count in [*voxels.most_common(), ("in all", voxels.total())]:
+        print(f"{reader}: {count / (2 * math.prod(shape)):.2f} times")
 
 
 @app.command()

@@ -8,14 +8,12 @@ from unittest.mock import patch
 import numpy as np
 import torch
 import typer
-from ddw.fitting.recipes import recipe_for
 from scipy import ndimage
 
-from ddw.checkpoints.plan import Plan
 from ddw.physics.rotation import random_rotation
 from ddw.physics.wedge import Wedge
 from ddw.recipes.model import ModelCard
-from ddw.recipes.registry import new_model
+from ddw.recipes.registry import new_model, recipe_for
 from ddw.settings.stages import UnetParams, enlarged
 from ddw.subtomos.dataset import Subtomo
 
@@ -23,11 +21,11 @@ from ddw.subtomos.dataset import Subtomo
 def main(box: int = 96, device: str = "cpu") -> None:
     torch.set_num_threads(1)
     place, edge, rng = torch.device(device), enlarged(box), np.random.default_rng(0)
-    sample = Subtomo(torch.randn(2, edge, edge, edge), None, Wedge(-60, 60), None).to(place)
+    sample = Subtomo(torch.randn(2, edge, edge, edge, device=place), None, Wedge(-60, 60), None)
     card = ModelCard(recipe="paper", network=UnetParams().network_arguments, subtomo_size=box)
-    recipe = recipe_for(Plan.model_construct(card=card, adam={"lr": 4e-4}))
+    recipe = recipe_for(card)
     model = new_model(card).placed(place, "auto")
-    (optimizer,) = recipe.optimizers(model)
+    (optimizer,) = recipe.optimizers(model, {"lr": 4e-4})
 
     def seconds(work: Callable[[], object], repeats: int = 3) -> float:
         times = []
@@ -52,13 +50,13 @@ def main(box: int = 96, device: str = "cpu") -> None:
             recipe.losses(model, [sample], [rng]).sum().backward()
         optimizer.step()
 
-    ours = seconds(lambda: recipe.examples([sample], [rng]))
+    ours = seconds(lambda: recipe.examples([sample], [rng], 1.0))
     print(f"| at box {box} on {device}, {model.dtype} | seconds | |\n|---|---|---|")
     print(f"| a sample: both halves and the masks | {ours:.3f} | |")
     for name, size in (("as DeepDeWedge uses them", edge), ("on the crop alone", box)):
         theirs = seconds(partial(with_splines, size))
         print(f"| scipy's splines, {name} | {theirs:.3f} | {theirs / ours:.1f} times as long |")
-    inputs = recipe.examples([sample], [rng]).inputs
+    inputs = recipe.examples([sample], [rng], 1.0).inputs
     network = seconds(lambda: model(inputs).sum().backward(), 1 if device == "cpu" else 3)
     rest = seconds(step)
     share = network / (network + rest)

@@ -10,12 +10,11 @@ WORKDIR /opt/ddw
 COPY setup.py pyproject.toml constraints.txt README.md LICENSE ./
 COPY ddw ddw
 # hadolint ignore=DL3013
-RUN python -m pip install --no-cache-dir --constraint constraints.txt ".[s3,zarr]"
+RUN python3 -m pip install --no-cache-dir --constraint constraints.txt ".[s3,zarr]"
 
 # Any user id works: it needs no entry in /etc/passwd and no home folder.
 ENV HOME=/tmp \
     USER=ddw \
-    MPLCONFIGDIR=/tmp/ddw-matplotlib \
     PYTHONNOUSERSITE=1
 
 WORKDIR /data
