@@ -100,7 +100,7 @@ def test_a_model_only_refines(run, phantom, models, tmp_path):
 
 
 def test_a_tomogram_without_halves_runs_and_says_what_that_costs(run, phantom, capsys):
-    (output,) = run(phantom / "even.mrc", num_epochs=12, width=16)
+    (output,) = run(phantom / "even.mrc", num_epochs=20, width=16)
     truth = mrcfile.read(phantom / "truth.mrc")
     assert (
         correlation(mrcfile.read(output), truth)

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import ddw
-from tests.support import RECIPES, assert_same_model, contents, metrics
+from tests.support import assert_same_model, contents, metrics
 
 ARCHIVES = sorted((Path(__file__).parent / "stored").glob("*.zip"))
 RESULT = "refined_tomograms/even+odd_refined.mrc"
@@ -37,7 +37,7 @@ def test_a_stored_model_gives_the_stored_result(config):
     )
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", ["paper", "tuned"])
 def test_a_stored_fit_resumes_on_its_stored_subtomos(recipe):
     version, subtomos = Path(recipe, "logs/version_0"), contents(f"{recipe}/subtomos")
     unbroken = (version / "checkpoints/epoch/epoch=1.ckpt").rename("unbroken.ckpt")

@@ -77,6 +77,7 @@ class Planner:
             standardized=bool(manifest and manifest.standardized),
             ctf_corrected=bool(optics),
             optics=dict(sorted(set.intersection(*optics))) if optics else {},
+            prior=self._prior(),
         )
         seed = earlier.seed if earlier else settings.seed
         return Plan(
@@ -112,6 +113,18 @@ class Planner:
         timed = self._length[1] is not None
         default = self._recipe.default_network(lambda: self._samples * self._box**3, timed)
         return default | self._asked_network
+
+    def _prior(self) -> bool:
+        """Weights that have seen a prior are never passed off as free of one."""
+        asked, name = self.settings.prior, self._recipe.name
+        if asked and not self._recipe.takes_prior:
+            raise SettingsError(f"The {name} recipe has no prior. Leave out --prior.")
+        if self.start and self.start.card.prior and asked is False:
+            raise SettingsError(
+                "That checkpoint was fitted with a prior. Leave out --no-prior, or start afresh."
+            )
+        default = self.start.card.prior if self.start else self._recipe.takes_prior
+        return default if asked is None else asked
 
     def _require_compatible(self) -> None:
         settings, name = self.settings, self._recipe.name
@@ -200,7 +213,9 @@ class Planner:
         """Some, if filling them all would leave the fit with few updates."""
         if self._cadences()["update"]:
             return None
-        affordable = subtomos_per_update(self._samples, (self.folder.edge / self._box) ** 3)
+        affordable = subtomos_per_update(
+            self._samples, (self.folder.edge / self._box) ** 3, self._recipe.update_share
+        )
         validated = min(self.folder.counts["val"], self._validated_subtomos())
         count = max(affordable - validated, _LEAST_FILLED, self._global_batch)
         return count if count < self.folder.counts["fitting"] else None

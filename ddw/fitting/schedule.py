@@ -8,22 +8,20 @@ import numpy as np
 
 from ddw.checkpoints.plan import MAX_MEASURED_SUBTOMOS, Plan, Task
 from ddw.checkpoints.state import FitState
+from ddw.recipes.registry import recipe_named
 from ddw.subtomos.folder import SubtomoFolder, SubtomoId
 from ddw.subtomos.manifest import Split
 
-# When spaced by steps: at most this many times, and this share of the fit.
-_SPACING: dict[Task, tuple[int, float]] = {
-    "update": (10, 0.14),
-    "validation": (20, 0.03),
-    "checkpoint": (3, math.inf),
-}
+# When spaced by steps: at most this many times, and this share of the fit. The recipe sets the
+# share of its updates.
+_MOST_RUNS: dict[Task, int] = {"update": 10, "validation": 20, "checkpoint": 3}
+_SHARES: dict[Task, float] = {"validation": 0.03, "checkpoint": math.inf}
 _FORWARD_COST = 0.3  # of a pass without gradients, as a share of a fitting step's
 
 
-def subtomos_per_update(samples: float, growth: float) -> int:
+def subtomos_per_update(samples: float, growth: float, share: float) -> int:
     """What a fit can afford to fill, if a stored one has `growth` times the voxels of a sample."""
-    updates, share = _SPACING["update"]
-    return int(share * samples / updates / (growth * _FORWARD_COST))
+    return int(share * samples / _MOST_RUNS["update"] / (growth * _FORWARD_COST))
 
 
 @dataclass(frozen=True)
@@ -81,7 +79,7 @@ class Schedule:
         every, steps = self.plan.every["checkpoint"], self.plan.max_steps
         if every and steps and not self.plan.time_limit:
             return 1 + steps // math.ceil(self.epoch_size / self.plan.global_batch) // every
-        return 1 + _SPACING["checkpoint"][0]
+        return 1 + _MOST_RUNS["checkpoint"]
 
     def progress(self, state: FitState) -> float:
         by_steps = state.step / self.plan.max_steps if self.plan.max_steps else 0.0
@@ -100,7 +98,8 @@ class Schedule:
             return False
         if every is not None:
             return (state.epoch + 1) % every == 0
-        most, share = _SPACING[task]
+        most = _MOST_RUNS[task]
+        share = _SHARES.get(task, recipe_named(self.plan.card.recipe).update_share)
         count = min(most, int(min(share / max(cost, 1e-9), most)))
         gap, last = 1 / (count + 1), state.last_done.get(task, 0.0)
         slack = 1.0 if task == "update" else 0.9  # the others can only come as an epoch ends

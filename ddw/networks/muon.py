@@ -17,9 +17,14 @@ class Muon(torch.optim.Optimizer):
     """For convolution kernels, each taken as a matrix with one row an output channel."""
 
     def __init__(
-        self, kernels: Iterable[Tensor], lr: float, weight_decay: float, dtype: torch.dtype
+        self,
+        kernels: Iterable[Tensor],
+        lr: float,
+        weight_decay: float,
+        momentum: float,
+        dtype: torch.dtype,
     ) -> None:
-        super().__init__(kernels, {"lr": lr, "weight_decay": weight_decay, "momentum": 0.85})
+        super().__init__(kernels, {"lr": lr, "weight_decay": weight_decay, "momentum": momentum})
         self._dtype = dtype
 
     @torch.no_grad()

@@ -20,6 +20,9 @@ _LARGEST_BATCH = 4
 class CompactRecipe(Recipe):
     gradient_limit = 1.0
     kernel_rate: ClassVar[float]
+    bias_rate: ClassVar[float]
+    momentum: ClassVar[float]
+    level_share: ClassVar[float]  # of the fit, before the rates begin to fall
     base_network: ClassVar[Arguments]
     # The least budget, in voxels fitted by the base network, at which each width is chosen.
     widths: ClassVar[dict[int, float]]
@@ -55,19 +58,23 @@ class CompactRecipe(Recipe):
     @classmethod
     def adam(cls, settings: FitSettings, given: Arguments, saved_rate: float | None) -> Arguments:
         """The rate in a config of DeepDeWedge's is meant for its U-Net."""
-        return {"lr": 6e-3, "betas": (0.9, 0.99)} | ({} if settings.unet_params_dict else given)
+        return {"lr": cls.bias_rate, "betas": (0.9, 0.99)} | (
+            {} if settings.unet_params_dict else given
+        )
 
     def optimizers(self, model: Model, adam: Arguments) -> list[torch.optim.Optimizer]:
         kernels = [p for p in model.parameters() if p.ndim > 1]
         biases = [p for p in model.parameters() if p.ndim == 1]
         dtype = torch.bfloat16 if model.dtype == torch.bfloat16 else torch.float32
-        muon = Muon(kernels, self.kernel_rate, _WEIGHT_DECAY, dtype)
+        muon = Muon(kernels, self.kernel_rate, _WEIGHT_DECAY, self.momentum, dtype)
         together: Arguments = {"foreach": not adam.get("fused")}
         return [muon, torch.optim.Adam(biases, **together | adam)]
 
     def rates(self, step: int, progress: float, adam: Arguments) -> list[float]:
-        """Up quickly, level for the first half, then straight down to zero."""
-        factor = min((step + 1) / _WARM_UP_STEPS, 1.0) * min(2 * max(1 - progress, 0), 1.0)
+        """Up quickly, level for a while, then straight down to zero."""
+        factor = min((step + 1) / _WARM_UP_STEPS, 1.0) * min(
+            max(1 - progress, 0) / (1 - self.level_share), 1.0
+        )
         return [factor * self.kernel_rate, factor * adam["lr"]]
 
     def tiling(self, model: Model, options: TileOptions) -> Halos:

@@ -25,10 +25,11 @@ class ModelCard(Stored):
     standardized: bool = False
     ctf_corrected: bool = False
     optics: dict[str, bool | float] = {}  # the `unusual_optics` that all fitted tomograms had
+    prior: bool = False  # whether it was also fitted on simulated specimens; from version 3
 
     @property
     def method(self) -> str:
-        return f"recipe {self.recipe}"
+        return f"recipe {self.recipe}, {'with a' if self.prior else 'no'} simulated prior"
 
 
 class Model(nn.Module):

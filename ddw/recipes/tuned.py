@@ -9,14 +9,13 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ddw.networks.resnet import TunedNet
 from ddw.physics.fourier import from_spectrum, radii, spectrum
-from ddw.physics.rotation import permuted, random_rotation, rotated
 from ddw.recipes.base import Arguments, Defaults, Examples, Generators
 from ddw.recipes.compact import CompactRecipe
-from ddw.recipes.turning import loss_weights, wedge_masks
+from ddw.recipes.turning import loss_weights, posed, wedge_masks
 from ddw.subtomos.dataset import Subtomo
 from ddw.subtomos.folder import SubtomoFolder
 
@@ -31,6 +30,9 @@ class Tuned(CompactRecipe):
     name = "tuned"
     defaults = {"cpu": Defaults(32, 256, 1), "cuda": Defaults(64, 1024, 16)}
     kernel_rate = 0.02
+    bias_rate = 6e-3
+    momentum = 0.85
+    level_share = 0.5
     base_network = {"width": 32, "depth": 1, "bypass": True}
     widths = {64: 25_000 * 2**16, 48: 7_000 * 2**16, 32: 700 * 2**16, 16: 0}
     steps = {"cpu": 2000, "cuda": 8000}
@@ -48,30 +50,18 @@ class Tuned(CompactRecipe):
         return TunedNet(**self.card.network)
 
     def examples(self, subtomos: Sequence[Subtomo], rngs: Generators, progress: float) -> Examples:
-        posed, matrices = zip(*map(self._posed, subtomos, rngs), strict=True)
-        mean, difference = spectrum(torch.stack(posed)).unbind(1)
-        mask, turned = wedge_masks(subtomos, posed[0].new_tensor(np.stack(matrices)), self.box)
+        pairs = zip(subtomos, rngs, strict=True)
+        both, matrices = zip(
+            *(posed(one, self.box, _EXACT_SHARE, rng) for one, rng in pairs), strict=True
+        )
+        mean, difference = spectrum(torch.stack(both)).unbind(1)
+        mask, turned = wedge_masks(subtomos, both[0].new_tensor(np.stack(matrices)), self.box)
         noise = mask * difference
-        inputs = from_spectrum(mask * mean + _ADDED_NOISE * noise, posed[0].shape)
+        inputs = from_spectrum(mask * mean + _ADDED_NOISE * noise, both[0].shape)
         # Errors are weighted by frequency, or the coarse shells would take all the effort.
         emphasis = radii(inputs.shape, inputs.device).clamp(min=0.08) / 0.2
         weights = loss_weights(mask * turned, (1 - mask) * turned, _WEDGE_WEIGHT) * emphasis
         return Examples(inputs, mean - noise / _ADDED_NOISE, weights)
-
-    def _posed(self, subtomo: Subtomo, rng: np.random.Generator) -> tuple[Tensor, np.ndarray]:
-        """m and ±d, turned, perhaps mirrored, and cut from anywhere that there is room."""
-        mean = subtomo.halves.mean(0)
-        difference = (subtomo.halves[0] - mean) * rng.choice([-1, 1])
-        both = torch.stack([mean if subtomo.filled is None else subtomo.filled, difference])
-        size, edge = self.box, len(mean)
-        if rng.random() < _EXACT_SHARE:
-            symmetry = np.eye(3)[rng.permutation(3)] * rng.choice([-1, 1], 3)
-            shift = rng.integers(0, edge - size + 1, 3) - (edge - size) / 2
-            return permuted(both, symmetry, size, shift), symmetry
-        matrix = random_rotation(rng) * rng.choice([-1, 1])
-        room = np.maximum(edge - 1 - 0.85 * np.abs(matrix).sum(axis=1) * (size - 1), 0) / 2
-        shifts = both.new_tensor(room * rng.uniform(-1, 1, (1, 3)))
-        return rotated(both[None], both.new_tensor(matrix[None]), size, shifts)[0], matrix
 
 
 RECIPE = Tuned

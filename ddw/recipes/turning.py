@@ -1,11 +1,37 @@
-"""The loss of recipes that turn a subtomogram, and cut the wedge out of it anew."""
+"""Turning a subtomogram, and cutting the wedge out of it anew."""
 
 from collections.abc import Sequence
 
+import numpy as np
+import torch
 from torch import Tensor
 
+from ddw.physics.rotation import permuted, random_rotation, rotated
 from ddw.physics.wedge import wedge_mask
 from ddw.subtomos.dataset import Subtomo
+
+
+def posed(
+    subtomo: Subtomo, box: int, exact_share: float, rng: np.random.Generator
+) -> tuple[Tensor, np.ndarray]:
+    """The filled mean and ± the half difference, turned and cut from anywhere, and the matrix.
+
+    `exact_share` of the turns are symmetries of the cube, which need no interpolation.
+    """
+    mean = subtomo.halves.mean(0)
+    difference = (subtomo.halves[0] - mean) * rng.choice([-1, 1])
+    both, edge = (
+        torch.stack([mean if subtomo.filled is None else subtomo.filled, difference]),
+        len(mean),
+    )
+    if rng.random() < exact_share:
+        symmetry = np.eye(3)[rng.permutation(3)] * rng.choice([-1, 1], 3)
+        shift = rng.integers(0, edge - box + 1, 3) - (edge - box) / 2
+        return permuted(both, symmetry, box, shift), symmetry
+    matrix = random_rotation(rng) * rng.choice([-1, 1])
+    room = np.maximum(edge - 1 - 0.85 * np.abs(matrix).sum(axis=1) * (box - 1), 0) / 2
+    shifts = both.new_tensor(room * rng.uniform(-1, 1, (1, 3)))
+    return rotated(both[None], both.new_tensor(matrix[None]), box, shifts)[0], matrix
 
 
 def wedge_masks(subtomos: Sequence[Subtomo], rotations: Tensor, box: int) -> tuple[Tensor, Tensor]:

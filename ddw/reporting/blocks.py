@@ -55,7 +55,10 @@ def unseen_boxes(
             np.linspace(0, max(n - size, 0), min(4 * n // size + 1, _MAX_CANDIDATES), dtype=int)
             for n in shape[1:]
         )
-        anywhere = _scattered([(depth - size // 2, y, x) for y in ys for x in xs])
+        places = _scattered([(y, x) for y in ys for x in xs])
+        # Validation takes one corner of XY, so more blocks may lie above and below the first.
+        zs = (depth + halves * size // 2 for halves in (-1, 0, -2, 1, -3))
+        anywhere = [(z, y, x) for z in zs for y, x in places]
         boxes = (_box(corner, [size] * 3, shape) for corner in val + anywhere)
         clear += [box for box in boxes if not footprint.touches(box, shape)]
     return _apart(clear, count, wanted) or _apart(clear, count, lambda _: True)

@@ -31,7 +31,7 @@ from ddw.settings.values import (
 )
 
 # Each is a module of ddw/recipes. The first is the default.
-RecipeName = Literal["tuned", "paper"]
+RecipeName = Literal["matched", "tuned", "paper"]
 Fraction = Annotated[Real, Field(ge=0, lt=1)]
 Edge = Annotated[Positive, Field(ge=4, le=MAX_SUBTOMO_SIZE)]
 
@@ -160,12 +160,16 @@ class Budget(Seeded):
         None, "Passes over the fitting subtomograms. Default: by the recipe and --time-limit."
     )
     recipe: Annotated[RecipeName, Word] | None = option(
-        None, "Default: tuned, or paper (DeepDeWedge as published) if --unet-params-dict is given."
+        None,
+        "Default: matched, or paper (DeepDeWedge as published) if --unet-params-dict is given.",
+    )
+    prior: bool | None = option(
+        None, "Also fit on random simulated specimens. Default: yes, with the matched recipe."
     )
     init_from: Location | None = option(None, "Start a new fit from this checkpoint's weights.")
     width: Positive | None = option(
         None,
-        "Channels of the tuned network's first level. Default: by the device and the budget.",
+        "Channels of the network's first level; not for the paper recipe. Default: by the budget.",
         le=512,
         multiple_of=2,
     )
@@ -180,7 +184,8 @@ class FitSettings(Computing, Wedges, Budget, Logs, Subtomos):
         "residual (True).",
     )
     adam_params_dict: Annotated[AdamParams, Dict] | None = option(
-        None, "Arguments of Adam, such as lr. The tuned recipe uses Adam for its biases only."
+        None,
+        "Arguments of Adam, such as lr. Only the paper recipe uses Adam for more than its biases.",
     )
     batch_size: Positive | None = option(
         None,
@@ -195,13 +200,13 @@ class FitSettings(Computing, Wedges, Budget, Logs, Subtomos):
         "tensorboard", "metrics.csv is always written; tensorboard adds event files."
     )
     check_val_every_n_epochs: Positive | None = option(
-        None, "Epochs between validations. Default: 10 (paper), spaced by steps (tuned)."
+        None, "Epochs between validations. Default: spaced by steps, or 10 (paper)."
     )
     update_subtomo_missing_wedges_every_n_epochs: Positive | None = option(
-        None, "Epochs between wedge updates. Default: 10 (paper), spaced by steps (tuned)."
+        None, "Epochs between wedge updates. Default: spaced by steps, or 10 (paper)."
     )
     save_model_every_n_epochs: Positive | None = option(
-        None, "Epochs between checkpoints. Default: 10 (paper), spaced by steps (tuned)."
+        None, "Epochs between checkpoints. Default: spaced by steps, or 10 (paper)."
     )
     save_n_models_with_lowest_fitting_loss: Count = option(5, "Best checkpoints by fitting loss.")
     save_n_models_with_lowest_val_loss: Count = option(5, "Best checkpoints by validation loss.")
@@ -264,7 +269,8 @@ class Refining(Computing, Output, Logs, Standardizing):
         None, "Overlap of the paper network's subtomograms. Default: a third of their edge."
     )
     tile_size: Positive | None = option(
-        None, "Edge of the tuned network's tiles, without their halo. Default: by free memory."
+        None,
+        "Edge of the tiles without their halo; not for the paper recipe. Default: by free memory.",
     )
     batch_size: Positive | None = option(
         None, "Tiles run at once. Default: by free memory.", le=4096

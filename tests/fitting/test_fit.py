@@ -287,6 +287,8 @@ def test_a_step_makes_no_tensor_on_another_device(models, recipe):
     checkpoint, device = read_checkpoint(Path(models[recipe])), torch.device("meta")
     method = recipe_for(checkpoint.card)
     model = checkpoint.model().placed(device, "float32")
+    if means := checkpoint.fit.state.calibration:
+        method.calibrate(torch.tensor(means), model, 0, fresh=False)
     halves = torch.zeros(2, 24, 24, 24, device=device)
     sample = Subtomo(halves, halves[0], Wedge(-50, 60), Ctf(3, 10))
     with OneDevice():

@@ -13,6 +13,7 @@ from ddw.subtomos.dataset import Subtomo
 from ddw.subtomos.folder import SubtomoId
 
 NETWORKS = {
+    "matched": {"width": 4},
     "tuned": {"width": 4, "depth": 1, "bypass": True},
     "paper": {"chans": 2, "num_downsample_layers": 1, "drop_prob": 0.0, "residual": True},
 }
@@ -24,7 +25,10 @@ def stepper_and_model(recipe, device_batch=5, dtype=torch.float32):
     torch.manual_seed(0)
     model = new_model(card)
     model.dtype = dtype
-    module = FitModule(model, recipe_for(card), {"lr": 1e-3})
+    fitted, subtomos = recipe_for(card), batch_of(2).subtomos
+    if (measure := fitted.measure(subtomos[0])) is not None:
+        fitted.calibrate(torch.cat([torch.ones(1), measure])[None], model, 0, fresh=True)
+    module = FitModule(model, fitted, {"lr": 1e-3})
     return Stepper(module, World(), "gloo", device_batch), model
 
 

@@ -1,0 +1,82 @@
+"""The matched recipe's network: a residual U-Net behind filters that suit the data."""
+
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ddw.networks.blocks import Convolution, Residual, without_nyquist
+from ddw.networks.folding import added_to_each_cell, folded, unfolded
+from ddw.physics.fourier import VOLUME_AXES, smooth_size
+
+FILTER_REACH = 5  # voxels
+
+
+class FilteredNet(nn.Module):
+    """(batch, z, y, x) to the same, for edges that are multiples of `stride`.
+
+    It works at a half, a quarter and an eighth of the resolution, and has no normalization layers,
+    so an output voxel depends only on the input within `reach`. `kernels` are two fixed filters:
+    one evens out the U-Net's input, and the other gives a linear estimate that passes around it.
+    That estimate is all that an unfitted network gives, and a fit learns how much of it to keep.
+    """
+
+    stride = 8
+    reach = 56
+    kernels: Tensor
+    gain: Tensor  # about the deviation of the signal
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        widths = [width, 2 * width, 4 * width]
+        self.floats_per_voxel = 10 + width // 2  # held at once during inference
+        self.stem = Convolution(8, width)
+        self.encoders = nn.ModuleList(Residual(one, functional.silu) for one in widths)
+        self.downs = nn.ModuleList(nn.Conv3d(a, b, 2, stride=2) for a, b in pairwise(widths))
+        self.ups = nn.ModuleList(nn.Conv3d(b, a, 1) for a, b in pairwise(widths))
+        self.decoders = nn.ModuleList(Residual(one, functional.silu) for one in widths[:-1])
+        self.head = nn.Conv3d(width, 8, 1)
+        self.head.weight.data *= 0.1
+        self.head.bias.data *= 0  # type: ignore[union-attr]
+        self.bypass = nn.Parameter(torch.ones(1))
+        kernels = functional.pad(torch.ones(2, 1, 1, 1, 1), (FILTER_REACH,) * 6)
+        self.register_buffer("kernels", kernels)
+        self.register_buffer("gain", torch.ones(()))
+        self._gains: tuple[object, Tensor] | None = None
+        self.to(memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
+
+    def forward(self, volumes: Tensor) -> Tensor:
+        _, z, y, x = volumes.shape
+        size = [8 * smooth_size(max(length // 8 + 1, 2)) for length in (z, y, x)]
+        spectra = torch.fft.rfftn(volumes, size, VOLUME_AXES) * self._gains_at(size)[:, None]
+        shown, linear = torch.fft.irfftn(spectra, size, VOLUME_AXES)[..., :z, :y, :x]
+        del spectra
+        output = self._unet(shown) * self.gain
+        # No target has power at Nyquist, so a fit can do without the cost of this filter.
+        return (output if self.training else without_nyquist(output)).addcmul(linear, self.bypass)
+
+    def _unet(self, volumes: Tensor) -> Tensor:
+        features, skips = self.encoders[0](self.stem(folded(volumes))), []
+        for down, encoder in zip(self.downs, list(self.encoders)[1:], strict=True):
+            skips.append(features)
+            features = encoder(down(features))
+        for up, decoder in reversed(list(zip(self.ups, self.decoders, strict=True))):
+            features = decoder(added_to_each_cell(skips.pop(), up(features)))
+        return unfolded(self.head(features)).float()
+
+    def _gains_at(self, size: list[int]) -> Tensor:
+        """The kernels' spectra, which are real. Those of the last size are kept."""
+        key = size, self.kernels.device, self.kernels._version
+        if self._gains is None or self._gains[0] != key:
+            ends = [
+                side for length in reversed(size) for side in (0, length - 2 * FILTER_REACH - 1)
+            ]
+            gains = [
+                torch.fft.rfftn(
+                    functional.pad(kernel, ends).roll([-FILTER_REACH] * 3, (0, 1, 2))
+                ).real
+                for kernel in self.kernels[:, 0]
+            ]
+            self._gains = key, torch.stack(gains)
+        return self._gains[1]
