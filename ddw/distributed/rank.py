@@ -76,7 +76,7 @@ class Rank:
     def _joined(self) -> Iterator[World]:
         info = self.info
         on_gpu = self.job.computes and info.gpu is not None
-        device = torch.device("cuda", info.gpu) if on_gpu else torch.device("cpu")
+        device = torch.device(f"cuda:{info.gpu}" if on_gpu else "cpu")
         world = World(info.rank, info.size, device, info.local_size, self.job.started)
         if info.size == 1:
             yield world

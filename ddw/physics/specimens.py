@@ -18,16 +18,18 @@ _FAR = 40.0  # from a molecule, where its distance is no longer followed
 
 
 class Specimens:
-    """Makes cubes of `edge` voxels on a device, by mixing `count` stored layers of each kind."""
+    """Makes cubes of `edge` voxels, by mixing `count` stored layers of each kind."""
 
-    def __init__(
-        self, edge: int, voxel_size: float, count: int, seed: Sequence[int], device: torch.device
-    ) -> None:
+    def __init__(self, edge: int, voxel_size: float, count: int, seed: Sequence[int]) -> None:
         rng, self._edge, self._voxel = np.random.default_rng(seed), edge, voxel_size
-        self._molecules = [self._packed_molecules(rng).to(device) for _ in range(count)]
-        self._folds = [self._folded_sheet(rng).to(device) for _ in range(max(count // 2, 1))]
-        self._patches, self._regions = (self._field(size, rng).to(device) for size in (50, 200))
-        self._axis = ((torch.arange(edge) - (edge - 1) / 2) * voxel_size).to(device)
+        self._molecules = torch.stack([self._packed_molecules(rng) for _ in range(count)])
+        self._folds = torch.stack([self._folded_sheet(rng) for _ in range(max(count // 2, 1))])
+        self._patches, self._regions = (self._field(size, rng) for size in (50, 200))
+        self._axis = (torch.arange(edge) - (edge - 1) / 2) * voxel_size
+
+    def move_to(self, device: torch.device) -> None:
+        for name in ("_molecules", "_folds", "_patches", "_regions", "_axis"):
+            setattr(self, name, getattr(self, name).to(device))
 
     def draw(self, rng: np.random.Generator) -> Tensor:
         """Density from 0, that of ice, to about 1."""

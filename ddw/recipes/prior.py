@@ -23,10 +23,10 @@ class Prior:
     ) -> None:
         self._box, self._signals = box, signals
         self._shape = (smooth_size(box + 2 * _MARGIN),) * 3
-        self._specimens = Specimens(self._shape[0], voxel_size, _LAYERS, (seed, 4), device)
+        self._specimens = Specimens(self._shape[0], voxel_size, _LAYERS, (seed, 4))
         self._masks: dict[Wedge, Tensor] = {}
         rng = np.random.default_rng((seed, 5))
-        draws = (self._specimens.draw(rng).cpu() for _ in range(_REFERENCE_SPECIMENS))
+        draws = (self._specimens.draw(rng) for _ in range(_REFERENCE_SPECIMENS))
         power = sum(spectrum(one - one.mean()).abs().square() for one in draws)
         own = by_shell(torch.as_tensor(power) / _REFERENCE_SPECIMENS, signals[0].power)
         own[0] = own[1]
@@ -36,6 +36,7 @@ class Prior:
         ]
         for gain in gains:
             gain[0, 0, 0] = 0
+        self._specimens.move_to(device)
         self._gains = [gain.to(device) for gain in gains]
 
     def draw(self, tomogram: int, wedge: Wedge, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
