@@ -5,6 +5,8 @@ These names are the package's public interface; its modules are not.
 """
 
 from ddw.api import (
+    cryocare_executables,
+    export,
     fit_model,
     inspect,
     make_halves,
@@ -27,6 +29,8 @@ __all__ = [
     "SettingsError",
     "StorageError",
     "__version__",
+    "cryocare_executables",
+    "export",
     "fit_model",
     "inspect",
     "make_halves",

@@ -251,6 +251,64 @@ def report(
 ) -> Report:
     """Measure how far a project's restored tomograms can be trusted, and write report.html."""
 
+def export(
+    *,
+    project_dir: _Path,
+    to: Literal["relion", "warp", "copick"],
+    output_dir: _Path,
+    contrast: Literal["auto", "keep", "invert"] | None = None,
+    star: _Path | None = None,
+    tomo_type: _Path | None = None,
+    voxel_size_angstrom: float | None = None,
+    overwrite: bool | None = None,
+    verbose: bool | None = None,
+) -> list[str]:
+    """Copy a project's restored tomograms into the layout of RELION 5, Warp or copick."""
+
+def cryocare_executables(
+    directory: _Path,
+    *,
+    gpu: _Numbers | None = None,
+    mask: bool | None = None,
+    report: bool | None = None,
+    precision: Literal["auto", "float32", "bfloat16", "float16"] | None = None,
+    num_workers: int | None = None,
+    distributed_backend: Literal["nccl", "gloo"] | None = None,
+    num_processes: int | None = None,
+    stall_timeout: float | str | None = None,
+    time_limit: float | str | None = None,
+    num_epochs: int | None = None,
+    recipe: Literal["matched", "tuned", "paper"] | None = None,
+    prior: bool | None = None,
+    init_from: _Path | None = None,
+    width: int | None = None,
+    seed: int | None = None,
+    output_dtype: Literal["float32", "float16"] | None = None,
+    erase_beads: bool | None = None,
+    check_result: bool | None = None,
+    scratch_dir: _Path | None = None,
+    fit_on: int | None = None,
+    subtomo_size: int | None = None,
+    correct_ctf: bool | None = None,
+    beam_axis: Literal["x", "y", "z"] | None = None,
+    tilt_axis: Literal["x", "y", "z"] | None = None,
+    allow_uncorrelated: bool | None = None,
+    defocus_um: _Numbers | None = None,
+    ctf_files: _Path | Sequence[_Path] | None = None,
+    voltage_kv: float | None = None,
+    cs_mm: float | None = None,
+    amplitude_contrast: float | None = None,
+    phase_flipped: bool | None = None,
+    correct_ctf_again: bool | None = None,
+    voxel_size_angstrom: float | None = None,
+    mw_angle: float | None = None,
+    tilt_range: _Numbers | None = None,
+    tilt_files: _Path | Sequence[_Path] | None = None,
+    overwrite: bool | None = None,
+    verbose: bool | None = None,
+) -> list[str]:
+    """Write the executables that RELION 5, its pipeliner and Scipion call for cryoCARE."""
+
 def simulate(
     output_dir: _Path,
     *,

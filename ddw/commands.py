@@ -17,6 +17,7 @@ from ddw.project.layout import Project
 from ddw.settings.advice import advice_for
 from ddw.settings.config import SECTIONS, checked, options_in
 from ddw.settings.groups import Devices, Settings, flag
+from ddw.settings.handover import ExecutablesSettings, ExportSettings
 from ddw.settings.stages import FitSettings, PrepareSettings, RefineSettings
 from ddw.settings.workflows import (
     HalvesSettings,
@@ -127,6 +128,13 @@ COMMANDS = {
             "list[Tensor] | None",
         ),
         Command("report", ReportSettings, "ddw.reporting.stage:report", "Report"),
+        Command("export", ExportSettings, "ddw.exporting.stage:export", "list[str]"),
+        Command(
+            "cryocare-executables",
+            ExecutablesSettings,
+            "ddw.cryocare.executables:write_executables",
+            "list[str]",
+        ),
         Command("simulate", SimulateSettings, "ddw.simulating.phantom:simulate"),
         Command("make-halves", HalvesSettings, "ddw.simulating.halves:make_halves"),
     )

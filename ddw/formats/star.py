@@ -19,7 +19,7 @@ MAX_WORDS = 500_000
 
 Row = dict[str, Cell]
 
-_WORD = re.compile(r"""#.*|"[^"]*"(?!\S)|'[^']*'(?!\S)|\S+""")
+WORD = re.compile(r"""#.*|"[^"]*"(?!\S)|'[^']*'(?!\S)|\S+""")
 _EMPTY = ("", "None", "?", ".", "<NA>")
 
 
@@ -47,7 +47,7 @@ def parse_star(path: Path, text: str) -> list[Table]:
     tables: list[Table] = []
     block, loop, pairs, count = "", None, None, 0
     for line, where in lines(path, text):
-        words = [word for word in _WORD.findall(line) if not word.startswith("#")]
+        words = [word for word in WORD.findall(line) if not word.startswith("#")]
         if (count := count + len(words)) > MAX_WORDS:
             raise past_limit(path, f"{MAX_WORDS:,} values")
         first = words[0].lower() if words else "#"
@@ -89,9 +89,9 @@ def _cells(labels: list[str], words: list[str], where: str) -> Row:
             f"{where}: {len(words)} values for {len(labels)} columns. Give each column one "
             "value, and put quotes around a path with spaces."
         )
-    cells = zip(labels, map(_unquoted, words), strict=True)
+    cells = zip(labels, map(unquoted, words), strict=True)
     return {label: Cell(text, where) for label, text in cells if text not in _EMPTY}
 
 
-def _unquoted(word: str) -> str:
+def unquoted(word: str) -> str:
     return word[1:-1] if len(word) > 1 and word[0] == word[-1] and word[0] in "'\"" else word

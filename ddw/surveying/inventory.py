@@ -11,9 +11,11 @@ from ddw.events import Progress, warn
 from ddw.formats.optics import MICROSCOPE
 from ddw.settings.config import checked
 from ddw.settings.groups import Acquisition, Halves, flag
+from ddw.settings.handover import ListedRun
 from ddw.settings.workflows import Inputs
 from ddw.storage.remote import is_remote
 from ddw.surveying.discovery import Found, discover
+from ddw.surveying.listed import discover_listed
 from ddw.tomograms.opening import open_tomogram
 from ddw.tomograms.tomogram import Tomogram
 
@@ -114,7 +116,8 @@ def _candidates(settings: Inputs) -> tuple[list[tuple[Found, Halves]], list[tupl
             raise SettingsError("--correct-ctf cannot look beside files on S3. Give --ctf-files.")
         found = Found(Path(given[0]).stem, Path(), None)
         return [(found, _options(settings, given, found))], []
-    discovery = discover(*map(Path, given))
+    listed = settings.pairs if isinstance(settings, ListedRun) else None
+    discovery = discover_listed(listed) if listed else discover(*map(Path, given))
     has_halves = any(found.tomo1 for found in discovery.found)
     candidates, skipped = [], list(discovery.skipped)
     for found in discovery.found:

@@ -1,20 +1,22 @@
 """Where voxels go, a slab at a time and from any number of ranks, in their source's axis order.
 
-A new output format is a `VoxelSink`, and a line in `open_sink`.
+A new output format is a `VoxelSink`, and a line in `sink_at`.
 """
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 
 from ddw.distributed.world import World
+from ddw.formats.mrc import Placement
 from ddw.formats.names import is_zarr
 from ddw.volumes.mrc_sink import MrcSink, Slabs, check_precision
 from ddw.volumes.volume import Axes, Volume
 from ddw.volumes.zarr_sink import ZarrSink
 
-__all__ = ["Slabs", "VoxelSink", "Written", "check_precision", "gathered", "open_sink"]
+__all__ = ["Slabs", "VoxelSink", "Written", "check_precision", "gathered", "open_sink", "sink_at"]
 
 
 class Written(Protocol):
@@ -34,7 +36,19 @@ class VoxelSink(Protocol):
 
 def open_sink(path: Path, like: Volume, labels: list[str], dtype: str = "float32") -> VoxelSink:
     """For a volume with the shape, the axis order and the place in space of another."""
-    plain = MrcSink(path, like.shape, like.axes, like.source.placement, labels, dtype)
+    return sink_at(path, like.shape, like.axes, like.source.placement, labels, dtype)
+
+
+def sink_at(
+    path: Path,
+    shape: Sequence[int],
+    axes: Axes,
+    placement: Placement,
+    labels: list[str],
+    dtype: str = "float32",
+) -> VoxelSink:
+    """The name chooses the format."""
+    plain = MrcSink(path, shape, axes, placement, labels, dtype)
     return ZarrSink(plain) if is_zarr(path.name) else plain
 
 

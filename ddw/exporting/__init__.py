@@ -1,0 +1,1 @@
+"""The export stage: restored tomograms in the layouts of other programs."""

@@ -1,0 +1,128 @@
+"""export: check every name first, then write the volumes, and last the files that list them."""
+
+import hashlib
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from torch import Tensor
+
+from ddw.distributed.signals import interruptible
+from ddw.distributed.world import World
+from ddw.errors import InputError, SettingsError, StorageError
+from ddw.events import Progress, note, warn
+from ddw.exporting import copick, relion, warp
+from ddw.exporting.contrast import inverts
+from ddw.exporting.item import Copy, Item
+from ddw.formats.mrc import Moments
+from ddw.project.layout import Project
+from ddw.project.results import read_results
+from ddw.settings.handover import ExportSettings
+from ddw.storage.atomic import check_name, check_space, make_folder, write_file
+from ddw.storage.lease import leased
+from ddw.volumes.sink import VoxelSink, sink_at
+from ddw.volumes.source import open_source
+from ddw.volumes.volume import Axes, Volume, slabs
+
+_LAYOUTS = {"relion": relion.layout, "warp": warp.layout, "copick": copick.layout}
+_LABEL = "ddw export"
+
+
+def export(settings: ExportSettings) -> list[str]:
+    """Returns where the volumes are."""
+    root, items = Path(settings.output_dir), _items(settings)
+    layout = _LAYOUTS[settings.to](items, settings)
+    _check_names(layout.copies, settings)
+    inverted = inverts(items, settings)
+    with interruptible(), leased(root / ".ddw-export", str(root)) as lease:
+        due = [copy for copy in layout.copies if _is_due(copy, inverted, settings.overwrite)]
+        check_space(root, sum(_sink(copy, inverted).size for copy in due), "the export")
+        with Progress("Exporting") as progress:
+            for index, copy in enumerate(due):
+                progress.show(index / len(due))
+                make_folder(copy.path.parent)
+                shared = copy.path.parent.stat().st_dev == lease.folder.stat().st_dev
+                workspace = lease.folder if shared else None
+                _sink(copy, inverted).write(_slabs(copy, inverted), World(), workspace).commit()
+        for path, text in layout.documents.items():
+            if not (path.exists() and path.read_bytes() == os.fsencode(text)):
+                write_file(path, os.fsencode(text), keep_old=True)
+    kept = len(layout.copies) - len(due)
+    note(f"Exported {len(due)} tomogram(s); {kept} were up to date. {layout.advice}")
+    return [str(copy.path) for copy in layout.copies]
+
+
+def _items(settings: ExportSettings) -> list[Item]:
+    items = []
+    for result in read_results(Project(Path(settings.project_dir))):
+        if result.view.crops:
+            warn(f"{result.output} is left out: positions in a --region are not the tomogram's.")
+            continue
+        if result.beam_axis != 0:
+            warn("The beam is not along z in the results. They are exported with their own axes.")
+        size = settings.voxel_size_angstrom or result.voxel_size
+        items.append(Item(result, open_source(result.output), size))
+    if not items:
+        raise InputError(
+            f"{settings.project_dir} has no whole restored tomograms. Check --project-dir, or run "
+            "`ddw run` first."
+        )
+    return items
+
+
+def _check_names(copies: Sequence[Copy], settings: ExportSettings) -> None:
+    if not copies:
+        raise InputError(f"No result in {settings.project_dir} is of use to {settings.to}.")
+    taken: dict[Path, str] = {}
+    for copy in copies:
+        own = copy.item.result.output
+        check_name(copy.path.name, own)
+        if (other := taken.setdefault(copy.path, own)) != own:
+            raise SettingsError(
+                f"{other} and {own} would both become {copy.path}. Move one of them away, or give "
+                "each tomogram's halves a name of their own."
+            )
+
+
+def _is_due(copy: Copy, inverted: bool, overwrite: bool) -> bool:
+    """Refuses to replace a file that is not an export, whatever the options say."""
+    if not os.path.lexists(copy.path):
+        return True
+    labels: Sequence[str] = ()
+    with suppress(InputError):
+        labels = open_source(copy.path).labels
+    if _stamp(copy, inverted) in labels:
+        return False
+    # Programs that change a volume keep its labels and add their own.
+    if not (labels and labels[-1].startswith(_LABEL)):
+        raise StorageError(
+            f"{copy.path} was not written by `ddw export`. Move it away, or choose another "
+            "--output-dir."
+        )
+    if not overwrite:
+        raise StorageError(f"{copy.path} is an export of another result. Give --overwrite.")
+    return True
+
+
+def _stamp(copy: Copy, inverted: bool) -> str:
+    facts = copy.item.source.fingerprint(), copy.placement
+    digest = hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+    return f"{_LABEL} {digest}{', contrast inverted' * inverted}"
+
+
+def _sink(copy: Copy, inverted: bool) -> VoxelSink:
+    source = copy.item.source
+    labels = [*source.labels[:9], _stamp(copy, inverted)]
+    return sink_at(copy.path, source.shape, Axes(), copy.placement, labels)
+
+
+def _slabs(copy: Copy, inverted: bool) -> Iterator[tuple[int, Tensor]]:
+    """Inverting about the mean keeps the mean and the deviation."""
+    volume = Volume(copy.item.source, Axes())
+    boxes = [(range(volume.shape[0]), y, range(volume.shape[2])) for y in slabs(volume.shape)]
+    parts = (Moments.of(volume.read(box).numpy()) for box in boxes if inverted)
+    mean = sum(parts, Moments()).mean
+    for box in boxes:
+        slab = volume.read(box)
+        yield box[1].start, slab.neg_().add_(2 * mean) if inverted else slab
