@@ -6,12 +6,14 @@ M is a subtomogram's wedge mask, and M_R that mask after a rotation R.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ddw.physics.ctf import Ctf
 from ddw.physics.fourier import from_spectrum, mean_power, radii, spectrum
 from ddw.physics.scale import Scale
 from ddw.physics.wedge import Wedge
@@ -192,6 +194,12 @@ def as_recorded(volumes: Tensor, subtomos: Sequence[Subtomo]) -> Tensor:
     """Spectra of CTF-free volumes, as each subtomogram would show them."""
     if not any(subtomo.ctf for subtomo in subtomos):
         return volumes
-    radius = radii((volumes.shape[1],) * 3, volumes.device)
-    gains = [s.ctf.remainder(radius) if s.ctf else torch.ones_like(radius) for s in subtomos]
+    gains = [_remainder(subtomo.ctf, volumes.shape[1], volumes.device) for subtomo in subtomos]
     return volumes * torch.stack(gains)
+
+
+@lru_cache(maxsize=128)
+def _remainder(ctf: Ctf | None, edge: int, device: torch.device) -> Tensor:
+    """Kept, because making it copies a table to the device and waits."""
+    radius = radii((edge,) * 3, device)
+    return ctf.remainder(radius) if ctf else torch.ones_like(radius)

@@ -1,0 +1,87 @@
+"""The paths that ddw takes on a GPU, on the stand-in device."""
+
+import json
+import subprocess
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+from tests.launchers import srun_tasks
+from tests.support import assert_same_model, finish, started, tiny_fit, with_hook
+
+pytestmark = pytest.mark.slow
+MOST_OPERATIONS = 900  # in a step; a GPU needs some 10 µs of the host for each
+
+
+@pytest.fixture(scope="module")
+def outcome(phantom, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("standin")
+    command = [sys.executable, "-m", "tests.gpu.on_standin", folder, phantom]
+    subprocess.run(command, check=True, cwd=Path(__file__).parents[2])
+    results = json.loads((folder / "results.json").read_text())
+
+    def of(scenario):
+        assert not isinstance(results[scenario], str), results[scenario]
+        return results[scenario]
+
+    return of
+
+
+def test_the_standin_counts_uploads_and_waits_and_refuses_to_mix(outcome):
+    found = dict(outcome("rules"))
+    assert "same device" in found.pop("mixing")
+    assert found == {
+        "adding": [0, 0],
+        "item": [0, 1],
+        "cpu": [0, 1],
+        "mask": [0, 1],
+        "new_tensor": [1, 1],
+        "pageable": [1, 1],
+        "pinned": [1, 0],
+    }
+
+
+def test_an_ordinary_step_has_no_wait_no_read_and_one_upload(outcome):
+    """The last steps: their subtomograms have been used before, and no epoch ends after them."""
+    fit = outcome("steps")
+    assert fit["batch"] > 1
+    for step in fit["steps"][-2:]:
+        assert step["wait"] == step["read"] == step["read ahead"] == {}
+        assert sum(step["upload"].values()) <= 1, step["upload"]
+        assert 100 < sum(step["operation"].values()) <= MOST_OPERATIONS
+
+
+def test_a_step_does_not_read_even_the_subtomos_that_it_is_the_first_to_use(outcome):
+    first = outcome("steps")["steps"][:2]
+    assert [step["read"] for step in first] == [{}, {}]
+
+
+def test_run_finds_the_device_and_restores_what_the_cpu_does(outcome):
+    assert outcome("run")["operations"] > 1000
+    assert outcome("run")["correlation"] > 0.99999
+
+
+def test_the_paper_recipe_fits_and_resumes_in_float16(outcome):
+    assert outcome("paper")["epochs"] == 2
+
+
+def test_the_paper_network_holds_half_as_much_in_16_bits(outcome):
+    held = outcome("paper")["held"]
+    assert held["bfloat16"] < 0.55 * held["float32"]
+
+
+def test_tasks_that_each_see_only_their_own_gpu_fit_over_gloo(subtomos, models, tmp_path):
+    hook = with_hook(tmp_path / "hook", "import tests.gpu.standin")
+    options = tiny_fit("tuned", num_epochs=4, batch_size=1, subtomo_dir=subtomos, logdir=tmp_path)
+    with ExitStack() as stack:
+        tasks = [
+            stack.enter_context(started("fit-model", options | {"gpu": 0}, environ=hook | task))
+            for task in srun_tasks(2, gpus_per_task=True)
+        ]
+        (code, output), (other_code, _) = map(finish, tasks)
+    assert (code, other_code) == (0, 0), output
+    assert "gradients go through gloo" in output
+    assert "2 × standin" in output
+    assert_same_model(tmp_path / "version_0/checkpoints/epoch/epoch=3.ckpt", models["tuned"])
