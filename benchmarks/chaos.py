@@ -1,6 +1,8 @@
 """Kill a fit again and again, resume it, and check that it ends as an unbroken one does.
 
 python -m benchmarks.chaos --recipe paper --ranks 1 --kills 50
+
+Each fit is a fork of this process. With --cold it is a new interpreter, which takes far longer.
 """
 
 import os
@@ -11,7 +13,7 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import psutil
@@ -19,6 +21,7 @@ import torch
 import typer
 
 import ddw
+from benchmarks.forking import forked_commands
 from ddw.checkpoints.checkpoint import read_checkpoint
 from ddw.recipes.registry import NAMES
 from ddw.subtomos.folder import read_subtomo
@@ -34,6 +37,7 @@ class Chaos:
         self.random = random.Random(seed)
         self.moments: Counter[str] = Counter()
         self.slowest_end = 0.0
+        self._checked: set[tuple[Path, int, int]] = set()
         ddw.simulate(folder, shape=[32, 48, 56], snr=2, seed=seed, verbose=False)
         ddw.prepare_data(
             tomo0_files=folder / "even.mrc",
@@ -101,7 +105,7 @@ class Chaos:
             "checkpoint": "broken/*/.lease/.*partial",
         }
         if moment in drafts:
-            _wait(lambda: self._holds(drafts[moment]) or fit.poll() is not None, HANG_SECONDS)
+            _wait(lambda: self._holds(drafts[moment]) or fit.poll() is not None, HANG_SECONDS, 5e-4)
         assert fit.poll() is None, (self.folder / "output").read_text()
         for victim in self.random.choice(
             [[launcher, *ranks], [launcher], *([rank] for rank in ranks)]
@@ -125,10 +129,13 @@ class Chaos:
         return False
 
     def _check_files(self) -> None:
-        for path in self.folder.rglob("*.ckpt"):
-            read_checkpoint(path)
-        for path in self.folder.rglob("*.pt"):
-            read_subtomo(path)
+        """Those that are new or have changed."""
+        for pattern, read in (("*.ckpt", read_checkpoint), ("*.pt", read_subtomo)):
+            for path in self.folder.rglob(pattern):
+                status = path.stat()
+                if (mark := (path, status.st_mtime_ns, status.st_size)) not in self._checked:
+                    read(path)
+                    self._checked.add(mark)
 
 
 def _lives(process: psutil.Process) -> bool:
@@ -137,15 +144,19 @@ def _lives(process: psutil.Process) -> bool:
     return False
 
 
-def _wait(condition: Callable[[], bool], seconds: float) -> None:
+def _wait(condition: Callable[[], bool], seconds: float, pause: float = 0.01) -> None:
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "a process hung or was orphaned"
-        time.sleep(0.0005)
+        time.sleep(pause)
 
 
-def main(recipe: str = NAMES[0], kills: int = 50, ranks: int = 2, seed: int = 0) -> None:
-    with tempfile.TemporaryDirectory() as folder:
+def main(
+    recipe: str = NAMES[0], kills: int = 50, ranks: int = 2, seed: int = 0, cold: bool = False
+) -> None:
+    torch.set_num_threads(1)  # a fork would wait for threads that it does not have
+    starts = nullcontext() if cold else forked_commands(reload=False)
+    with tempfile.TemporaryDirectory() as folder, starts:
         chaos = Chaos(Path(folder), recipe, ranks, seed)
         chaos.survive(kills)
     print(f"{recipe}, {ranks} ranks: the same bits after {kills} kills {dict(chaos.moments)}.")

@@ -1,4 +1,5 @@
 import os
+import subprocess
 from pathlib import Path
 
 # Before torch is imported, here and in every process that a test starts.
@@ -8,12 +9,25 @@ import pytest
 from hypothesis import settings
 
 import ddw
+from benchmarks.forking import PLAIN_POPEN, forked_commands
 from ddw.console import Console
 from ddw.events import listening
 from tests.support import RECIPES, TINY_SUBTOMOS, halves_in, tiny_fit
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_starts():
+    with forked_commands(reload=True):
+        yield
+
+
+@pytest.fixture
+def cold_start(monkeypatch):
+    """Commands and ranks start in a new interpreter, as they do for a user."""
+    monkeypatch.setattr(subprocess, "Popen", PLAIN_POPEN)
 
 
 @pytest.fixture(autouse=True)

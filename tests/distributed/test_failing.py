@@ -71,6 +71,7 @@ def test_a_signal_to_one_rank_saves_and_the_fit_resumes_on_another_number(
     assert [row["epoch"] for row in metrics(tmp_path / "logs/version_0")] == [0, 0, 1, 2, 3]
 
 
+@pytest.mark.usefixtures("cold_start")
 def test_ctrl_c_reaches_every_process_and_still_saves(options, tmp_path):
     with started(
         "fit-model", options | {"num_processes": 2, "num_epochs": 9999}, start_new_session=True

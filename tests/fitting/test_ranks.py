@@ -128,7 +128,8 @@ def audit(event, arguments):
     elif event == "os.rename":
         record("commit", arguments[1])
 
-sys.addaudithook(audit)
+if "ddw.distributed.worker" in sys.orig_argv:
+    sys.addaudithook(audit)
 read, end, write = Fit._read, Fit._end_epoch, wedge_update.write_subtomo
 
 def reading(fit, draws):

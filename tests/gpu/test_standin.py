@@ -72,6 +72,7 @@ def test_the_paper_network_holds_half_as_much_in_16_bits(outcome):
     assert held["bfloat16"] < 0.55 * held["float32"]
 
 
+@pytest.mark.usefixtures("cold_start")
 def test_tasks_that_each_see_only_their_own_gpu_fit_over_gloo(subtomos, models, tmp_path):
     hook = with_hook(tmp_path / "hook", "import tests.gpu.standin")
     options = tiny_fit("tuned", num_epochs=4, batch_size=1, subtomo_dir=subtomos, logdir=tmp_path)
