@@ -6,18 +6,16 @@ else the recipe's default.
 
 import math
 import secrets
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-
-import torch
 
 from ddw.checkpoints.checkpoint import Checkpoint
 from ddw.checkpoints.plan import MAX_MEASURED_SUBTOMOS, Plan, Task
 from ddw.distributed.world import World
 from ddw.errors import SettingsError
 from ddw.fitting.schedule import subtomos_per_update
+from ddw.fitting.timing import step_seconds
 from ddw.physics.wedge import Wedge
 from ddw.recipes.base import Arguments, Recipe
 from ddw.recipes.model import ModelCard
@@ -29,7 +27,7 @@ from ddw.tomograms.acquisition import stated_wedge, warn_if_contradicted
 
 _LEAST_VALIDATED, _VALIDATED_SHARE = 8, 0.01  # subtomograms, and their share of the fit's samples
 _LEAST_FILLED = 16
-_STEP_OVER_NETWORK = 1.5  # with making the examples, the optimizer and the updates
+_VALIDATING_OVER_STEPS = 0.05  # with the checkpoints
 
 
 def wedges_of(folder: SubtomoFolder, settings: FitSettings) -> list[Wedge]:
@@ -228,16 +226,9 @@ class Planner:
         return affordable * min(self._global_batch, self.folder.counts["fitting"])
 
     def _step_seconds(self) -> float:
-        """Of the base network on this device."""
-        device, base = self.world.device, self._recipe.default_network(lambda: 0, False)
-        model = new_model(ModelCard(recipe=self._recipe.name, network=base))
-        model, seconds = model.placed(device, self.settings.precision), []
-        inputs = torch.zeros(
-            self._global_batch // self.world.size or 1, *[self._box] * 3, device=device
-        )
-        for _ in range(2):
-            began = time.monotonic()
-            gradients = torch.autograd.grad(model(inputs).mean(), list(model.parameters()))
-            float(gradients[0].sum())  # waits for the device
-            seconds.append(time.monotonic() - began)
-        return _STEP_OVER_NETWORK * min(seconds)
+        base = self._recipe.default_network(lambda: 0, False)
+        card = ModelCard(recipe=self._recipe.name, network=base, subtomo_size=self._box)
+        model = new_model(card).placed(self.world.device, self.settings.precision)
+        batch = self._global_batch // self.world.size or 1
+        step = step_seconds(model, self.folder.edge, self.wedges[0], batch)
+        return step * (1 + self._recipe.update_share + _VALIDATING_OVER_STEPS)
