@@ -175,7 +175,7 @@ def memory(bench: Bench) -> Findings:
     shape = (300, 800, 800) if bench.gpus else (32, 64, 64)
     pair = bench.pair(shape)
     write_model(bench.folder, 64 if bench.gpus else 8)
-    allowed = torch.cuda.mem_get_info(0)[0] / 2 if bench.gpus else 0
+    allowed = torch.cuda.mem_get_info(0)[0] * 7 / 8 if bench.gpus else 0
     began = time.monotonic()
     model = bench.folder / "model.ckpt"
     ddw.refine_tomogram(**pair, model_checkpoint_file=model, output_dir=bench.folder, **bench.on(1))

@@ -21,7 +21,7 @@ _GPU_SLAB_BYTES = 4 * 2**30
 _CPU_RESIDENT_BYTES = 2**30
 _PROGRAM_BYTES = 400 * 2**20
 _CUDA_PROGRAM_BYTES = 3 * 2**30  # with the libraries of CUDA and NCCL; an estimate
-_LEAST_ROWS_HELD = 4 * (32 + 24)  # by the default network; see `Restorer.slab_rows`
+_LEAST_ROWS_HELD = 4 * (32 + 56)  # by the default network; see `Restorer.slab_rows`
 
 
 def peak_host_bytes(shape: Sequence[int], device_type: str) -> int:
@@ -45,10 +45,14 @@ def warn_if_short(world: World) -> None:
 
 @dataclass(frozen=True)
 class Allowance:
-    """In bytes: for the network's work on the device, and for slabs on the host."""
+    """In bytes: for the network's work on the device, for slabs, and the most of those on a GPU.
+
+    Filtering a slab takes up to twice as much again, so it gets a small share of a GPU.
+    """
 
     tiles: int
     slabs: int
+    device_slabs: int = 0
 
     @classmethod
     def of(cls, world: World) -> Self:
@@ -57,11 +61,11 @@ class Allowance:
         programs = world.local_size * _CUDA_PROGRAM_BYTES if cuda else 0
         host = _free_on_host(programs) // (2 * world.local_size)
         if cuda:
-            own = torch.cuda.mem_get_info(world.device)[0] // 2, min(host, _GPU_SLAB_BYTES)
+            free = torch.cuda.mem_get_info(world.device)[0]
+            own = free // 2, min(host, _GPU_SLAB_BYTES, free // 8), free // 7
         else:
-            own = min(host // 2, _CPU_TILE_BYTES), min(host, _CPU_SLAB_BYTES)
-        tiles, slabs = zip(*world.all_gather(own), strict=True)
-        return cls(min(tiles), min(slabs))
+            own = min(host // 2, _CPU_TILE_BYTES), min(host, _CPU_SLAB_BYTES), 0
+        return cls(*map(min, zip(*world.all_gather(own), strict=True)))
 
 
 def resident_bytes(world: World) -> int:

@@ -1,56 +1,104 @@
-"""Reading what a recipe shows its network, for a slab of whole XZ planes."""
+"""Reading what a recipe shows its network, for slabs of whole XZ planes."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from ddw.events import note
 from ddw.physics.beads import CONTEXT_ROWS, Patch, erase_beads
+from ddw.physics.placing import HOST
 from ddw.physics.scale import Scale
 from ddw.physics.wedge import Wedge
 from ddw.recipes.base import Recipe
+from ddw.recipes.model import out_of_memory
 from ddw.tomograms.tomogram import Tomogram
-from ddw.volumes.volume import mirrored, reflected, slabs
+from ddw.volumes.volume import hull, needed_for, offsets, reflect_ends, slabs, slices
 
 _READ_VOXELS = 2**21
 
 
-def read_standardized(tomogram: Tomogram, scales: Sequence[Scale], box: Sequence[range]) -> Tensor:
+def read_standardized(
+    tomogram: Tomogram, scales: Sequence[Scale], box: Sequence[range], device: torch.device = HOST
+) -> Tensor:
     """(volumes, z, y, x)."""
-    return torch.stack(
-        [scales[i].standardize(tomogram.read(i, box)) for i in range(len(tomogram.volumes))]
-    )
+    count = len(tomogram.volumes)
+    return torch.stack([scales[i].standardize(tomogram.read(i, box, device)) for i in range(count)])
 
 
-def read_inputs(
-    tomogram: Tomogram,
-    recipe: Recipe,
-    scales: Sequence[Scale],
-    box: Sequence[range],
-    wedge: Wedge | None,
-    without_beads: bool,
-) -> tuple[list[Tensor], dict[int, Patch]]:
-    """The inputs over `box`, and by the tomogram's row what was taken from the last of them."""
-    depth, height, width = tomogram.shape
-    wanted = reflected(box[1], height)
-    first = max(int(wanted.min()) - CONTEXT_ROWS, 0)
-    rows = range(first, min(int(wanted.max()) + 1 + CONTEXT_ROWS, height))
-    held = range(depth), rows, range(width)
-    count = recipe.shown_count(len(tomogram.volumes))
-    blocks = [torch.empty(depth, len(rows), width) for _ in range(count)]
-    for part in slabs(blocks[0].shape, _READ_VOXELS * (48 if _is_costly(tomogram) else 1)):
-        halves = read_standardized(
-            tomogram, scales, (held[0], rows[part.start : part.stop], held[2])
-        )
-        for block, shown in zip(blocks, recipe.shown(halves, wedge), strict=True):
-            block[:, part.start : part.stop] = shown
-    beads = [bead.seen_from((0, first, 0)) for bead in tomogram.statistics.beads]
-    patches = {
-        patch.row + first: patch
-        for block in (blocks if without_beads else [])
-        for patch in erase_beads(block, beads, wedge)
-    }
-    return [mirrored(blocks.pop(0), held, box, tomogram.shape) for _ in range(count)], patches
+@dataclass(frozen=True)
+class _Rows:
+    """Finished rows of each input, without padding, and what was taken from them."""
+
+    rows: range
+    blocks: list[Tensor]
+    patches: dict[int, Patch]
+
+
+@dataclass
+class InputReader:
+    """Pads, filters and erases beads on `device`. Rows that two boxes share are read once."""
+
+    tomogram: Tomogram
+    recipe: Recipe
+    scales: Sequence[Scale]
+    wedge: Wedge | None
+    without_beads: bool
+    device: torch.device
+    _last: _Rows | None = None
+
+    def read(self, box: Sequence[range]) -> tuple[list[Tensor], dict[int, Patch]]:
+        """The inputs over `box`, which must not be changed, and the last one's patches by row."""
+        try:
+            return self._read(box)
+        except RuntimeError as error:
+            if self.device == HOST or not out_of_memory(error):
+                raise
+        note("The GPU is short of memory, so the CPU prepares the slabs. That is slower.")
+        self.device, self._last = HOST, None
+        return self._read(box)
+
+    def _read(self, box: Sequence[range]) -> tuple[list[Tensor], dict[int, Patch]]:
+        depth, height, width = shape = self.tomogram.shape
+        rows, last, self._last = needed_for(box[1], height), self._last, None
+        known = range(rows.start, rows.start)
+        if last and rows.start in last.rows:
+            known = range(rows.start, min(last.rows.stop, rows.stop))
+        fresh = range(max(known.stop - CONTEXT_ROWS, 0), min(rows.stop + CONTEXT_ROWS, height))
+        whole = box[0], hull(hull(box[1], rows), fresh), box[2]
+
+        def on(part: range) -> list[Tensor]:
+            return [block[slices((range(depth), part, range(width)), whole)] for block in blocks]
+
+        count = self.recipe.shown_count(len(self.tomogram.volumes))
+        blocks = [torch.empty([*map(len, whole)], device=self.device) for _ in range(count)]
+        patches = self._prepare(on(fresh), fresh) if known != rows else {}
+        patches = {row: patch for row, patch in patches.items() if row >= known.stop}
+        if last and known:
+            for block, earlier in zip(on(known), last.blocks, strict=True):
+                block.copy_(earlier[:, offsets(known, last.rows)])
+            patches |= {row: patch for row, patch in last.patches.items() if row in known}
+        for block in blocks:
+            reflect_ends(block, whole, box, shape)
+        self._last = _Rows(rows, on(rows), patches)
+        return [block[slices(box, whole)] for block in blocks], patches
+
+    def _prepare(self, blocks: list[Tensor], rows: range) -> dict[int, Patch]:
+        """Within `CONTEXT_ROWS` of a cut through the volume, beads are not erased in full."""
+        tomogram, (depth, _, width) = self.tomogram, blocks[0].shape
+        for part in slabs(blocks[0].shape, _READ_VOXELS * (48 if _is_costly(tomogram) else 1)):
+            box = range(depth), rows[part.start : part.stop], range(width)
+            halves = read_standardized(tomogram, self.scales, box, self.device)
+            for block, shown in zip(blocks, self.recipe.shown(halves, self.wedge), strict=True):
+                block[:, part.start : part.stop] = shown
+            del halves, shown
+        beads = [bead.seen_from((0, rows.start, 0)) for bead in tomogram.statistics.beads]
+        return {
+            patch.row + rows.start: patch
+            for block in (blocks if self.without_beads else [])
+            for patch in erase_beads(block, beads, self.wedge)
+        }
 
 
 def _is_costly(tomogram: Tomogram) -> bool:

@@ -23,7 +23,7 @@ class Likeness:
 
     def binned(self, slab: Tensor) -> Tensor:
         cell = [min(self.edge, length) for length in slab.shape]
-        return functional.avg_pool3d(slab[None], cell).flatten().double()
+        return functional.avg_pool3d(slab[None], cell).flatten().cpu().double()
 
     def add(self, before: Tensor, after: Tensor) -> None:
         """Both are `binned`."""

@@ -1,9 +1,11 @@
 """Restoring a tomogram with a fitted model, one slab of Y at a time."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,9 +14,10 @@ from ddw.distributed.memory import CPU_TILE_VOXELS, Allowance, return_freed_memo
 from ddw.distributed.world import World
 from ddw.errors import DdwError
 from ddw.events import note
-from ddw.inference.inputs import read_inputs
+from ddw.inference.inputs import InputReader
 from ddw.inference.likeness import Likeness
 from ddw.physics.beads import Patch
+from ddw.physics.placing import HOST
 from ddw.physics.scale import Scale
 from ddw.recipes.model import Model, out_of_memory
 from ddw.recipes.registry import recipe_for
@@ -43,9 +46,8 @@ class Restorer:
 
     def slab_rows(self, shape: Sequence[int], ranks: int = 1) -> list[range]:
         """As few slabs as memory allows, and the same number for each rank."""
-        # Two slabs with their halos are being read and computed, and two are being written.
-        held, step = 1 + 3 * self.recipe.shown_count(2), self.tiling.step
-        rows = self.allowance.slabs // (4 * shape[0] * shape[2]) // held - self.tiling.margin
+        rows = self.allowance.slabs // self._bytes_per_row(shape) - self.tiling.margin
+        step = self.tiling.step
         count = ranks * math.ceil(shape[1] / max(rows, _MIN_SLAB_ROWS) / ranks)
         return cut(shape[1], step * math.ceil(shape[1] / count / step))
 
@@ -63,17 +65,19 @@ class Restorer:
         all_rows, units = self.slab_rows(shape, world.size), Scale.pooled(scales)
         passes = max(len(world.share(all_rows)), 1) * self.recipe.shown_count(len(tomogram.volumes))
         without_beads, done = self.recipe.erases_beads or self.erase_beads, 0.0
+        device = self._slab_device(shape, len(all_rows[0]))
+        reader = InputReader(tomogram, self.recipe, scales, wedge, without_beads, device)
 
         def read(rows: range) -> tuple[range, list[Tensor], dict[int, Patch]]:
-            box = self.source_box(shape, rows)
-            return rows, *read_inputs(tomogram, self.recipe, scales, box, wedge, without_beads)
+            return rows, *reader.read(self.source_box(shape, rows))
 
         def advance(fraction: float) -> None:
             nonlocal done
             done += fraction / passes
             on_progress(done)
 
-        for rows, inputs, patches in world.loader(all_rows, read, min(threads, 1)):
+        in_runs = _dealt_in_runs(all_rows, world.size)
+        for rows, inputs, patches in world.loader(in_runs, read, min(threads, 1)):
             shares = [scale.deviation / units.deviation / len(inputs) for scale in scales]
             before = likeness and sum(
                 likeness.binned(self._kept(one, shape, rows)) for one in inputs
@@ -85,7 +89,8 @@ class Restorer:
                 likeness.add(before, likeness.binned(slab))
             for row in () if self.erase_beads else patches.keys() & rows:
                 patches[row].blend_into(slab[:, row - rows.start])
-            yield rows.start, _with_blank_regions(units.undo(slab), tomogram, rows)
+            slab = units.undo(slab).cpu()
+            yield rows.start, _with_blank_regions(slab, tomogram, rows)
             del slab
             return_freed_memory()
 
@@ -120,6 +125,15 @@ class Restorer:
             torch.cuda.empty_cache()
             note("Out of memory; going on with half as much at once.")
 
+    def _bytes_per_row(self, shape: Sequence[int]) -> int:
+        """Two slabs with their halos are being read and computed, and two are being written."""
+        return (1 + 3 * self.recipe.shown_count(2)) * 4 * shape[0] * shape[2]
+
+    def _slab_device(self, shape: Sequence[int], rows: int) -> torch.device:
+        """The model's, unless it has no room for slabs of so many rows."""
+        needed = self._bytes_per_row(shape) * (rows + self.tiling.margin)
+        return self.model.device if needed <= self.allowance.device_slabs else HOST
+
     def _kept(self, block: Tensor, shape: Sequence[int], rows: range) -> Tensor:
         """The part of a `source_box` that lies on `rows`."""
         z, y, x = (-span.start for span in self.source_box(shape, rows))
@@ -152,6 +166,12 @@ class Restorer:
             return self.batch_size
         gains = self.model.device.type == "cuda" and self.tiling.batches
         return max(1, min(self._voxels_at_once // tile, self.batch_size or (16 if gains else 1)))
+
+
+def _dealt_in_runs(slabs: list[range], ranks: int) -> list[range]:
+    """In the order that gives each rank neighbouring slabs, which share their halos."""
+    runs = np.array_split(range(len(slabs)), ranks)
+    return [slabs[i] for turn in itertools.zip_longest(*runs) for i in turn if i is not None]
 
 
 def _with_blank_regions(slab: Tensor, tomogram: Tomogram, rows: range) -> Tensor:

@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from ddw import heartbeat
 from ddw.physics.outliers import LIMIT, MARGIN, widened
+from ddw.physics.placing import uploaded
 from ddw.physics.streaks import streaks
 from ddw.physics.wedge import Wedge
 
@@ -81,7 +82,6 @@ def _rows_with_spots(volume: Tensor, beads: Sequence[Bead]) -> Iterator[tuple[in
     extremes = torch.maximum(volume.amax((0, 2)), -volume.amin((0, 2)))
     loud = (extremes > LIMIT).nonzero().flatten().tolist()
     beyond = {row: (volume[:, row].abs() > LIMIT).nonzero() for row in loud}
-    z, x = torch.arange(depth)[:, None], torch.arange(width)
     near = [
         b
         for b in beads
@@ -92,20 +92,35 @@ def _rows_with_spots(volume: Tensor, beads: Sequence[Bead]) -> Iterator[tuple[in
         cut = [bead for bead in near if abs(bead.y - row) < bead.radius + MARGIN]
         if not (points or cut):
             continue
-        outliers, inside = torch.zeros(depth, width, dtype=torch.bool), torch.zeros(depth, width)
+        inside = volume.new_zeros(depth, width)
+        outliers = torch.zeros_like(inside, dtype=torch.bool)
         if points:
             outliers[torch.cat(points).unbind(1)] = True
         for bead in cut:
-            distance = ((z - bead.z) ** 2 + (row - bead.y) ** 2 + (x - bead.x) ** 2).sqrt()
-            inside = inside.maximum(bead.radius + MARGIN - distance)
+            _deepen(inside, bead, row)
         yield row, outliers, inside.half()
+
+
+def _deepen(inside: Tensor, bead: Bead, row: int) -> None:
+    reach = bead.radius + MARGIN
+    top, left = (max(int(at - reach), 0) for at in (bead.z, bead.x))
+    near = inside[top : int(bead.z + reach) + 1, left : int(bead.x + reach) + 1]
+    z, x = (
+        torch.arange(start, start + length, device=inside.device)
+        for start, length in zip((top, left), near.shape, strict=True)
+    )
+    distance = ((z[:, None] - bead.z) ** 2 + (row - bead.y) ** 2 + (x - bead.x) ** 2).sqrt()
+    near.copy_(near.maximum(reach - distance))
 
 
 def _patch(volume: Tensor, row: int, places: Tensor, depth: Tensor) -> Patch:
     """Smoothed where a voxel could be noise, and as measured where it is far beyond that."""
     points = torch.stack([places[:, 0], torch.full_like(places[:, 0], row), places[:, 1]], dim=1)
-    around = (points[:, None] + _OFFSETS).clamp(min=0).minimum(torch.tensor(volume.shape) - 1)
-    smooth = volume[around.unbind(-1)].clamp(-LIMIT, LIMIT) @ _WEIGHTS
+    offsets, weights, last = (
+        uploaded(one, volume.device) for one in (_OFFSETS, _WEIGHTS, torch.tensor(volume.shape) - 1)
+    )
+    around = (points[:, None] + offsets).clamp(min=0).minimum(last)
+    smooth = volume[around.unbind(-1)].clamp(-LIMIT, LIMIT) @ weights
     measured = volume[points.unbind(1)]
     values = smooth.lerp(measured, (measured.abs() - LIMIT + 2).clamp(0, 2) / 2)
     by_place, by_value = depth.float() / (MARGIN + 1), (values / _NOISE_REACH).square()

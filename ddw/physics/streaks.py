@@ -9,6 +9,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from ddw.physics.placing import uploaded
 from ddw.physics.wedge import Wedge
 
 MAX_OBJECT_VOXELS = 2048  # in one plane, for objects that lie together; more are left alone
@@ -30,9 +31,9 @@ def streaks(plane: Tensor, spots: Tensor, wedge: Wedge) -> Tensor:
     are then fitted to what is left of the plane. So an object that has no streaks gives none.
     """
     left, reaches = plane.clone(), tuple(min(length, REACH) - 1 for length in plane.shape)
-    for points in sorted(_groups(spots.nonzero()), key=len, reverse=True):
+    for points in sorted(_groups(spots.nonzero().cpu()), key=len, reverse=True):
         if len(points) <= MAX_OBJECT_VOXELS:
-            density = _density(points, plane[points.unbind(1)], wedge, reaches)
+            density = _density(uploaded(points, plane.device), plane, wedge, reaches)
             window, shapes = _images(points, density, wedge, reaches, plane.shape)
             left[window] -= _best_mixture(shapes.masked_fill(spots[window], 0), left[window])
     return plane - left
@@ -49,14 +50,15 @@ def _groups(points: Tensor) -> Iterator[Tensor]:
         yield points
 
 
-def _density(points: Tensor, values: Tensor, wedge: Wedge, reaches: Extent) -> Tensor:
-    """That of an object which lies at `points` alone, and whose image there has `values`."""
+def _density(points: Tensor, plane: Tensor, wedge: Wedge, reaches: Extent) -> Tensor:
+    """That of an object which lies at `points` alone, and whose image there is as in `plane`."""
     z, x = (
         (along[:, None] - along + reach).clamp(0, 2 * reach)
         for along, reach in zip(points.T, reaches, strict=True)
     )
-    coupling = _spread(wedge, reaches)[0, z, x] + _DAMPING * torch.eye(len(points))
-    density: Tensor = torch.linalg.solve(coupling, values)
+    coupling = _spread(wedge, reaches, plane.device)[0, z, x]
+    coupling.diagonal().add_(_DAMPING)
+    density: Tensor = torch.linalg.solve(coupling, plane[points.unbind(1)])
     return density
 
 
@@ -68,8 +70,9 @@ def _images(
     starts = (corner - torch.tensor(reaches)).tolist()
     stops = (points.amax(0) + torch.tensor(reaches) + 1).tolist()
     size = tuple((stop - start) // 32 * 32 + 32 for start, stop in zip(starts, stops, strict=True))
-    body = torch.zeros(size).index_put_((points - corner).unbind(1), density)
-    images = torch.fft.irfft2(torch.fft.rfft2(body) * _spectra(wedge, reaches, size), size)
+    places = uploaded(points - corner, density.device).unbind(1)
+    body = torch.fft.rfft2(density.new_zeros(size).index_put_(places, density))
+    images = torch.fft.irfft2(body * _spectra(wedge, reaches, size, body.device), size)
     window = tuple(
         slice(max(start, 0), min(stop, length))
         for start, stop, length in zip(starts, stops, plane, strict=True)
@@ -80,18 +83,19 @@ def _images(
 
 def _best_mixture(shapes: Tensor, target: Tensor) -> Tensor:
     flat = shapes.flatten(1).double()
-    inverse: Tensor = torch.linalg.pinv(flat @ flat.T, rtol=_NEGLIGIBLE, hermitian=True)
-    return (inverse @ (flat @ target.flatten().double()) @ flat).float().view(target.shape)
+    inverse: Tensor = torch.linalg.pinv((flat @ flat.T).cpu(), rtol=_NEGLIGIBLE, hermitian=True)
+    strengths = uploaded(inverse, flat.device) @ (flat @ target.flatten().double())
+    return (strengths @ flat).float().view(target.shape)
 
 
 @lru_cache(maxsize=4)
-def _spectra(wedge: Wedge, reaches: Extent, size: Extent) -> Tensor:
-    spectra: Tensor = torch.fft.rfft2(_spread(wedge, reaches), size)
+def _spectra(wedge: Wedge, reaches: Extent, size: Extent, device: torch.device) -> Tensor:
+    spectra: Tensor = torch.fft.rfft2(_spread(wedge, reaches, device), size)
     return spectra
 
 
 @lru_cache(maxsize=16)
-def _spread(wedge: Wedge, reaches: Extent) -> Tensor:
+def _spread(wedge: Wedge, reaches: Extent, device: torch.device) -> Tensor:
     """A central point's image through the measured sector, and a sliver about each of its edges."""
     edges = max(wedge.tilt_min - _HALF_STEP, -89.9), min(wedge.tilt_max + _HALF_STEP, 89.9)
     sectors = [Wedge(*edges), *(Wedge(edge - _EDGE, edge + _EDGE) for edge in edges)]
@@ -99,4 +103,4 @@ def _spread(wedge: Wedge, reaches: Extent) -> Tensor:
     z, grid = z[:, None], 8 * (max(reaches) + 1)  # so wide that the periodic copies are faint
     fade = (torch.cos(z * (torch.pi / 2 / REACH)) * torch.cos(x * (torch.pi / 2 / REACH))).square()
     masks = (sector.mask((grid, 1, grid))[:, 0] for sector in sectors)
-    return torch.stack([torch.fft.irfft2(mask)[z, x] * fade for mask in masks])
+    return torch.stack([torch.fft.irfft2(mask)[z, x] * fade for mask in masks]).to(device)

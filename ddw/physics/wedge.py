@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ddw.physics.fourier import frequencies
+from ddw.physics.placing import constants
 
 # In cycles a voxel. A frequency exactly on a tilt plane is measured, whatever the rounding.
 _ON_THE_PLANE = 1e-6
@@ -32,8 +33,13 @@ class Wedge:
     def mirrored(self) -> "Wedge":
         return Wedge(-self.tilt_max, -self.tilt_min)
 
-    def mask(self, shape: Sequence[int], device: torch.device | None = None) -> Tensor:
-        return wedge_mask(torch.tensor(self.limits, device=device), shape)
+    def mask(
+        self,
+        shape: Sequence[int],
+        device: torch.device | None = None,
+        rotation: Tensor | None = None,
+    ) -> Tensor:
+        return wedge_mask(constants(self.limits, device), shape, rotation)
 
     def __str__(self) -> str:
         return f"{self.tilt_min:+.1f}° to {self.tilt_max:+.1f}°"

@@ -17,13 +17,14 @@ from torch import Tensor, nn
 
 from ddw.networks.filtered import FILTER_REACH, FilteredNet
 from ddw.physics.fourier import filtered, from_spectrum, spectrum
+from ddw.physics.placing import constants
 from ddw.physics.signal import Signal, by_frequency, measure_halves
 from ddw.physics.wedge import Wedge
 from ddw.recipes.base import Arguments, Defaults, Examples, Generators
 from ddw.recipes.compact import CompactRecipe
 from ddw.recipes.model import Model
 from ddw.recipes.prior import Prior
-from ddw.recipes.turning import posed, wedge_masks
+from ddw.recipes.turning import posed
 from ddw.subtomos.dataset import Subtomo
 from ddw.subtomos.folder import SubtomoFolder
 from ddw.tomograms.tomogram import ASSUMED_VOXEL_SIZE
@@ -126,7 +127,7 @@ class Matched(CompactRecipe):
         weights = self._weights[subtomo.tomogram]
         both, matrix = posed(subtomo, self.box, 1 - 0.75 * weights.clarity, rng)
         (mean, difference), mask = spectrum(both), self._mask(subtomo)
-        known = wedge_masks([subtomo], both.new_tensor(matrix[None]), self.box)[1][0]
+        known = subtomo.wedge.mask(both.shape, both.device, constants(matrix, both.device))
         # A filled wedge has no noise, which the network never meets in what was measured.
         fresh = spectrum(self._cropped(subtomo, rng)[1]) * (1 - known)
         shown = from_spectrum(mask * (mean + _ADDED_NOISE * difference + fresh), both.shape)

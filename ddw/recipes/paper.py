@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -11,6 +10,7 @@ from ddw.errors import SettingsError
 from ddw.events import note
 from ddw.networks.unet import UNet3D
 from ddw.physics.fourier import filtered, spectrum
+from ddw.physics.placing import constants
 from ddw.physics.rotation import random_rotation, rotated
 from ddw.physics.scale import Scale
 from ddw.physics.wedge import Wedge, filtered_by_plane
@@ -88,7 +88,7 @@ class Paper(Recipe):
                 for s in subtomos
             ]
         )
-        rotations = halves.new_tensor(np.stack([random_rotation(rng) for rng in rngs]))
+        rotations = constants([random_rotation(rng) for rng in rngs], halves.device)
         first, second = rotated(halves, rotations, self.box).unbind(1)
         mask, turned = wedge_masks(subtomos, rotations, self.box)
         weights = loss_weights(mask * turned, (1 - mask) * turned, WEDGE_WEIGHT)

@@ -7,12 +7,12 @@ shows nothing, so there the target is m.
 
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import nn
 
 from ddw.networks.resnet import TunedNet
 from ddw.physics.fourier import from_spectrum, radii, spectrum
+from ddw.physics.placing import constants
 from ddw.recipes.base import Arguments, Defaults, Examples, Generators
 from ddw.recipes.compact import CompactRecipe
 from ddw.recipes.turning import loss_weights, posed, wedge_masks
@@ -55,7 +55,7 @@ class Tuned(CompactRecipe):
             *(posed(one, self.box, _EXACT_SHARE, rng) for one, rng in pairs), strict=True
         )
         mean, difference = spectrum(torch.stack(both)).unbind(1)
-        mask, turned = wedge_masks(subtomos, both[0].new_tensor(np.stack(matrices)), self.box)
+        mask, turned = wedge_masks(subtomos, constants(matrices, mean.device), self.box)
         noise = mask * difference
         inputs = from_spectrum(mask * mean + _ADDED_NOISE * noise, both[0].shape)
         # Errors are weighted by frequency, or the coarse shells would take all the effort.

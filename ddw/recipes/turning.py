@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ddw.physics.placing import constants
 from ddw.physics.rotation import permuted, random_rotation, rotated
 from ddw.physics.wedge import wedge_mask
 from ddw.subtomos.dataset import Subtomo
@@ -30,13 +31,13 @@ def posed(
         return permuted(both, symmetry, box, shift), symmetry
     matrix = random_rotation(rng) * rng.choice([-1, 1])
     room = np.maximum(edge - 1 - 0.85 * np.abs(matrix).sum(axis=1) * (box - 1), 0) / 2
-    shifts = both.new_tensor(room * rng.uniform(-1, 1, (1, 3)))
-    return rotated(both[None], both.new_tensor(matrix[None]), box, shifts)[0], matrix
+    shifts = constants(room * rng.uniform(-1, 1, (1, 3)), both.device)
+    return rotated(both[None], constants(matrix[None], both.device), box, shifts)[0], matrix
 
 
 def wedge_masks(subtomos: Sequence[Subtomo], rotations: Tensor, box: int) -> tuple[Tensor, Tensor]:
     """M and M_R."""
-    tilts = rotations.new_tensor([subtomo.wedge.limits for subtomo in subtomos])
+    tilts = constants([subtomo.wedge.limits for subtomo in subtomos], rotations.device)
     return wedge_mask(tilts, (box,) * 3), wedge_mask(tilts, (box,) * 3, rotations)
 
 

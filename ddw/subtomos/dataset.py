@@ -12,6 +12,7 @@ from ddw.distributed.world import await_file
 from ddw.errors import InputError
 from ddw.physics.beads import erase_from_halves
 from ddw.physics.ctf import Ctf
+from ddw.physics.placing import HOST, uploaded
 from ddw.physics.scale import Scale
 from ddw.physics.wedge import Wedge
 from ddw.subtomos.folder import SubtomoFolder, SubtomoId, read_subtomo
@@ -42,7 +43,7 @@ class SubtomoDataset(Dataset[Subtomo]):
     scales: Sequence[Scale] = ()  # of each tomogram
     generation: Path | None = None
     erases_beads: bool = False
-    device: torch.device = torch.device("cpu")  # noqa: RUF009
+    device: torch.device = HOST
     resident: bool = False
     _halves: dict[SubtomoId, Tensor] = field(default_factory=dict)
     _filled: dict[SubtomoId, Tensor] = field(default_factory=dict)
@@ -93,9 +94,7 @@ class SubtomoDataset(Dataset[Subtomo]):
         return self._placed(self.scale_of(subtomo).standardize(filled), self._filled, subtomo)
 
     def _placed(self, values: Tensor, kept: dict[SubtomoId, Tensor], subtomo: SubtomoId) -> Tensor:
-        if self.device.type == "cuda":  # only a copy from pinned memory does not wait for the GPU
-            values = values.pin_memory()
-        values = values.to(self.device, non_blocking=True)
+        values = uploaded(values, self.device)
         return kept.setdefault(subtomo, values) if self.resident else values
 
 

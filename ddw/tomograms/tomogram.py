@@ -16,6 +16,7 @@ from ddw.physics.beads import Bead
 from ddw.physics.ctf import Ctf
 from ddw.physics.fourier import convolved
 from ddw.physics.outliers import bulk_deviation
+from ddw.physics.placing import HOST, uploaded
 from ddw.physics.scale import Scale
 from ddw.physics.view import View
 from ddw.physics.wedge import Wedge
@@ -128,20 +129,26 @@ class Tomogram:
             _statistics=statistics,
         )
 
-    def read(self, index: int, box: Sequence[range]) -> Tensor:
+    def read(self, index: int, box: Sequence[range], device: torch.device = HOST) -> Tensor:
         """A zyx box of one of `volumes`, with the CTF's inverse applied if there is one."""
-        block = self.read_recorded(index, self._widened(box))
+        block = self.read_recorded(index, self._widened(box), device)
         if self.ctf is None:
             return block
         mean = self.statistics.plain_scales[index].mean
-        return convolved(block.sub_(mean), self._kernel).add_(mean)
+        return convolved(block.sub_(mean), uploaded(self._kernel, device)).add_(mean)
 
-    def read_recorded(self, index: int, box: Sequence[range]) -> Tensor:
+    def read_recorded(
+        self, index: int, box: Sequence[range], device: torch.device = HOST
+    ) -> Tensor:
         """In the first half's units, and with the mean in blank regions."""
-        block, found = self.volumes[index].read(box), self.statistics
+        block, found = (
+            self.volumes[index].read(box, HOST if self.blank_values else device),
+            self.statistics,
+        )
         if self.blank_values:
             blank = blank_voxels(block.numpy(), self.blank_values[index])
             block.masked_fill_(torch.from_numpy(blank), found.moments[index].mean)
+            block = uploaded(block, device)
         return found.second_half.standardize(block) if index and found.second_half else block
 
     def halves(self, box: Sequence[range]) -> Tensor:

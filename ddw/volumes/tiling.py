@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from ddw import heartbeat
+from ddw.physics.placing import uploaded
+from ddw.volumes.volume import offsets, slices
 
 EDGE_MARGIN = 8  # of reflected context, where a tile with a halo meets the volume's end
 
@@ -25,7 +27,7 @@ class Window:
         kept = range(max(self.kept.start, span.start), min(self.kept.stop, span.stop))
         if self.weights is None or not kept:
             return Window(self.source, kept)
-        return Window(self.source, kept, self.weights[_offsets(kept, self.kept)])
+        return Window(self.source, kept, self.weights[offsets(kept, self.kept)])
 
 
 Windows = list[list[Window]]  # for each axis
@@ -162,18 +164,19 @@ def run_tiles(
 ) -> Tensor:
     """The network's output on the kept voxels. `block` holds the volume over `block_box`."""
     box = [range(axis[0].kept.start, axis[-1].kept.stop) for axis in windows]
-    output = torch.zeros([len(span) for span in box])
+    output = block.new_zeros([len(span) for span in box])
     tiles = sorted(itertools.product(*windows), key=_tile_shape)
     for _, same_shape in itertools.groupby(tiles, _tile_shape):
         while batch := list(itertools.islice(same_shape, batch_size)):
-            inputs = [block[_slices([w.source for w in tile], block_box)] for tile in batch]
+            inputs = [block[slices([w.source for w in tile], block_box)] for tile in batch]
             for tile, result in zip(batch, network(torch.stack(inputs)), strict=True):
                 kept = [window.kept for window in tile]
-                part = result[_slices(kept, [window.source for window in tile])]
+                part = result[slices(kept, [window.source for window in tile])]
                 for axis, window in enumerate(tile):
                     if window.weights is not None:
-                        part = part * window.weights.to(part.device).view(-1, *[1] * (2 - axis))
-                output[_slices(kept, box)] += part.cpu()
+                        weights = uploaded(window.weights, part.device)
+                        part = part * weights.view(-1, *[1] * (2 - axis))
+                output[slices(kept, box)] += part.to(output.device)
             heartbeat.beat()
             on_tiles(len(batch) / len(tiles))
     return output
@@ -181,14 +184,6 @@ def run_tiles(
 
 def _tile_shape(tile: Sequence[Window]) -> list[int]:
     return [len(window.source) for window in tile]
-
-
-def _offsets(inner: range, outer: range) -> slice:
-    return slice(inner.start - outer.start, inner.stop - outer.start)
-
-
-def _slices(inner: Sequence[range], outer: Sequence[range]) -> tuple[slice, ...]:
-    return tuple(map(_offsets, inner, outer))
 
 
 def _rounded_up(length: int, stride: int) -> int:

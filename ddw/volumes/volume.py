@@ -8,6 +8,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from ddw.physics.placing import HOST, uploaded
 from ddw.volumes.source import VoxelSource
 
 AXIS_NAMES: tuple[Literal["z", "y", "x"], ...] = ("z", "y", "x")
@@ -44,41 +45,57 @@ class Volume:
     def shape(self) -> tuple[int, ...]:
         return tuple(self.source.shape[axis] for axis in self.axes.order)
 
-    def read(self, box: Sequence[range]) -> Tensor:
+    def read(self, box: Sequence[range], device: torch.device = HOST) -> Tensor:
         """The voxels in a zyx box. Past its ends the volume is reflected."""
-        picks = [reflected(wanted, length) for wanted, length in zip(box, self.shape, strict=True)]
-        spans = [slice(int(pick.min()), int(pick.max()) + 1) for pick in picks]
-        block = self.source.read([spans[axis] for axis in self.axes.inverse])
-        values = torch.from_numpy(block).permute(self.axes.order)
-        held = [range(span.start, span.stop) for span in spans]
-        return mirrored(values, held, box, self.shape)
+        held = list(map(needed_for, box, self.shape))
+        block = self.source.read([slice(held[i].start, held[i].stop) for i in self.axes.inverse])
+        values = uploaded(torch.from_numpy(block), device).permute(self.axes.order)
+        if held == list(box):
+            return values
+        whole = list(map(hull, held, box))
+        padded = values.new_empty([len(span) for span in whole])
+        padded[slices(held, whole)] = values
+        reflect_ends(padded, whole, box, self.shape)
+        return padded[slices(box, whole)]
 
 
-def mirrored(
-    values: Tensor, held: Sequence[range], box: Sequence[range], shape: Sequence[int]
-) -> Tensor:
-    """`box` of a volume of `shape`, reflected past its ends, from its `values` over `held`."""
-    for axis, (own, wanted, length) in enumerate(zip(held, box, shape, strict=True)):
-        if wanted == own:
-            continue
-        picks = reflected(wanted, length) - own.start
-        inside = range(max(wanted.start, 0), min(wanted.stop, length))
-        if not inside:
-            values = values.index_select(axis, picks)
-            continue
-        # Picking is slow along the last axis, so only the ends are picked.
-        before, after = picks[: inside.start - wanted.start], picks[inside.stop - wanted.start :]
-        middle = values.narrow(axis, inside.start - own.start, len(inside))
-        parts = [values.index_select(axis, before), middle, values.index_select(axis, after)]
-        values = torch.cat(parts, axis)
-    return values
+def reflect_ends(
+    block: Tensor, whole: Sequence[range], box: Sequence[range], shape: Sequence[int]
+) -> None:
+    """`block` lies over `whole`, and holds what is `needed_for` a box. This completes that box."""
+    for axis, (own, wanted, length) in enumerate(zip(whole, box, shape, strict=True)):
+        before = range(wanted.start, min(wanted.stop, 0))
+        for end in filter(None, (before, range(max(wanted.start, length), wanted.stop))):
+            picks = reflected(end, length, block.device) - own.start
+            block.narrow(axis, end.start - own.start, len(end)).copy_(
+                block.index_select(axis, picks)
+            )
 
 
-def reflected(wanted: range, length: int) -> Tensor:
+def reflected(wanted: range, length: int, device: torch.device = HOST) -> Tensor:
     """Indices folded into range(length), without repeating the end voxels."""
     period = max(2 * length - 2, 1)
-    folded = torch.arange(wanted.start, wanted.stop) % period
+    folded = torch.arange(wanted.start, wanted.stop, device=device) % period
     return torch.minimum(folded, period - folded)
+
+
+def needed_for(wanted: range, length: int) -> range:
+    """The part of range(length) that `wanted` shows or reflects."""
+    picks = reflected(wanted, length)
+    return range(int(picks.min()), int(picks.max()) + 1)
+
+
+def hull(first: range, second: range) -> range:
+    return range(min(first.start, second.start), max(first.stop, second.stop))
+
+
+def offsets(inner: range, outer: range) -> slice:
+    return slice(inner.start - outer.start, inner.stop - outer.start)
+
+
+def slices(inner: Sequence[range], outer: Sequence[range]) -> Box:
+    """Where a box lies in an array over a larger box."""
+    return tuple(map(offsets, inner, outer))
 
 
 def cut(length: int, step: int) -> list[range]:

@@ -15,11 +15,15 @@ import torch
 
 import ddw
 from ddw.checkpoints.checkpoint import read_checkpoint
+from ddw.distributed.memory import Allowance
 from ddw.fitting.step import Stepper
+from ddw.inference.inputs import InputReader
+from ddw.physics.fourier import filtered
+from ddw.physics.wedge import Wedge
 from ddw.recipes.model import ModelCard
-from ddw.recipes.registry import new_model
+from ddw.recipes.registry import NAMES, new_model
 from ddw.settings.stages import UnetParams
-from tests.support import TINY_SUBTOMOS, correlation, halves_in, tiny_fit
+from tests.support import TINY_SUBTOMOS, correlation, halves_in, rewritten, tiny_fit
 
 DEVICE = torch.device(standin.NAME, 0)
 
@@ -65,27 +69,63 @@ def rules(folder, phantom):
 
 
 def steps(folder, phantom):
-    """From the start of each step to that of the next, for the default recipe with a CTF."""
+    """From the start of each step to that of the next, with a CTF and resident subtomograms."""
     options = TINY_SUBTOMOS | {"subtomo_extraction_strides": [8, 12, 16], "max_subtomos": 16}
     ddw.prepare_data(**halves_in(phantom), **options, defocus_um=2, project_dir=folder)
-    ledgers, sizes, take = [], [], Stepper.step
+    return {recipe: steps_of(recipe, folder) for recipe in (NAMES[0], "tuned")}
+
+
+def steps_of(recipe, folder):
+    ledgers, shapes, take = [], set(), Stepper.step
 
     def counted(stepper, batch, *arguments):
         ledgers.append(standin.ledger.copy())
-        sizes.append(batch.count)
-        return take(stepper, batch, *arguments)
+        hook = stepper._module.model.register_forward_pre_hook(
+            lambda _, inputs: shapes.add(inputs[0].shape[1:])
+        )
+        with hook:
+            loss = take(stepper, batch, *arguments)
+        within.append(by_kind(standin.ledger - ledgers[-1]))
+        return loss
 
+    within, every = [], {"update_subtomo_missing_wedges_every_n_epochs": 2}
     with patch.object(Stepper, "step", counted):
-        last = ddw.fit_model(
-            project_dir=folder,
-            gpu=0,
-            width=4,
-            num_epochs=4,
-            update_subtomo_missing_wedges_every_n_epochs=2,
-            seed=0,
+        ddw.fit_model(
+            project_dir=folder, recipe=recipe, gpu=0, width=4, num_epochs=4, seed=0, **every
         )
     between = [by_kind(after - before) for before, after in pairwise(ledgers)]
-    return {"steps": between, "batch": sizes[0], "recipe": read_checkpoint(Path(last)).card.recipe}
+    return {"between": between, "within": within, "shapes": len(shapes)}
+
+
+def slabs(folder, phantom):
+    """Beads and a CTF, in several slabs: on the device, on the host, and moving from one to it."""
+    gold = torch.zeros(32, 48, 56)
+    gold[14:18, 9:12, 26:30] = gold[6:10, 23:26, 10:14] = 50
+    gold = filtered(gold, Wedge(-60, 60).mask(gold.shape)).numpy()
+    rewritten(phantom, folder, lambda half: half + gold * half.std())
+    options = halves_in(folder) | {"defocus_um": 2, "project_dir": folder}
+    ddw.prepare_data(**options, **TINY_SUBTOMOS)
+    ddw.fit_model(project_dir=folder, **tiny_fit("tuned", num_epochs=1))
+    options |= {"precision": "float32", "return_tomos": True, "check_result": False}
+    expected, prepare = ddw.refine_tomogram(**options)[0], InputReader._prepare
+
+    def cramped(reader, blocks, rows):
+        if rows.start and blocks[0].device == DEVICE:
+            raise torch.OutOfMemoryError
+        return prepare(reader, blocks, rows)
+
+    def refined(room):
+        before = standin.ledger.copy()
+        with patch.object(Allowance, "of", lambda _: Allowance(2**30, 0, room)):
+            volume = ddw.refine_tomogram(**options, gpu=0)[0]
+        lines = by_kind(standin.ledger - before)["operation"]
+        error = float((volume - expected).abs().max() / expected.std())
+        return {"error": error, "modules": sorted({line.split(":")[0] for line in lines})}
+
+    with patch("ddw.inference.restorer._MIN_SLAB_ROWS", 16):
+        found = {"device": refined(2**30), "host": refined(0)}
+        with patch.object(InputReader, "_prepare", cramped):
+            return found | {"out of memory": refined(2**30)}
 
 
 def run(folder, phantom):
@@ -124,7 +164,7 @@ if __name__ == "__main__":
     home, phantom, *names = sys.argv[1:]
     sys.addaudithook(count_reads)
     results = {}
-    for scenario in (rules, steps, run, paper):
+    for scenario in (rules, steps, slabs, run, paper):
         try:
             if scenario.__name__ in (names or [scenario.__name__]):
                 results[scenario.__name__] = scenario(Path(home, scenario.__name__), Path(phantom))

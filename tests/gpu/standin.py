@@ -201,7 +201,8 @@ def _register_with_lightning():
 
 class _Renaming(ast.NodeTransformer):
     def visit_Constant(self, node):
-        node.value = NAME if node.value == "cuda" else node.value
+        if node.value in ("cuda", "cuda:"):
+            node.value = node.value.replace("cuda", NAME)
         return node
 
     def visit_Attribute(self, node):

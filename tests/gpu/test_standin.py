@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from ddw.recipes.registry import NAMES
 from tests.launchers import srun_tasks
 from tests.support import assert_same_model, finish, started, tiny_fit, with_hook
 
@@ -43,19 +44,29 @@ def test_the_standin_counts_uploads_and_waits_and_refuses_to_mix(outcome):
     }
 
 
-def test_an_ordinary_step_has_no_wait_no_read_and_one_upload(outcome):
-    """The last steps: their subtomograms have been used before, and no epoch ends after them."""
-    fit = outcome("steps")
-    assert fit["batch"] > 1
-    for step in fit["steps"][-2:]:
-        assert step["wait"] == step["read"] == step["read ahead"] == {}
-        assert sum(step["upload"].values()) <= 1, step["upload"]
-        assert 100 < sum(step["operation"].values()) <= MOST_OPERATIONS
+@pytest.mark.parametrize("recipe", [NAMES[0], "tuned"])
+def test_an_ordinary_step_has_no_wait_no_read_and_no_upload(outcome, recipe):
+    """The first step fills caches. After the last ones no epoch ends and nothing new is read."""
+    fit = outcome("steps")[recipe]
+    for step in fit["within"][1:]:
+        assert step["wait"] == step["read"] == {}
+    for step in fit["between"][-2:]:
+        assert step["wait"] == step["read"] == step["read ahead"] == step["upload"] == {}
+    assert all(100 < sum(step["operation"].values()) <= MOST_OPERATIONS for step in fit["within"])
+    assert fit["shapes"] == 1
 
 
 def test_a_step_does_not_read_even_the_subtomos_that_it_is_the_first_to_use(outcome):
-    first = outcome("steps")["steps"][:2]
+    first = outcome("steps")[NAMES[0]]["between"][:2]
     assert [step["read"] for step in first] == [{}, {}]
+
+
+def test_slabs_are_prepared_on_the_device_unless_it_has_no_room(outcome):
+    found = outcome("slabs")
+    preparing = {"ddw.physics.streaks", "ddw.physics.fourier", "ddw.volumes.volume"}
+    assert preparing <= set(found["device"]["modules"])
+    assert not preparing & set(found["host"]["modules"])
+    assert all(one["error"] < 1e-3 for one in found.values())
 
 
 def test_run_finds_the_device_and_restores_what_the_cpu_does(outcome):

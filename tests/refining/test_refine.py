@@ -11,7 +11,7 @@ import torch
 import ddw
 from ddw.distributed.memory import Allowance
 from ddw.errors import DdwError, InputError, SettingsError
-from ddw.inference import restorer
+from ddw.inference import inputs, restorer
 from ddw.physics import beads
 from ddw.physics.fourier import filtered
 from ddw.physics.wedge import Wedge
@@ -68,6 +68,27 @@ def test_slabs_and_tiles_leave_no_trace(refine, monkeypatch, recipe):
     monkeypatch.setattr(restorer, "_MIN_SLAB_ROWS", 12)
     monkeypatch.setattr(Allowance, "of", lambda _: Allowance(2**30, 0))
     assert_close(refine(recipe=recipe, tile_size=19, batch_size=3), whole)
+
+
+def test_rows_that_slabs_share_are_read_once(refine, monkeypatch):
+    rows, read = [], inputs.read_standardized
+
+    def counted(tomogram, scales, box, device):
+        rows.extend(box[1])
+        return read(tomogram, scales, box, device)
+
+    monkeypatch.setattr(inputs, "read_standardized", counted)
+    monkeypatch.setattr(restorer, "_MIN_SLAB_ROWS", 12)
+    monkeypatch.setattr(Allowance, "of", lambda _: Allowance(2**30, 0))
+    refine()
+    assert set(rows) == set(range(48))
+    assert len(rows) <= 48 + 2 * beads.CONTEXT_ROWS
+
+
+@pytest.mark.parametrize(("count", "ranks"), [(7, 3), (6, 2), (2, 3), (4, 1)])
+def test_each_rank_gets_neighbouring_slabs(count, ranks):
+    dealt = restorer._dealt_in_runs(list(range(count)), ranks)
+    assert [one for rank in range(ranks) for one in dealt[rank::ranks]] == list(range(count))
 
 
 def test_the_streaks_of_beads_are_removed_whatever_the_slabs(
