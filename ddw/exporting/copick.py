@@ -7,8 +7,8 @@ from pathlib import Path
 
 from ddw.exporting.item import Copy, Item, Layout
 from ddw.formats.mrc import Placement
-from ddw.settings.extras import require_extra
 from ddw.settings.handover import ExportSettings
+from ddw.storage.extras import require_extra
 
 
 def layout(items: Sequence[Item], settings: ExportSettings) -> Layout:

@@ -5,7 +5,6 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from ddw.settings.extras import require_extra
 from ddw.settings.groups import (
     MAX_SUBTOMO_SIZE,
     Checked,
@@ -29,6 +28,7 @@ from ddw.settings.values import (
     Triple,
     Word,
 )
+from ddw.storage.extras import require_extra
 
 # Each is a module of ddw/recipes. The first is the default.
 RecipeName = Literal["matched", "tuned", "paper"]

@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from ddw import heartbeat
-from ddw.errors import InputError, SettingsError, StorageError, writing
+from ddw.errors import InputError, StorageError, writing
 from ddw.events import note, warn
 from ddw.storage.atomic import Draft, check_space, make_folder
+from ddw.storage.extras import require_extra
 from ddw.storage.lease import leased
 
 T = TypeVar("T")
@@ -171,14 +172,10 @@ def _retrying(url: str, request: Callable[[Any], T]) -> T:
 
 
 def _filesystem(url: str) -> Any:
-    try:
-        import fsspec
+    require_extra("s3", url)
+    import fsspec
 
-        return fsspec.filesystem("s3", use_listings_cache=False)
-    except ImportError:
-        raise SettingsError(
-            f'{url} needs the s3 extra: run `pip install ".[s3]"` in ddw.'
-        ) from None
+    return fsspec.filesystem("s3", use_listings_cache=False)
 
 
 def _beats() -> Any:

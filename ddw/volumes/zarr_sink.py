@@ -14,7 +14,7 @@ from ddw import heartbeat
 from ddw.distributed.world import World
 from ddw.errors import writing
 from ddw.formats.mrc import MrcFile, Placement
-from ddw.settings.extras import require_extra
+from ddw.storage.extras import require_extra
 from ddw.storage.folders import FolderDraft
 from ddw.volumes.mrc_sink import MrcSink, Slabs
 from ddw.volumes.volume import cut

@@ -16,7 +16,7 @@ from ddw.errors import InputError, reading
 from ddw.events import warn
 from ddw.formats.mrc import MAX_EDGE, MAX_VOXELS, Placement
 from ddw.formatting import shape_text
-from ddw.settings.extras import require_extra
+from ddw.storage.extras import require_extra
 
 LABELS_KEY = "ddw"  # of the group's attributes
 

@@ -91,7 +91,7 @@ def test_damage_is_named(tmp_path, values, capsys):
 
 def test_a_missing_extra_is_named_before_any_work(phantom, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "zarr", None)
-    with pytest.raises(ddw.SettingsError, match=r'pip install "\.\[zarr\]"'):
+    with pytest.raises(ddw.SettingsError, match="-m pip install zarr"):
         ddw.run(phantom, project_dir=tmp_path / "p", output_format="zarr")
     assert not (tmp_path / "p").exists()
 
