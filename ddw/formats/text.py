@@ -11,7 +11,7 @@ from ddw.errors import InputError, reading
 MAX_TEXT_BYTES = 16 * 2**20
 MAX_LINES = 200_000
 
-# Among all of the world's encodings, a short file that is mostly digits fits too many.
+# Left to choose among all encodings, the library reads a list of angles with ° signs as Chinese.
 _NARROW = ["utf_8", "cp1252"]
 _WIDE = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]  # these give every digit a zero byte
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f]")
@@ -24,11 +24,11 @@ def read_text(path: Path) -> str:
         raw = stream.read(MAX_TEXT_BYTES + 1)
     if len(raw) > MAX_TEXT_BYTES:
         raise past_limit(path, f"{MAX_TEXT_BYTES // 2**20} MiB of text")
-    encodings = _WIDE if b"\0" in raw else _NARROW
+    encodings = _WIDE if raw.count(0) > len(raw) / 8 else _NARROW  # a stray one is damage
     readings = from_bytes(
         raw, cp_isolation=encodings, threshold=math.inf, preemptive_behaviour=False
     )
-    # `best()` would rank them as prose, which a list of angles is not.
+    # `best()` ranks them as prose, and so takes the minus sign of "−60" in UTF-8 for "âˆ’".
     text = min(map(str, readings), key=_unusual_characters, default="\0")
     text = text.lstrip("\ufeff").removesuffix(_DOS_END).replace("\r\n", "\n").replace("\r", "\n")
     if _CONTROL.search(text):

@@ -20,14 +20,16 @@ def test_encodings_and_line_ends_give_the_same_text(tmp_path, encoding, end):
     assert read_text(path) == TEXT
 
 
-@pytest.mark.parametrize("text", ["", "a\u2212b\u00a0ｃ e\u0301.mrc"])
+@pytest.mark.parametrize("text", ["", "\u221260\n0\n60\n", "a\u2212b\u00a0ｃ e\u0301.mrc"])
 def test_characters_of_file_names_are_kept(tmp_path, text):
     path = tmp_path / "names.txt"
     path.write_bytes(text.encode())
     assert read_text(path) == text
 
 
-@pytest.mark.parametrize("raw", [bytes(1024), gzip.compress(b"60", mtime=0), b"\xff\xfe6\x000"])
+@pytest.mark.parametrize(
+    "raw", [bytes(1024), gzip.compress(b"60", mtime=0), b"\xff\xfe6\x000", b"-60\n0\0\n60\n"]
+)
 def test_binary_and_damaged_files_are_refused(tmp_path, raw):
     path = tmp_path / "a.tlt"
     path.write_bytes(raw)
