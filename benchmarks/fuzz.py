@@ -28,17 +28,25 @@ from typing import Any
 
 import numpy as np
 import psutil
+import torch
 import yaml
 
 import ddw
+from ddw.cryocare.archive import checkpoint_in, pack
+from ddw.cryocare.conf import PredictConf
+from ddw.distributed.world import World
 from ddw.errors import DdwError
+from ddw.exporting.star_column import with_column
 from ddw.formats.corrected import earlier_correction
 from ddw.formats.mrc import Moments, MrcFile, Placement, header_bytes
 from ddw.formats.optics import read_optics
 from ddw.formats.text import read_text
-from ddw.formats.tilts import read_tilts, read_x_tilt
+from ddw.formats.tilts import read_found_tilts, read_tilts, read_x_tilt
 from ddw.settings.config import SECTIONS, checked, options_in
 from ddw.surveying.discovery import discover
+from ddw.volumes.sink import sink_at
+from ddw.volumes.source import open_source
+from ddw.volumes.volume import Axes
 
 HANG_SECONDS = 5
 SPARE_MEMORY = 2**30
@@ -116,8 +124,6 @@ def _damaged_header(content: bytes, rng: random.Random) -> bytes:
 
 def _damaged_archive(content: bytes, rng: random.Random) -> bytes:
     """With sound checksums, which catch any change of single bytes."""
-    import torch
-
     tree, buffer = torch.load(io.BytesIO(content), weights_only=True), io.BytesIO()
     if isinstance(tree, torch.Tensor):
         tree = rng.choice([tree[0], tree[:0], tree / 0, tree.bool(), tree.cfloat(), [tree]])
@@ -175,11 +181,21 @@ def _volume(path: Path) -> object:
     return header_bytes(file.shape, np.dtype("f4"), file.placement, Moments(), []), file.read()
 
 
+def _zarr(path: Path) -> object:
+    source = open_source(next(folder for folder in path.parents if folder.suffix == ".zarr"))
+    return source.fingerprint(), source.read([slice(0, min(edge, 8)) for edge in source.shape])
+
+
+def _exported(path: Path) -> object:
+    return with_column(path, read_text(path), "rlnTomoName", "rlnVoltage", {"a": "200"})
+
+
 def input_readers(folder: Path) -> dict[str, Reader]:
     """Of the files that users bring."""
     nodes = _each_tilt('<Node Value="3.5"/>')
     session = {"kV": 200, "Cs": 2.7, "AmpContrast": 0.1, "CorrCTF": [1, 15]}
     halves = "rlnTomoReconstructedTomogramHalf1 rlnTomoReconstructedTomogramHalf2"
+    job = {"path": "model.tar.gz", "even": ["a.mrc"], "odd": "b.mrc", "n_tiles": [1, 1, 1]}
     texts = {
         "a.tlt": "angle\n" + _each_tilt("{tilt}.25"),
         "a_TLT.txt": _each_tilt("{tilt}.00 {number} 3.00"),
@@ -197,7 +213,11 @@ def input_readers(folder: Path) -> dict[str, Reader]:
             "a series.star 300 10 a.mrc 'tomograms/b.mrc'",
         ),
         "job.star": _star("rlnJobOptionVariable rlnJobOptionValue", "do_fourier No"),
-        "tilt.com": "$tilt -StandardInput\nTILTFILE a.tlt\nXAXISTILT 1.5\n",
+        "tilt.com": "$tilt -StandardInput\nTILTFILE a.tlt\nXAXISTILT 1.5\n"
+        "EXCLUDELIST2 1-2,7\nOFFSET 1.5 0\n",
+        "a.defocus": "5 0 0. 0. 0 3\n" + _each_tilt("{number} {number} {tilt} {tilt} 4e3 3e3 9 0"),
+        "ctfplotter.com": "DefocusFile a.defocus\nVoltage 200\nSphericalAberration 2\n",
+        "predict.json": json.dumps(job | {"output": "out", "overwrite": "True", "gpu_id": [0]}),
         "config.yaml": "shared:\n  project_dir: p\n  even: a.mrc\n  tomo0_files: [a.mrc]\n"
         "  tomo1_files:\n  - b.mrc\n  subtomo_size: &size 96\n  tilt_range: [-48, 66]\n"
         "fit_model:\n  time_limit: 1h30m\n  batch_size: *size\n  unet_params_dict: {chans: 8}\n",
@@ -210,11 +230,14 @@ def input_readers(folder: Path) -> dict[str, Reader]:
     (folder / "tomograms").mkdir()
     for name in ("a.mrc", "tomograms/b.mrc"):
         (folder / name).write_bytes(header + bytes(240))
+    pack(folder / "a.mrc", folder / "model.tar.gz")
+    sink = sink_at(folder / "a.zarr", (3, 4, 5), Axes(), Placement((2, 2, 2)), ["a label"])
+    sink.write(iter([(0, torch.ones(3, 4, 5))]), World()).commit()
 
     def reader(name: str, *uses: Callable[[Path], object], **how: Any) -> tuple[str, Reader]:
         return name, Reader(folder / name, uses, **how)
 
-    metadata = read_tilts, read_optics, read_x_tilt
+    metadata, imods = (read_tilts, read_optics, read_x_tilt), (read_found_tilts, read_x_tilt)
     configs = (lambda path, section=section: _config(path, section) for section in SECTIONS)
     angle_files = "a.tlt", "a_TLT.txt", "a.mdoc", "a.aln", "a.xml", "series.star"
     return dict(
@@ -222,9 +245,16 @@ def input_readers(folder: Path) -> dict[str, Reader]:
             *(reader(name, *metadata) for name in angle_files),
             reader("a_CTF.txt", read_optics),
             reader("AreTomo3_Session.json", read_optics, damage=_damaged_json),
-            reader("tomograms.star", discover, *metadata),
+            reader("tomograms.star", discover, *metadata, _exported),
             reader("job.star", lambda _: earlier_correction(folder / "tomograms/b.mrc")),
-            reader("tilt.com", lambda _: read_x_tilt(folder / "a.tlt")),
+            reader("tilt.com", *(lambda _, use=use: use(folder / "a.tlt") for use in imods)),
+            reader("a.defocus", read_optics),
+            reader("ctfplotter.com", lambda _: read_optics(folder / "a.defocus")),
+            reader("predict.json", lambda at: PredictConf.read(at).pairs(), damage=_damaged_json),
+            reader("model.tar.gz", lambda path: checkpoint_in(path, folder / "unpacked")),
+            reader("a.zarr/.zattrs", _zarr, damage=_damaged_json),
+            reader("a.zarr/0/.zarray", _zarr, damage=_damaged_json),
+            reader("a.zarr/0/0/0/0", _zarr),
             reader("config.yaml", *configs, damage=_damaged_yaml),
             reader("a.mrc", _volume, damage=_damaged_header),
         ]

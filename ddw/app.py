@@ -18,7 +18,7 @@ from ddw.settings.groups import flag
 from ddw.version import VERSION
 
 _NUMBERS = re.compile(r"(?=.*\d)[-−+\d.,\[\] ]+|,")
-_METADATA = (".tlt", ".rawtlt", ".txt", ".csv", ".mdoc", ".aln", ".xml", ".tomostar", ".json")
+_METADATA = re.compile(r"\.(tlt|rawtlt|txt|csv|mdoc|aln|xml|tomostar|json|defocus)")
 
 app = typer.Typer(
     help="Remove the noise of cryo-electron tomograms and fill their missing wedge.",
@@ -55,7 +55,7 @@ def _continues(option: str, previous: str, word: str, has_arguments: bool) -> bo
     path = PurePath(word.lower().rstrip(","))
     if path.suffix == ".star":  # it may also be the list of tomograms
         return previous.lower().endswith(".star") and not path.name.startswith("tomograms")
-    return path.suffix in _METADATA and not os.path.isdir(word)
+    return bool(_METADATA.fullmatch(path.suffix)) and not os.path.isdir(word)
 
 
 def _parameter(name: str, field: FieldInfo, positional: bool) -> inspect.Parameter:

@@ -47,8 +47,9 @@ class Session:
         except InputError:
             raise
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+            line = f", line {error.lineno}," if isinstance(error, json.JSONDecodeError) else ""
             raise InputError(
-                f"{path} is damaged, or is not AreTomo3's. Mend it, or move it away and give "
+                f"{path}{line} is damaged, or is not AreTomo3's. Mend it, or move it away and give "
                 "--voltage-kv and --phase-flipped or --no-phase-flipped."
             ) from error
         return cls(path, voltage or None, cs, amplitude, correction)  # -kV is 0 unless it is given
@@ -95,7 +96,8 @@ def parse_ctf_rows(path: Path, text: str) -> list[list[Cell]]:
             if len(words) not in _CTF_WIDTHS:
                 raise InputError(
                     f"{where}: a table of CTFs has 7 or 8 columns, not {len(words)}. Give "
-                    "AreTomo3's NAME_CTF.txt, Warp's NAME.xml or a tomograms.star."
+                    "AreTomo3's NAME_CTF.txt, Warp's NAME.xml, IMOD's NAME.defocus or a "
+                    "tomograms.star."
                 )
             rows.append([Cell(word, where) for word in words])
             check_tilt_count(path, len(rows))

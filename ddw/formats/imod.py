@@ -2,12 +2,8 @@
 
 import re
 from collections.abc import Callable
-from pathlib import Path
 
 import numpy as np
-
-from ddw.formats.numbers import Cell, lines
-from ddw.formats.text import read_text
 
 _STAMP = 1146047817
 _SIGNED_BYTES, _STANDARD_ORIGIN = 1, 4  # flags
@@ -44,15 +40,3 @@ def says_phase_flipped(labels: tuple[str, ...]) -> bool:
 def dataset_of(stem: str) -> str:
     """TS_1 for TS_1, TS_1_ali and TS_1_full_rec, which are steps on the way to TS_1_rec."""
     return _STEP.sub("", stem)
-
-
-def x_axis_tilt(tilt_file: Path) -> float:
-    """XAXISTILT of the tilt.com that names this angle file; 0 if there is none."""
-    path = tilt_file.with_name("tilt.com")
-    entries = {
-        words[0].upper(): Cell(words[1], where)
-        for line, where in lines(path, read_text(path) if path.is_file() else "")
-        if len(words := line.split()) > 1
-    }
-    own = "TILTFILE" in entries and entries["TILTFILE"].text == tilt_file.name
-    return entries["XAXISTILT"].number() if own and "XAXISTILT" in entries else 0.0

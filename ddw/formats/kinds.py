@@ -4,7 +4,9 @@ import re
 from pathlib import Path
 from typing import Literal
 
-Kind = Literal["star", "warp", "mdoc", "aln", "session", "numbers"]
+from ddw.formats.etomo import DEFOCUS_HEADER
+
+Kind = Literal["star", "warp", "mdoc", "aln", "session", "defocus", "numbers"]
 
 _BY_SUFFIX: dict[str, Kind] = {
     ".star": "star",
@@ -12,6 +14,7 @@ _BY_SUFFIX: dict[str, Kind] = {
     ".xml": "warp",
     ".mdoc": "mdoc",
     ".aln": "aln",
+    ".defocus": "defocus",
 }
 _BY_LINE_START: dict[str, Kind] = {
     r"loop_": "star",
@@ -19,6 +22,7 @@ _BY_LINE_START: dict[str, Kind] = {
     r"\[ZValue": "mdoc",
     r"# AreTomo Alignment": "aln",
     r"\{": "session",
+    DEFOCUS_HEADER: "defocus",
 }
 
 

@@ -1,7 +1,7 @@
 """The defocus and the microscope's settings, from the metadata of a reconstruction."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
@@ -9,6 +9,7 @@ from statistics import median
 from ddw.errors import InputError
 from ddw.events import warn
 from ddw.formats.aretomo import Session, parse_ctf_rows
+from ddw.formats.etomo import ctf_commands, parse_defocus
 from ddw.formats.kinds import kind_of
 from ddw.formats.numbers import Cell
 from ddw.formats.star import Row, Table, parse_star
@@ -21,9 +22,9 @@ MICROSCOPE = ("voltage_kv", "cs_mm", "amplitude_contrast", "phase_flipped")
 CENTRAL_TILTS = 5
 MAX_PHASE_SHIFT_DEGREES = 5.0
 
-_ANGSTROM_PER_UM = 1e4
+_ANGSTROM_PER_UM, _NM_PER_UM = 1e4, 1e3
 _ISONET_DEFAULT_DEFOCUS = 10000.0
-_FIX = "Give Warp's NAME.xml, AreTomo3's NAME_CTF.txt or a tomograms.star."
+_FIX = "Give Warp's NAME.xml, AreTomo3's NAME_CTF.txt, IMOD's NAME.defocus or a tomograms.star."
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,8 @@ def read_optics(path: Path, name: str | None = None) -> Optics:
             optics = _aretomo_optics(path, text)
         case "session":
             optics = _session_optics(Session.parse(path, text))
+        case "defocus":
+            optics = _imod_optics(path, text)
         case "mdoc":
             raise InputError(
                 f"{path} is an mdoc, whose Defocus is the microscope's readout and not the "
@@ -67,7 +70,7 @@ def _warp_optics(series: WarpSeries) -> Optics:
     _check_phase(series.path, phases)
     # <CTF> has a Defocus before any was fitted; only the grid tells that one was.
     defoci = [cell.number() for cell in series.grid("GridCTF")]
-    defocus = _central(defoci, series.angles()) if any(defoci) else None
+    defocus = _central(defoci, map(Cell.number, series.angles())) if any(defoci) else None
     voltage, cs, amplitude = (
         _number(series.ctf_parameter(name)) for name in ("Voltage", "Cs", "Amplitude")
     )
@@ -88,6 +91,19 @@ def _aretomo_optics(path: Path, text: str) -> Optics:
 def _session_optics(session: Session, defocus: float | None = None) -> Optics:
     values = session.voltage_kv, session.cs_mm, session.amplitude_contrast, session.phase_flipped
     return Optics(defocus, *values, dict.fromkeys(MICROSCOPE, str(session.path)))
+
+
+def _imod_optics(path: Path, text: str) -> Optics:
+    """Only the tomogram's header tells whether the phases were then flipped."""
+    fits = parse_defocus(path, text)
+    _check_phase(path, [fit.phase_degrees for fit in fits])
+    defocus = _central([fit.defocus_nm / _NM_PER_UM for fit in fits], [fit.tilt for fit in fits])
+    if (commands := ctf_commands(path)) is None:
+        return Optics(defocus)
+    keywords = "VOLTAGE", "SPHERICALABERRATION", "AMPLITUDECONTRAST"
+    voltage, cs, amplitude = map(commands.number, keywords)
+    sources = dict.fromkeys(MICROSCOPE, str(commands.path))
+    return Optics(defocus, voltage, cs, amplitude, sources=sources)
 
 
 def _star_optics(path: Path, text: str, name: str | None) -> Optics:
@@ -121,12 +137,12 @@ def _series_defocus(path: Path, table: Table) -> float | None:
     if not first:
         return None
     defoci = list(map(_mean_um, first, table.column("rlnDefocusV") or first))
-    return _central(defoci, table.column(angle_label(table) or ""))
+    return _central(defoci, map(Cell.number, table.column(angle_label(table) or "")))
 
 
-def _central(defoci: Sequence[float], angles: Sequence[Cell]) -> float:
+def _central(defoci: Sequence[float], angles: Iterable[float]) -> float:
     """The median over the tilts nearest 0°, whose fits are the surest."""
-    tilts = sorted(zip((abs(cell.number()) for cell in angles), defoci, strict=True))
+    tilts = sorted(zip(map(abs, angles), defoci, strict=True))
     return median(defocus for _, defocus in tilts[:CENTRAL_TILTS])
 
 

@@ -7,7 +7,7 @@ from statistics import median
 from ddw.errors import InputError
 from ddw.formats.angle_list import parse_angle_list
 from ddw.formats.aretomo import parse_aln_angles
-from ddw.formats.imod import x_axis_tilt
+from ddw.formats.etomo import angles_in_use, x_axis_tilt
 from ddw.formats.kinds import kind_of
 from ddw.formats.numbers import Cell, check_tilt_count, folded, lines
 from ddw.formats.star import Table, parse_star
@@ -38,7 +38,7 @@ def read_tilts(path: Path, name: str | None = None) -> list[float]:
             cells = parse_aln_angles(path, text)
         case "numbers":
             cells = parse_angle_list(path, text)
-        case "session":
+        case "session" | "defocus":
             cells = []
     check_tilt_count(path, len(cells))
     angles = [_angle(cell, level) for cell in cells]
@@ -46,9 +46,19 @@ def read_tilts(path: Path, name: str | None = None) -> list[float]:
     return angles
 
 
+def read_found_tilts(path: Path, name: str | None = None) -> tuple[list[float], str]:
+    """For a file beside a tomogram, which IMOD may have used only in part. With their source."""
+    angles, commands = angles_in_use(path, read_tilts(path, name))
+    if commands is None:
+        return angles, str(path.absolute())
+    _check_span(commands, angles)
+    angles = [_angle(Cell(str(angle), str(commands)), 0.0) for angle in angles]
+    return angles, f"{path.absolute()} and {commands.name}"
+
+
 def read_x_tilt(path: Path, name: str | None = None) -> float:
     """The degrees by which the reconstruction was turned about X; 0 if the file does not say."""
-    with suppress(InputError):  # `read_tilts` tells of a file's faults
+    with suppress(InputError):  # reading its tilts tells of a file's faults
         text = read_text(path)
         match kind_of(path, text):
             case "warp":

@@ -166,7 +166,7 @@ class Acquisition(Wedges, Viewing):
         [], "Correct the CTF for this underfocus, in µm; one, or one for each pair."
     )
     ctf_files: Locations = option(
-        [], "Correct the CTF from Warp, AreTomo3 or RELION metadata; one, or one for each pair."
+        [], "Correct the CTF from Warp, AreTomo3, IMOD or RELION files; one, or one for each pair."
     )
     voltage_kv: Real | None = option(None, "Voltage in kV. Default: the metadata's, or 300.")
     cs_mm: Real | None = option(

@@ -44,7 +44,10 @@ def discover(first: Path, second: Path | None = None) -> Discovery:
         place = first if second is None else f"{first} and {second}"
         reasons = "".join(f"\n  {what}: {why}" for what, why in discovery.skipped[:3])
         more = f"\n  and {len(discovery.skipped) - 3} more" if discovery.skipped[3:] else ""
-        raise InputError(f"Found no tomogram to restore in {place}. {_ACCEPTED}{reasons}{more}")
+        fix = _ACCEPTED
+        if second is None and (jobs := sorted(first.glob("Tomograms/job*/tomograms.star"))):
+            fix = f"In a RELION project, give one reconstruction job, such as {jobs[-1]}."
+        raise InputError(f"Found no tomogram to restore in {place}. {fix}{reasons}{more}")
     return discovery
 
 

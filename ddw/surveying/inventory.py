@@ -20,7 +20,9 @@ from ddw.tomograms.opening import open_tomogram
 from ddw.tomograms.tomogram import Tomogram
 
 # What is left of TS_1.mrc.mdoc, TS_1_CTF.txt or TS_1_st.tlt beyond the name, without the suffix.
-_ENDINGS = re.compile(r"(_CTF|_TLT|_st|\.(mrcs?|st|ali|mdoc|tlt|rawtlt|aln|xml))+$", re.IGNORECASE)
+_ENDINGS = re.compile(
+    r"(_CTF|_Imod|_TLT|_st|\.(mrcs?|st|ali|mdoc|tlt|rawtlt|aln|xml))+$", re.IGNORECASE
+)
 
 
 @dataclass(frozen=True)

@@ -74,7 +74,8 @@ def _relion(volume: Path) -> Sidecars:
 
 def _imod(volume: Path) -> Sidecars:
     name = dataset_of(tomogram_of(volume.name)).removesuffix("_rec")
-    return Sidecars(_existing(volume.with_name(f"{name}.tlt")) if name else None)
+    tilts, ctf = (_existing(volume.with_name(name + end)) for end in (".tlt", ".defocus"))
+    return Sidecars(tilts, ctf) if name else Sidecars()
 
 
 def _existing(*paths: Path) -> Path | None:

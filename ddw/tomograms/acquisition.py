@@ -10,7 +10,7 @@ from ddw.events import warn
 from ddw.formats.corrected import earlier_correction
 from ddw.formats.imod import says_phase_flipped
 from ddw.formats.optics import MICROSCOPE, Optics, read_optics
-from ddw.formats.tilts import read_tilts, read_x_tilt
+from ddw.formats.tilts import read_found_tilts, read_tilts, read_x_tilt
 from ddw.physics.coverage import Coverage
 from ddw.physics.ctf import Ctf
 from ddw.physics.wedge import Wedge
@@ -81,13 +81,13 @@ def choose_wedge(
         warn_if_contradicted(stated, measured, name)
         return stated, given or flag("tilt_range" if settings.tilt_range else "mw_angle")
     if found_file and (found := _found_wedge(found_file, name, measured)):
-        return found, str(found_file.absolute())
+        return found
     return None, "the data"
 
 
-def _found_wedge(file: Path, name: str, measured: Wedge | None) -> Wedge | None:
+def _found_wedge(file: Path, name: str, measured: Wedge | None) -> tuple[Wedge, str] | None:
     try:
-        tilts = read_tilts(file, name)
+        tilts, source = read_found_tilts(file, name)
     except InputError as error:
         warn(f"{error} Measuring the tilts from the data instead.")
         return None
@@ -98,7 +98,7 @@ def _found_wedge(file: Path, name: str, measured: Wedge | None) -> Wedge | None:
             "the data, as tilts may have been left out. To use the file, give it as --tilt-files."
         )
         return None
-    return wedge
+    return wedge, source
 
 
 def _warn_of_x_tilt(file: Path, name: str) -> None:
@@ -180,6 +180,11 @@ def choose_ctf(
         raise SettingsError(
             f"{half.path} looks like Warp's or AreTomo3's, which flip the phases by default. "
             "Give --phase-flipped or --no-phase-flipped."
+        )
+    if "phase_flipped" not in values and file and file.lower().endswith(".defocus"):
+        warn(
+            f"The header of {half.path} has no label of IMOD's CTF correction, so its phases are "
+            "taken as not flipped. If you corrected the CTF in IMOD, give --phase-flipped."
         )
     if not (voxel_size := voxel_size_of(settings, half)):
         raise SettingsError(

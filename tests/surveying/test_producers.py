@@ -166,6 +166,31 @@ def test_the_data_beats_a_found_angle_file_but_not_a_given_one(place, tmp_path, 
     assert facts(given)["tilts"] == ("-75.0° to +75.0°", f"from {file}")
 
 
+def test_the_views_that_imod_left_out_are_not_counted(place, tmp_path):
+    place("TS_even_rec.mrc", "TS_odd_rec.mrc")
+    file = angles(tmp_path / "TS.tlt", range(-63, 64, 3))
+    write(tmp_path / "tilt.com", "TILTFILE TS.tlt\nEXCLUDELIST2 1,43\n")
+    found, given = (facts(ddw.inspect(tmp_path, tilt_files=one))["tilts"] for one in (None, file))
+    assert found == ("-60.0° to +60.0°", f"from {file} and tilt.com")
+    assert given == ("-63.0° to +63.0°", f"from {file}")
+
+
+def test_ctfplotters_files_give_the_optics(place, tmp_path, capsys):
+    place("TS_even_rec.mrc", "TS_odd_rec.mrc")
+    fits = write(tmp_path / "TS.defocus", "1 41 -60 60 3500 2\n")
+    commands = write(tmp_path / "ctfplotter.com", "DefocusFile TS.defocus\nVoltage 200\n")
+    found = facts(ddw.inspect(tmp_path, correct_ctf=True))
+    assert found["defocus"] == ("3.50 µm", f"from {fits}")
+    assert found["voltage"] == ("200 kV", f"from {commands}")
+    assert "taken as not flipped" in capsys.readouterr().err
+
+
+def test_a_relion_project_names_the_job_to_give(relion, tmp_path):
+    star_file = relion([("do_fourier", "No")])
+    with pytest.raises(InputError, match=f"give one reconstruction job, such as {star_file}"):
+        discover(tmp_path)
+
+
 def test_imods_label_says_that_the_phases_are_flipped(place):
     halves = place("a_even.mrc", "a_odd.mrc")
     with mrcfile.open(halves[0], "r+") as file:
