@@ -265,6 +265,8 @@ def stored_readers(folder: Path) -> dict[str, Reader]:
     """Of the files that ddw stores, as a tiny run leaves them."""
     from ddw.checkpoints.checkpoint import read_checkpoint
     from ddw.checkpoints.versions import newest_finished
+    from ddw.distributed.world import World
+    from ddw.pipeline.changes import Comparison
     from ddw.pipeline.earlier import EarlierRun
     from ddw.project.layout import Project
     from ddw.project.reports import mark_outdated
@@ -272,6 +274,7 @@ def stored_readers(folder: Path) -> dict[str, Reader]:
     from ddw.settings.workflows import RunSettings
     from ddw.storage.remote import Destination
     from ddw.subtomos.folder import SubtomoFolder, SubtomoId, read_subtomo
+    from ddw.surveying.inventory import take_inventory
 
     project, data = Project(folder / "project"), folder / "data"
     ddw.simulate(data, shape=[32, 48, 56], snr=2, verbose=False)
@@ -280,10 +283,11 @@ def stored_readers(folder: Path) -> dict[str, Reader]:
     ddw.run(**options, num_processes=1, check_result=False, report=False, verbose=False)
     project.report_json.write_text(json.dumps({"ddw_report_format": 1, "notes": ["a note"]}))
     settings, logs = checked(RunSettings, options), Destination.at(str(project.logs), folder)
+    inventory = take_inventory(settings, folder, World())
 
     def earlier_run(_: Path) -> object:
         earlier = EarlierRun.of(project, settings)
-        return earlier and (earlier.changed_options(settings), earlier.entries_in([]))
+        return earlier and Comparison(earlier, settings, project, inventory, World()).changes()
 
     def subtomos(_: Path) -> object:
         opened, first = SubtomoFolder.open(project.subtomos), SubtomoId("fitting", 0)

@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+from contextlib import suppress
 from typing import TextIO
 
 from tqdm import tqdm
@@ -52,13 +53,15 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
 
 
-def _write(text: str, stream: TextIO) -> None:
+def _write(text: str, stream: TextIO | None) -> None:
     """A closed pipe or a lost terminal ends the messages, and not the work."""
+    if stream is None:  # it was closed before the command started
+        return
     try:
         tqdm.write(printable(text), file=stream)
         stream.flush()
     except OSError:
-        with open(os.devnull, "w") as nowhere:
+        with open(os.devnull, "w") as nowhere, suppress(OSError):
             os.dup2(nowhere.fileno(), stream.fileno())
 
 
@@ -69,7 +72,7 @@ class _Meter:
         self._title, self._first_fraction = printable(title), fraction
         self._started = self._printed = time.monotonic()
         self._bar = None
-        if sys.stderr.isatty() or "ipykernel" in sys.modules:
+        if (sys.stderr and sys.stderr.isatty()) or "ipykernel" in sys.modules:
             layout = self._title.replace("{", "{{").replace("}", "}}")
             layout += " {percentage:3.0f}%|{bar}| {desc}"
             self._bar = tqdm(total=1.0, bar_format=layout, leave=False, dynamic_ncols=True)

@@ -56,6 +56,8 @@ class Report(TypedDict):
     shell_frequencies: list[float]
     tomograms: list[dict[str, Any]]
     fit: dict[str, Any]
+    methods: str
+    citations: list[str]
     versions: dict[str, str]
     written: str
     seconds: float

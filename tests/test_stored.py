@@ -54,3 +54,31 @@ def test_a_stored_run_gets_a_report():
     assert tomogram["output"] == str(Path("run", RESULT).absolute())
     assert tomogram["fitted_on"]
     assert tomogram["wedge"]["measured"]
+
+
+def run_again(**options):
+    """As the stored run was given, which did not name its recipe."""
+    given = {"subtomo_size": 12, "num_epochs": 2, "width": 2, "seed": 0, "tilt_range": "-60,60"}
+    options = given | {"precision": "float32", "report": False} | options
+    (output,) = ddw.run("even.mrc", "odd.mrc", project_dir="run", **options)
+    return mrcfile.read(output)
+
+
+@pytest.mark.parametrize(
+    "lost", ["nothing", ".ddw", "logs/version_0/fit.json", "config.yaml", "subtomos"]
+)
+def test_a_stored_run_keeps_its_fit_under_todays_defaults(lost):
+    expected, fit = mrcfile.read(f"run/{RESULT}"), contents("run/logs/version_0/checkpoints")
+    if (path := Path("run", lost)).exists():
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+    for _ in range(2):
+        assert np.allclose(run_again(), expected, atol=1e-3 * expected.std())
+    assert os.listdir("run/logs") == ["version_0"]
+    assert contents("run/logs/version_0/checkpoints").items() >= fit.items()
+
+
+def test_a_changed_voxel_is_noticed_in_a_stored_run():
+    with mrcfile.open("odd.mrc", "r+") as half:
+        half.data[3, 4, 5] += 0.125
+    with pytest.raises(ddw.SettingsError, match=r"the voxels of .*even.mrc changed.*--refit"):
+        run_again()

@@ -26,3 +26,8 @@ class Plan(Stored):
     validated_subtomos: int = Field(MAX_MEASURED_SUBTOMOS, alias="validated_cubes")  # at most
     # Fitting subtomograms in each generation; None: all.
     filled_subtomos: int | None = Field(None, alias="filled_cubes")
+
+    @property
+    def choices(self) -> dict[str, Any]:
+        """Its own values, its card's and its network's. Many are named like their options."""
+        return self.model_dump() | self.card.model_dump() | self.card.network

@@ -3,9 +3,11 @@
 import re
 from dataclasses import dataclass
 
+from ddw.checkpoints.checkpoint import Checkpoint, read_checkpoint
 from ddw.errors import InputError
+from ddw.events import warn
 from ddw.storage.remote import Destination
-from ddw.storage.versioned import Record
+from ddw.storage.versioned import DamagedFile, Record
 
 RESUME_STATE = "resume.ckpt"
 _RECORD = "fit.json"
@@ -14,7 +16,7 @@ _CHECKPOINT = re.compile(r"epoch=\d+(-\w+=[\d.]+)?\.ckpt")
 
 class FitRecord(Record):
     format_key = "ddw_fit_format"
-    remedy = "Run the fit's command again with --resume, which mends it."
+    remedy = "To mend it, repeat the `ddw run`, or the `ddw fit-model` with --resume."
 
     ddw_fit_format: int = 1
     request: str  # a hash of the settings and the subtomograms
@@ -48,9 +50,36 @@ class Version:
 
     def final_checkpoint(self) -> Destination | None:
         """A fit of DeepDeWedge's does not say when it has ended; its last checkpoint is taken."""
-        if record := self.record():
-            return self.folder / record.final_checkpoint if record.final_checkpoint else None
-        return None if self.is_ours() else next(reversed(self.checkpoints("epoch")), None)
+        try:
+            if record := self.record():
+                return self.folder / record.final_checkpoint if record.final_checkpoint else None
+        except DamagedFile:
+            if not self.is_ours():
+                raise
+        if not self.is_ours():
+            return next(reversed(self.checkpoints("epoch")), None)
+        if (state := self.newest_state()) and state.fit and state.fit.state.finished:
+            return self.folder / "checkpoints" / checkpoint_name("epoch", state.epoch - 1)
+        return None
+
+    def newest_state(self) -> Checkpoint | None:
+        """The newest that is whole. None if the fit has saved nothing."""
+        damage = None
+        for file in [self.folder / RESUME_STATE, *reversed(self.checkpoints("epoch"))]:
+            if file.retrieve(fresh=True):
+                try:
+                    state = read_checkpoint(file.local)
+                except InputError as error:
+                    damage = damage or error
+                    continue
+                if damage:
+                    warn(f"{damage} Going on from {file}.")
+                return state
+        if damage:
+            raise InputError(
+                f"{damage} No older state is whole; to start afresh, move {self.folder} away."
+            )
+        return None
 
     def is_ours(self) -> bool:
         return RESUME_STATE in self.folder.names()

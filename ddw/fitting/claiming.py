@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
-from ddw.checkpoints.checkpoint import Checkpoint, read_checkpoint
-from ddw.checkpoints.versions import RESUME_STATE, FitRecord, Version, versions
+from ddw.checkpoints.checkpoint import Checkpoint
+from ddw.checkpoints.versions import FitRecord, Version, versions
 from ddw.errors import InputError
 from ddw.events import note, warn
 from ddw.fitting.request import Request
@@ -37,7 +37,7 @@ def claimed(request: Request) -> Iterator[Claim]:
         version, lease = _new_version(logs)
     try:
         sweep_drafts(version.folder.local)
-        yield Claim(version, lease, _newest_state(version))
+        yield Claim(version, lease, version.newest_state())
     finally:
         lease.release()
 
@@ -50,6 +50,8 @@ def _resumable(logs: Destination, request: Request) -> Version | None:
             record = version.record()
         if record and request.is_answered_by(record):
             return version
+        if record and _restates(request, record, version):
+            return version
         if not record and (record := _rebuilt(version, request)) and request.is_answered_by(record):
             warn(f"The fit.json of {version.folder} was damaged or gone, and is made anew.")
             version.write_record(record)
@@ -59,9 +61,19 @@ def _resumable(logs: Destination, request: Request) -> Version | None:
     return None
 
 
+def _restates(request: Request, record: FitRecord, version: Version) -> bool:
+    """Whether the command only spells out what that fit chose by itself."""
+    for left_out in request.ways_to_leave_out():
+        if request.without(left_out).is_answered_by(record):
+            with suppress(InputError):
+                state = version.newest_state()
+                return bool(state and state.fit and request.agrees(state.fit.plan, left_out))
+    return False
+
+
 def _rebuilt(version: Version, request: Request) -> FitRecord | None:
     with suppress(InputError):
-        if (state := _newest_state(version)) and state.fit:
+        if (state := version.newest_state()) and state.fit:
             return request.record_of(state.fit)
     return None
 
@@ -82,20 +94,3 @@ def _new_version(logs: Destination) -> tuple[Version, Lease]:
             ):
                 return Version(folder), lease
             number += 1
-
-
-def _newest_state(version: Version) -> Checkpoint | None:
-    damage = None
-    for file in [version.folder / RESUME_STATE, *reversed(version.checkpoints("epoch"))]:
-        if file.retrieve(fresh=True):
-            try:
-                state = read_checkpoint(file.local)
-            except InputError as error:
-                damage = damage or error
-                continue
-            if damage:
-                warn(f"{damage} Going on from {file}.")
-            return state
-    if damage:
-        raise InputError(f"{damage} No older state is whole; leave out --resume to start afresh.")
-    return None

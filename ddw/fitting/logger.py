@@ -14,6 +14,7 @@ from ddw.checkpoints.checkpoint import Checkpoint
 from ddw.checkpoints.plan import Plan
 from ddw.checkpoints.versions import RESUME_STATE, Version, checkpoint_name, loss_of
 from ddw.errors import writing
+from ddw.fitting.progress import ProgressPage
 from ddw.settings.stages import FitSettings
 from ddw.storage.atomic import Bytes, make_folder, write_file
 from ddw.storage.lease import Lease
@@ -40,6 +41,7 @@ class FitLogger:
         }
         self._began = self._saved_at = time.monotonic()
         self.save_seconds = 0.0
+        self._page = ProgressPage(version.folder.local, lease.folder, settings.project)
         self._board: Any = None
         if settings.logger == "tensorboard":
             from torch.utils.tensorboard import SummaryWriter
@@ -56,6 +58,7 @@ class FitLogger:
             "subtomo_dir": self._settings.subtomos_folder,
             "update_subtomo_missing_wedges_every_n_epochs": plan.every["update"],
         }
+        named |= self._settings.model_dump(include={"init_from"}, exclude_none=True)
         self._write(
             self.version.folder / "hparams.yaml", yaml.safe_dump(named | card | values).encode()
         )
@@ -122,9 +125,12 @@ class FitLogger:
         for kind in self._kept:
             for beaten in self._ranked(kind)[self._kept[kind] :]:
                 beaten.remove()
+        if checkpoint.fit:
+            self._page.update(checkpoint.fit)
         self._saved_at = time.monotonic()
 
     def close(self) -> None:
+        self._page.close()
         if self._board:
             with writing(self.version.folder.local):
                 self._board.close()

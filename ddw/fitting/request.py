@@ -1,18 +1,20 @@
 """What a fit-model command asks for, so that --resume can find the fit that answers it."""
 
 import hashlib
+import itertools
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from ddw.checkpoints.checkpoint import Checkpoint
+from ddw.checkpoints.plan import Plan
 from ddw.checkpoints.state import SavedFit
 from ddw.checkpoints.versions import FitRecord
 from ddw.distributed.world import World
 from ddw.errors import SettingsError
 from ddw.fitting.planning import Planner
 from ddw.physics.wedge import Wedge
-from ddw.recipes.registry import NAMES, asked_recipe
+from ddw.recipes.registry import NAMES, asked_recipe, recipe_named
 from ddw.settings.groups import Computing, Folders, Wedges
 from ddw.settings.stages import FitSettings, RecipeName
 from ddw.subtomos.folder import SubtomoFolder
@@ -24,6 +26,7 @@ _NO_EFFECT_ON_MODEL = {
     *("subtomo_dir", "logdir", "logger", "resume", "batch_size", "recipe"),
     *("save_n_models_with_lowest_fitting_loss", "save_n_models_with_lowest_val_loss"),
 }
+_CHOSEN_BY_THE_FIT = {"width", "seed", "subtomo_size", "prior"}
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,19 @@ class Request:
         )
         return same_batch and record.request in map(self.digest, [asked] if asked else NAMES)
 
+    def ways_to_leave_out(self) -> Iterator[tuple[str, ...]]:
+        """Each set of the given options that a fit would choose by itself."""
+        given = sorted(self.settings.model_dump(include=_CHOSEN_BY_THE_FIT, exclude_none=True))
+        for count in range(1, len(given) + 1):
+            yield from itertools.combinations(given, count)
+
+    def without(self, names: Sequence[str]) -> "Request":
+        return replace(self, settings=self.settings.model_copy(update=dict.fromkeys(names)))
+
+    def agrees(self, plan: Plan, names: Sequence[str]) -> bool:
+        """Whether these options have the values that the plan has."""
+        return all(plan.choices.get(name) == getattr(self.settings, name) for name in names)
+
     def record_of(self, saved: SavedFit) -> FitRecord:
         """The fit.json of a saved fit. One that does not hold its request is known by its plan."""
         plan = saved.plan
@@ -75,10 +91,14 @@ class Request:
             ours = self.planner(theirs.card.recipe).plan()
         except SettingsError:
             return False
+        # The network's defaults are not compared, since they differ between releases.
         compared = {"max_steps", "time_limit", "every", "adam"}
+        asked = recipe_named(theirs.card.recipe).asked_network(self.settings)
         return (
             ours.model_dump(mode="json", include=compared)
             == theirs.model_dump(mode="json", include=compared)
-            and (ours.card == theirs.card or bool(ours.time_limit and not self.settings.width))
+            and (ours.card.subtomo_size, ours.card.wedge)
+            == (theirs.card.subtomo_size, theirs.card.wedge)
+            and asked.items() <= theirs.card.network.items()
             and self.settings.seed in (None, theirs.seed)
         )

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from ddw.distributed.memory import CPU_TILE_VOXELS, Allowance, return_freed_memo
 from ddw.distributed.world import World
 from ddw.errors import DdwError
 from ddw.events import note
+from ddw.inference.finish import Finish
 from ddw.inference.inputs import InputReader
 from ddw.inference.likeness import Likeness
 from ddw.physics.beads import Patch
@@ -39,6 +40,7 @@ class Restorer:
     tiling: Tiling
     batch_size: int | None = None
     erase_beads: bool = False  # True: they are not put back
+    finish: Finish = field(default_factory=Finish)
     _too_much: int = 0  # voxels at once that have run out of memory
 
     def __post_init__(self) -> None:
@@ -82,16 +84,19 @@ class Restorer:
             before = likeness and sum(
                 likeness.binned(self._kept(one, shape, rows)) for one in inputs
             )
+            measured = self._measured(inputs, shares, shape, rows)
             slab = self.network_output(inputs.pop(0), shape, rows, advance).mul_(shares[0])
             if inputs:
                 slab.add_(self.network_output(inputs.pop(), shape, rows, advance), alpha=shares[1])
             if likeness and isinstance(before, Tensor):
                 likeness.add(before, likeness.binned(slab))
+            if measured is not None:
+                self.finish.mix(slab, measured, tomogram.wedge)
             for row in () if self.erase_beads else patches.keys() & rows:
                 patches[row].blend_into(slab[:, row - rows.start])
-            slab = units.undo(slab).cpu()
-            yield rows.start, _with_blank_regions(slab, tomogram, rows)
-            del slab
+            slab = units.undo(self.finish.shape_wedge(slab, wedge)).cpu()
+            yield rows.start, self.finish.set_contrast(_with_blank_regions(slab, tomogram, rows))
+            del slab, measured
             return_freed_memory()
 
     def source_box(self, shape: Sequence[int], rows: range) -> list[range]:
@@ -127,12 +132,24 @@ class Restorer:
 
     def _bytes_per_row(self, shape: Sequence[int]) -> int:
         """Two slabs with their halos are being read and computed, and two are being written."""
-        return (1 + 3 * self.recipe.shown_count(2)) * 4 * shape[0] * shape[2]
+        held = 1 + 3 * self.recipe.shown_count(2) + (self.finish.strength < 1)
+        return held * 4 * shape[0] * shape[2]
 
     def _slab_device(self, shape: Sequence[int], rows: int) -> torch.device:
         """The model's, unless it has no room for slabs of so many rows."""
         needed = self._bytes_per_row(shape) * (rows + self.tiling.margin)
         return self.model.device if needed <= self.allowance.device_slabs else HOST
+
+    def _measured(
+        self, inputs: list[Tensor], shares: list[float], shape: Sequence[int], rows: range
+    ) -> Tensor | None:
+        """The inputs, averaged as the answers to them are, if they are to be mixed back in."""
+        if self.finish.strength == 1:
+            return None
+        total = self._kept(inputs[0], shape, rows) * shares[0]
+        for block, share in zip(inputs[1:], shares[1:], strict=False):
+            total.add_(self._kept(block, shape, rows), alpha=share)
+        return total
 
     def _kept(self, block: Tensor, shape: Sequence[int], rows: range) -> Tensor:
         """The part of a `source_box` that lies on `rows`."""

@@ -11,6 +11,7 @@ from ddw.settings.groups import Computing, Halves, Wedges
 from ddw.settings.stages import Output
 from ddw.settings.workflows import RunSettings
 from ddw.storage.atomic import write_file
+from ddw.storage.remote import absolute
 from ddw.surveying.inventory import Entry
 
 _LISTED = {"tomo0_files", "tomo1_files", "ctf_files", "defocus_um"}
@@ -46,16 +47,21 @@ def halves_options(entries: Sequence[Entry]) -> Options:
 
 
 def write_config(
-    settings: RunSettings, project: Project, entries: Sequence[Entry], record: RunRecord | None
+    settings: RunSettings,
+    project: Project,
+    entries: Sequence[Entry],
+    record: RunRecord | None,
+    keep_old: bool = True,
 ) -> None:
     """A config of the user's own, or an earlier one that differs, is kept as config.yaml~."""
     sections = {"shared": shared_options(settings, project)}
     if record:
-        masks = {"mask_files": [str(project.masks / name) for name in record.masks]}
+        masks = {"mask_files": [absolute(name, project.masks) for name in record.masks]}
         sections["prepare_data"] = record.halves | record.cutting | (masks if record.masks else {})
         sections["fit_model"] = {"resume": True} | record.fitting
     sections["refine_tomogram"] = halves_options(entries) | refining_options(settings)
     path, content = project.config, config_text(sections).encode()
     if not (path.exists() and path.read_bytes() == content):
-        write_file(path, content, keep_old=True)
-    note(f"The settings are in {path}.")
+        write_file(path, content, keep_old=keep_old)
+    if keep_old:
+        note(f"The settings are in {path}.")

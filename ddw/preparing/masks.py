@@ -1,8 +1,10 @@
 """Cutting from where the automatic mask finds the specimen, but never from just a handful."""
 
+import hashlib
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from ddw.distributed.world import World
@@ -15,8 +17,8 @@ from ddw.storage.atomic import check_space
 from ddw.tomograms.mask import SpecimenMask
 from ddw.tomograms.tomogram import Tomogram
 from ddw.volumes.sink import open_sink
-from ddw.volumes.source import open_source
-from ddw.volumes.volume import slabs
+from ddw.volumes.source import VoxelSource, open_source
+from ddw.volumes.volume import SLAB_VOXELS, cut, slabs
 
 _ENOUGH = 16  # subtomograms, or half of all that there is room for
 _WHERE = {"slab": "the whole slab that holds the specimen", "everything": "the whole volume"}
@@ -51,3 +53,12 @@ def write_mask(tomogram: Tomogram, mask: SpecimenMask, path: Path) -> None:
     check_space(path.parent, sink.size, "a mask")
     parts = ((y.start, mask.read((z, y, x)).to(torch.int8)) for y in slabs(tomogram.shape))
     sink.write(parts, World()).commit(keep_old=True)
+
+
+def mask_digest(mask: VoxelSource) -> str:
+    """Equal for two files that mark the same voxels."""
+    (depth, height, width), digest = mask.shape, hashlib.sha256(repr(mask.shape).encode())
+    for sections in cut(depth, max(SLAB_VOXELS // (height * width), 1)):
+        block = mask.read((slice(sections.start, sections.stop), slice(None), slice(None)))
+        digest.update(np.packbits(block != 0, axis=-1).tobytes())
+    return digest.hexdigest()[:16]

@@ -81,14 +81,27 @@ def cut_subtomos(found: Sequence[Candidates], settings: Cutting, world: World) -
         if world.on_rank_zero(lambda: _is_prepared(root, found, settings, world)):
             note(f"{root} already holds these subtomograms.")
             return
-        world.require_shared(root, "--subtomo-dir")
-        world.on_rank_zero(lambda: _make_room(root, manifest))
-        with Progress("Writing subtomograms") as progress:
-            for index in world.loader(range(len(found)), int):
-                for fraction in _write_subtomos(found[index].tomogram, index, manifest, root):
-                    progress.show((index + fraction * world.size) / len(found))
-        world.barrier()
-        world.on_rank_zero(lambda: _commit(root, manifest, lease))
+        _replace([one.tomogram for one in found], manifest, root, lease, world)
+
+
+def cut_again(tomograms: Sequence[Tomogram], manifest: Manifest, root: Path, world: World) -> None:
+    """Bring back the very subtomograms that a fit was made on, however ddw would choose today."""
+    with world.holding(lambda: ownership.as_writer(root)) as lease:
+        world.on_rank_zero(lambda: ownership.require_replaceable(root))
+        _replace(tomograms, manifest, root, lease, world)
+
+
+def _replace(
+    tomograms: Sequence[Tomogram], manifest: Manifest, root: Path, lease: Lease | None, world: World
+) -> None:
+    world.require_shared(root, "--subtomo-dir")
+    world.on_rank_zero(lambda: _make_room(root, manifest))
+    with Progress("Writing subtomograms") as progress:
+        for index in world.loader(range(len(tomograms)), int):
+            for fraction in _write_subtomos(tomograms[index], index, manifest, root):
+                progress.show((index + fraction * world.size) / len(tomograms))
+    world.barrier()
+    world.on_rank_zero(lambda: _commit(root, manifest, lease))
     fitting, val = (len(manifest.subtomos[split]) for split in SPLITS)
     note(f"Wrote {fitting} fitting and {val} validation subtomograms to {root}.")
 
@@ -101,8 +114,9 @@ def _is_prepared(root: Path, found: Sequence[Candidates], settings: Cutting, wor
         if not settings.overwrite:
             raise
         there = None
-    same = there and settings.seed in (None, there.seed)
-    same = same and there and _plan(settings, found, there.seed).has_effect_of(there)
+    tomograms, same = [one.tomogram for one in found], False
+    if there and settings.seed in (None, there.seed):
+        same = there.has_effect_of(_plan(settings, found, there.seed), tomograms)
     if same and (not settings.overwrite or world.written_meanwhile(root / MANIFEST)):
         SubtomoFolder.open(root)
         return True

@@ -1,5 +1,6 @@
 """A project's record of each restored tomogram: what it was made from. The report reads these."""
 
+import os
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from ddw.physics.ctf import Ctf
 from ddw.physics.view import View
 from ddw.physics.wedge import Wedge
 from ddw.project.layout import Project
-from ddw.storage.remote import absolute
+from ddw.storage.remote import absolute, is_remote
 from ddw.storage.versioned import DamagedFile, Record
 
 _PLACES = ("output", "checkpoint")
@@ -33,6 +34,8 @@ class Result(Record):
     checkpoint_digest: str
     seconds: float | None  # None if the output was found, not made
     sources: dict[str, str] = Field(default_factory=dict)  # as in `Tomogram`
+    choices: dict[str, bool | float] = Field(default_factory=dict)  # such as invert_contrast
+    project: str = ""  # where the project was then
     view: View = View()  # of `files`; `ctf` and `voxel_size` are the view's
 
 
@@ -50,7 +53,7 @@ def record_result(project: Project, result: Result) -> None:
         for name in _PLACES
         if (place := Path(getattr(result, name))).is_relative_to(root)
     }
-    result.model_copy(update=inside).write(path)
+    result.model_copy(update=inside | {"project": str(root)}).write(path)
 
 
 def read_results(project: Project) -> list[Result]:
@@ -63,12 +66,32 @@ def read_results(project: Project) -> list[Result]:
             warn(str(error))
             continue
         if stored:
-            places = {name: absolute(getattr(stored, name), project.root) for name in _PLACES}
-            if Path(places["output"]).exists():
-                results.append(stored.model_copy(update=places))
+            places = {name: _place(getattr(stored, name), stored, project) for name in _PLACES}
+            files = [_place(file, stored, project) for file in stored.files]
+            if os.path.exists(places["output"]):
+                results.append(stored.model_copy(update={**places, "files": files}))
             else:
                 warn(f"{places['output']} is gone, so it is left out.")
     return results
+
+
+def _place(location: str, result: Result, project: Project) -> str:
+    """A file that is gone may have been moved, or copied, together with the project."""
+    whole = absolute(location, project.root)
+    if is_remote(whole) or os.path.exists(whole) or not result.project or "\0" in whole:
+        return whole
+    moved = os.path.abspath(project.root / os.path.relpath(whole, result.project))
+    return moved if os.path.exists(moved) else whole
+
+
+def restored_inputs(project: Project) -> set[str]:
+    """The files that results were made from, as they were named then."""
+    files = set()
+    for path in project.result_records.glob("*.json"):
+        with suppress(InputError):
+            if result := Result.read(path):
+                files.update(result.files)
+    return files
 
 
 def forget_results(project: Project, keep: set[str]) -> None:

@@ -13,7 +13,7 @@ class RunRecord(Record):
     """Version 1 ends at `fitted`; its config.yaml and its manifest hold the rest."""
 
     format_key = "ddw_run_format"
-    remedy = "Going by the project's config.yaml instead."
+    remedy = "`ddw run` makes it anew from the project's other files."
 
     ddw_run_format: int = 2
     device: Literal["cpu", "cuda"]
@@ -22,5 +22,9 @@ class RunRecord(Record):
     halves: Options = Field(default_factory=dict)  # these three are options, as in config.yaml
     cutting: Options = Field(default_factory=dict)
     fitting: Options = Field(default_factory=dict)
-    masks: list[str] = Field(default_factory=list)  # their files' names
-    origins: list[Options] = Field(default_factory=list)  # as in the manifest, which may be wiped
+    stated: Options = Field(default_factory=dict)  # what the user said of the tomograms
+    masks: list[str] = Field(default_factory=list)  # within the project's masks, or absolute
+    mask_digests: list[str] = Field(default_factory=list)
+    manifest: Options | None = None  # a copy, since the subtomograms may be wiped
+    logdir: str | None = None  # if one was given; relative to the project if it lies in it
+    version: str | None = None  # the fit's folder in the logs, once the fit has ended

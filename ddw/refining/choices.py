@@ -1,16 +1,21 @@
 """What refining takes from the checkpoint, and what from the settings."""
 
+import os
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 from ddw.checkpoints.checkpoint import Checkpoint, read_checkpoint
-from ddw.checkpoints.versions import newest_finished
-from ddw.errors import SettingsError
+from ddw.checkpoints.versions import Version, newest_finished, versions
+from ddw.errors import InputError, SettingsError
 from ddw.events import note, warn
 from ddw.physics.scale import Scale
+from ddw.project.layout import Project
+from ddw.project.run_record import RunRecord
 from ddw.recipes.model import Model, ModelCard
 from ddw.recipes.registry import recipe_for
 from ddw.settings.groups import flag
-from ddw.settings.stages import Refining
+from ddw.settings.stages import Output, Refining
 from ddw.storage.remote import Destination, absolute, fetched
 from ddw.tomograms.acquisition import contradicts, differ_in_voxel_size
 from ddw.tomograms.tomogram import Tomogram
@@ -22,8 +27,37 @@ def load_checkpoint(settings: Refining) -> tuple[str, Checkpoint]:
     if location is None:
         location = newest_finished(Destination.at(settings.logs_folder, settings.staging_dir))
         note(f"Using the newest finished fit: {location}")
+    location = checkpoint_at(location, settings.staging_dir)
     checkpoint = read_checkpoint(fetched(location, settings.staging_dir))
     return absolute(location), checkpoint.for_inference()
+
+
+def checkpoint_at(location: str, staging: Path) -> str:
+    """A checkpoint itself, or the last one of a project, of its logs, or of one fit in them."""
+    folder = Path(location).absolute()
+    if not os.path.isdir(location):
+        return location
+    project, record = Project(folder), None
+    with suppress(InputError):
+        record = RunRecord.read(project.run_record)
+    logdir = absolute(record.logdir, folder) if record and record.logdir else str(project.logs)
+    logs, here = Destination.at(logdir, staging), Destination(folder)
+    own = [Version(logs / record.version)] if record and record.version else []
+    for version in [*own, Version(here), *versions(here).values(), *versions(logs).values()]:
+        if (final := version.final_checkpoint()) and final.retrieve():
+            note(f"Using the fit in {version.folder}.")
+            return str(final)
+    raise InputError(f"{location} holds no finished fit. Wait for it to end, or name a checkpoint.")
+
+
+def check_choices(tomogram: Tomogram, settings: Output) -> None:
+    if settings.separate_halves and tomogram.single:
+        raise SettingsError(f"{tomogram.name} has no halves. Leave out --separate-halves.")
+    if not (settings.fill_wedge or tomogram.wedge):
+        raise SettingsError(
+            f"--no-fill-wedge needs the tilts of {tomogram.name}, which its data does not show. "
+            "Give --tilt-range."
+        )
 
 
 def suited_to(tomogram: Tomogram, card: ModelCard) -> Tomogram:

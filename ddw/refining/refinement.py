@@ -5,7 +5,7 @@ import json
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -20,9 +20,9 @@ from ddw.inference.likeness import Likeness, disagreement
 from ddw.inference.restorer import Restorer
 from ddw.project.reports import mark_outdated
 from ddw.project.results import Result, record_result
-from ddw.refining.choices import scales_for
+from ddw.refining.choices import check_choices, scales_for
 from ddw.settings.stages import Refining
-from ddw.storage.atomic import check_space
+from ddw.storage.atomic import check_name, check_space
 from ddw.storage.lease import Lease, leased
 from ddw.storage.remote import Destination, absolute
 from ddw.tomograms.scan import cell_edge
@@ -42,6 +42,12 @@ class Outcome:
     volume: np.ndarray | None = None
     error: DdwError | None = None
     tomogram: Tomogram | None = None  # with its statistics, if it had to be measured
+    halves: tuple["Outcome", ...] = ()  # with --separate-halves
+
+
+def half_names(name: str) -> list[str]:
+    """Of a result's two halves, when each is restored by itself."""
+    return [f"_refined_half{number}".join(name.rsplit("_refined", 1)) for number in (1, 2)]
 
 
 @dataclass(frozen=True)
@@ -52,6 +58,26 @@ class Refiner:
     checkpoint: str
     digest: str
 
+    def refined(
+        self, tomogram: Tomogram, folder: Destination | None, name: str, title: str
+    ) -> Outcome:
+        """Into the folder, or without one into memory."""
+
+        def restore(own: Tomogram, name: str, is_half: bool) -> Outcome:
+            if folder is None:
+                return self.to_memory(own, title)
+            return self.to_file(own, folder, name, title, is_half)
+
+        check_choices(tomogram, self.settings)
+        if not self.settings.separate_halves:
+            return restore(tomogram, name, False)
+        names = half_names(name)
+        check_name(names[0], tomogram.name)
+        tomogram = tomogram.measured(self.world)
+        whole = restore(tomogram, name, False)
+        halves = [restore(tomogram.half(index), own, True) for index, own in enumerate(names)]
+        return replace(whole, halves=tuple(halves))
+
     def to_memory(self, tomogram: Tomogram, title: str) -> Outcome:
         tomogram, likeness = tomogram.measured(self.world), _likeness(tomogram)
         volume = gathered(self._slabs(tomogram, likeness, title), tomogram.axes, self.world)
@@ -59,7 +85,9 @@ class Refiner:
             raise DdwError(fault)
         return Outcome(tomogram.name, "refined", "", volume)
 
-    def to_file(self, tomogram: Tomogram, folder: Destination, name: str, title: str) -> Outcome:
+    def to_file(
+        self, tomogram: Tomogram, folder: Destination, name: str, title: str, is_half: bool = False
+    ) -> Outcome:
         began, world, file = time.monotonic(), self.world, folder / name
         with world.holding(lambda: leased(folder.local / CLAIMS / name, str(file))) as lease:
             prints = world.on_rank_zero(lambda: [v.source.fingerprint() for v in tomogram.volumes])
@@ -72,7 +100,8 @@ class Refiner:
             if not fresh:
                 self._write(tomogram, folder, name, stamps, lease, title)
             seconds = None if fresh else time.monotonic() - began
-            world.on_rank_zero(lambda: self._record(tomogram, file.local, seconds))
+            if not is_half:
+                world.on_rank_zero(lambda: self._record(tomogram, file.local, seconds))
         wanted = self.settings.return_tomos and world.is_rank_zero
         volume = open_source(file.local).read() if wanted and file.retrieve() else None
         status: Literal["up to date", "refined"] = "up to date" if fresh else "refined"
@@ -88,6 +117,7 @@ class Refiner:
             tomogram.wedge and [tomogram.wedge.limits, *self.restorer.tiling.effect],
             self.settings.model_dump(include=options),
             *(["without beads"] if self.settings.erase_beads else []),
+            *self._finish(),
         ]
         digest = hashlib.sha256(json.dumps(facts, sort_keys=True).encode())
         return f"ddw {kind} {digest.hexdigest()[:16]}"
@@ -113,6 +143,7 @@ class Refiner:
     ) -> None:
         world, path, dtype = self.world, folder.local / name, self.settings.output_dtype
         labels = [f"ddw {VERSION}, checkpoint {self.digest}", *stamps, self._method()]
+        labels += [f"ddw {', '.join(finish)}"] if (finish := self._finish()) else []
         sink, likeness = open_sink(path, tomogram.volumes[0], labels, dtype), _likeness(tomogram)
         check_precision(dtype, tomogram.statistics.moments[0], path)
         world.on_rank_zero(lambda: check_space(folder.local, sink.size, name))
@@ -136,6 +167,15 @@ class Refiner:
     def _method(self) -> str:
         erased = ", beads erased" if self.settings.erase_beads else ""
         return f"ddw {self.restorer.model.card.method}{erased}"
+
+    def _finish(self) -> list[str]:
+        settings = self.settings
+        made = {
+            "wedge left empty": not settings.fill_wedge,
+            f"strength {settings.strength:g}": settings.strength < 1,
+            "contrast inverted": settings.invert_contrast,
+        }
+        return [choice for choice in made if made[choice]]
 
     def _fault(self, tomogram: Tomogram, likeness: Likeness) -> str | None:
         found = disagreement(likeness.correlation(self.world), tomogram.statistics.reliability)
@@ -161,6 +201,7 @@ class Refiner:
                 checkpoint_digest=self.digest,
                 seconds=seconds,
                 sources=dict(tomogram.sources),
+                choices=self.settings.choices,
                 view=tomogram.view,
             )
             record_result(project, result)

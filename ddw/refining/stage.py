@@ -12,6 +12,7 @@ from ddw.distributed.world import World
 from ddw.errors import DdwError, InputError
 from ddw.events import note, warn
 from ddw.formatting import table
+from ddw.inference.finish import Finish
 from ddw.inference.restorer import Restorer
 from ddw.project.reports import warn_if_outdated
 from ddw.recipes.base import TileOptions
@@ -36,12 +37,14 @@ def refine_tomogram(settings: RefineSettings, world: World) -> list[Tensor] | No
     raise_failures(outcomes)
     if not settings.return_tomos:
         return None
-    return [torch.from_numpy(outcome.volume) for outcome in outcomes if outcome.volume is not None]
+    volumes = [part.volume for outcome in outcomes for part in (outcome, *outcome.halves)]
+    return [torch.from_numpy(volume) for volume in volumes if volume is not None]
 
 
 def raise_failures(outcomes: list[Outcome]) -> None:
     """Show each tomogram's status, as an error if any failed."""
-    rows = table([("tomogram", "status", ""), *((o.name, o.status, o.detail) for o in outcomes)])
+    parts = [part for outcome in outcomes for part in (outcome, *outcome.halves)]
+    rows = table([("tomogram", "status", ""), *((o.name, o.status, o.detail) for o in parts)])
     failed = [outcome for outcome in outcomes if outcome.status == "failed"]
     if failed and len(outcomes) == 1:
         raise failed[0].error or InputError(failed[0].detail)
@@ -55,21 +58,23 @@ def refine_all(
     tomogram_at: Callable[[int], Tomogram],
     settings: Refining,
     world: World,
+    only: Sequence[int] | None = None,
 ) -> list[Outcome]:
     """`files` are each tomogram's. Rank 0 asks for its record when its turn has come."""
     names, refiner = output_names(files), _refiner(settings, world)
     folder = _output_folder(settings, world) if settings.writes_files else None
     card, outcomes = refiner.restorer.model.card, []
-    for index in range(len(names))[settings.shard_slice]:
+    if settings.separate_halves and world.is_rank_zero:
+        warn(
+            "One network has seen both halves, so the FSC of the restored halves is not a gold "
+            "standard: it overstates the resolution."
+        )
+    for index in range(len(names))[settings.shard_slice] if only is None else only:
         title = f"Refining {names[index]} ({index + 1}/{len(names)})"
         try:
             tomogram = world.on_rank_zero(partial(lambda i: suited_to(tomogram_at(i), card), index))
             name = result_name(names[index], tomogram, settings)
-            outcomes.append(
-                refiner.to_file(tomogram, folder, name, title)
-                if folder
-                else refiner.to_memory(tomogram, title)
-            )
+            outcomes.append(refiner.refined(tomogram, folder, name, title))
         except DdwError as error:
             outcomes.append(Outcome(files[index][0], "failed", str(error), error=error))
             if world.is_rank_zero and len(names) > 1:
@@ -88,7 +93,8 @@ def _refiner(settings: Refining, world: World) -> Refiner:
     world.warn_of_idle_gpus()
     tiles = TileOptions(settings.subtomo_size, settings.subtomo_overlap, settings.tile_size)
     tiling = recipe_for(model.card).tiling(model, tiles)
-    restorer = Restorer(model, allowance, tiling, settings.batch_size, settings.erase_beads)
+    finish = Finish(settings.strength, settings.fill_wedge, settings.invert_contrast)
+    restorer = Restorer(model, allowance, tiling, settings.batch_size, settings.erase_beads, finish)
     return Refiner(settings, world, restorer, location, checkpoint.digest)
 
 

@@ -12,6 +12,7 @@ from ddw.reporting.assessment import Assessment
 from ddw.reporting.cases import Listing
 from ddw.reporting.comparison import CheckpointScores
 from ddw.reporting.fit import Fitted
+from ddw.reporting.methods import citations, methods
 from ddw.reporting.verdict import Verdict, doubt
 from ddw.returns import Report
 from ddw.version import VERSION
@@ -46,6 +47,7 @@ def compose(
     seconds: float,
 ) -> Report:
     packages = ("torch", "pytorch-lightning", "numpy")
+    paragraph = methods(fitted, [entry.listing for entry in entries])
     return {
         "ddw_report_format": REPORT_FORMAT,
         "verdict": verdict.kind,
@@ -57,6 +59,8 @@ def compose(
         "shell_frequencies": _frequencies(entries[0].listing.voxel_size if entries else 0.0),
         "tomograms": [_tomogram(entry) for entry in entries],
         "fit": _fit(fitted, compared),
+        "methods": paragraph,
+        "citations": citations(paragraph),
         "versions": {"ddw": VERSION, "python": platform.python_version()}
         | {name: metadata.version(name) for name in packages},
         "written": datetime.now(UTC).isoformat(timespec="seconds"),
@@ -77,6 +81,11 @@ def _notes(fitted: Fitted, entries: Sequence[Section]) -> list[str]:
         notes.append(
             f"{stale} tomogram(s) were refined with another checkpoint than the one measured here, "
             "so their pictures and their scores are of different models."
+        )
+    if any(r.choices.keys() & {"fill_wedge", "strength", "invert_contrast"} for r in results):
+        notes.append(
+            "The pictures show the results as you chose them (see Methods). The scores are of the "
+            "model itself, at full strength and with the wedge filled."
         )
     if fitted.version is None:
         notes.append("The model was not fitted in this project, so its fit's length is not judged.")

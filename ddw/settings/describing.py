@@ -26,8 +26,10 @@ def value_name(name: str, field: FieldInfo) -> str:
     parts = list(_parts(field.annotation))
     if choices := next((get_args(part) for part in parts if get_origin(part) is Literal), None):
         return "|".join(choices)
-    if name.endswith(("limit", "timeout")):
+    if name.endswith(("limit", "timeout", "time")):
         return "TIME"
+    if name in ("fit_only", "leave_out"):
+        return "NAME,..."
     word = (
         "N" if int in parts else "NUMBER" if float in parts else "PATH" if str in parts else "DICT"
     )

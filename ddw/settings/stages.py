@@ -239,9 +239,23 @@ class Output(Folders):
     erase_beads: bool = option(
         False, "Take gold beads out of the results, for picking and segmentation."
     )
+    fill_wedge: bool = option(True, "Without it, the results are only denoised.")
+    strength: Real = option(
+        1.0, "Of the denoising, from 0 to 1. Below 1, measured detail is mixed back in.", ge=0, le=1
+    )
+    invert_contrast: bool = option(False, "Change the sign of the results.")
+    separate_halves: bool = option(
+        False, "Also restore each half by itself. Their FSC is not a gold standard."
+    )
     check_result: bool = option(
         True, "Fail, and add _REJECTED to its name, if a result disagrees with its input."
     )
+
+    @property
+    def choices(self) -> dict[str, Any]:
+        """Those that were made, of the choices that change a result and need no new fit."""
+        names = {"erase_beads", "fill_wedge", "strength", "invert_contrast", "separate_halves"}
+        return self.model_dump(include=names, exclude_defaults=True)
 
     @property
     def output_folder(self) -> str:
@@ -260,7 +274,7 @@ class Refining(Computing, Output, Logs, Standardizing):
     """The options of refine-tomogram that do not describe the tomograms."""
 
     model_checkpoint_file: Location | None = option(
-        None, "The model. Default: that of the project's newest finished fit."
+        None, "A checkpoint or a project folder. Default: the project's newest finished fit."
     )
     subtomo_size: Edge | None = option(
         None, "Edge of the paper network's subtomograms. Default: the fit's."

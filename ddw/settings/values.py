@@ -53,6 +53,12 @@ def _files(text: str) -> list[str]:
     return [file for group in groups for file in group] if groups and all(groups) else [text]
 
 
+def _names(value: Any) -> Any:
+    """From "a,b", ["a", "b"] or [1, 2]."""
+    items = value if isinstance(value, list | tuple | set) else [value]
+    return [name.strip() for item in items for name in _location(item).split(",") if name.strip()]
+
+
 def _numbers(value: Any) -> list[Any]:
     """One flat list from 3, "0,1", "[0, 1]", ["0", "1"] or [[-48, 66], [-60, 60]]."""
     if hasattr(value, "tolist"):
@@ -131,6 +137,7 @@ Triple = Annotated[list[Positive], Field(min_length=3, max_length=3), Numbers]
 Location = Annotated[str, BeforeValidator(_location)]
 LocalPath = Annotated[Location, AfterValidator(_local)]
 Locations = Annotated[list[Location], BeforeValidator(_listed)]
+Names = Annotated[list[str], BeforeValidator(_names)]
 GpuIds = Annotated[list[Count], Numbers, AfterValidator(_distinct)]
 TiltLimits = Annotated[list[float], Numbers, AfterValidator(_tilt_limits)]
 Duration = Annotated[float, Field(gt=0), BeforeValidator(_seconds)]

@@ -8,9 +8,12 @@ from ddw.settings.groups import Acquisition, Computing, Settings, check_optics, 
 from ddw.settings.stages import Budget, Edge, Logs, Output
 from ddw.settings.values import (
     Count,
+    Duration,
     GpuIds,
     LocalPath,
     Location,
+    Locations,
+    Names,
     Numbers,
     Positive,
     Real,
@@ -57,17 +60,39 @@ class RunSettings(Computing, Budget, Output, Logs, Inputs):
     gpu: GpuIds = option(
         [], "GPUs to use on each node. Default: all visible, unless --num-processes is given."
     )
-    model: Location | None = option(None, "Only refine, with this checkpoint.")
+    model: Location | None = option(
+        None, "Only refine, with this checkpoint or with the fit of this project folder."
+    )
+    fit_only: Names = option([], "Fit on the tomograms with these names, such as TS_01,TS_07.")
+    leave_out: Names = option([], "Neither fit on nor restore the tomograms with these names.")
+    mask_files: Locations = option(
+        [], "Fit within these 0/1 volumes, which are named like their tomograms."
+    )
     mask: bool = option(
         True, "Take the subtomograms from where an automatic mask finds the specimen."
     )
     report: bool = option(True, "End with a report.")
     refit: bool = option(False, "Fit anew if a tomogram that the project's fit used has changed.")
+    watch: bool = option(False, "Keep running, and restore each tomogram as it arrives.")
+    settle_time: Duration = option(
+        30.0, "With --watch: take a tomogram once its files have not changed for this long."
+    )
+    idle_time: Duration | None = option(
+        None, "With --watch: end when nothing has come for this long. Default: only on a signal."
+    )
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.model and self.init_from:
             raise ValueError("Give --model to only refine, or --init-from to fit on, not both")
+        if self.model and (self.refit or self.fit_only or self.mask_files):
+            raise ValueError(
+                "--model makes no fit. Leave it out, or --refit, --fit-only and --mask-files"
+            )
+        if self.mask_files and not self.mask:
+            raise ValueError("Give --mask-files or --no-mask, not both")
+        if not self.watch and (self.idle_time or "settle_time" in self.model_fields_set):
+            raise ValueError("--idle-time and --settle-time need --watch")
         return self
 
 

@@ -1,6 +1,7 @@
 """What a folder of subtomograms says of itself. The folder counts once this file is written."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import astuple
 from pathlib import Path
 from typing import Literal, Self
@@ -66,20 +67,22 @@ class Origin(Stored):
     def scale(self) -> Scale:
         return Scale(self.mean, self.deviation)
 
-    def differences(self, other: "Origin") -> list[Fact]:
+    def changes_in(self, tomogram: Tomogram, standardized: bool = False) -> list[Fact]:
         """What would give other subtomograms, or another fit. Names and dates of files do not."""
+        other = Origin.of(tomogram, standardized)
         if self.view.region != other.view.region:
             return ["region"]
         if not self.view.samples_like(other.view):
             return ["binning"]
         # Another CPU may round resampled voxels otherwise.
         slack = 1e-6 if self.view.resamples else 1e-9
-        exact = not self.view.resamples or self.digests == other.digests
-        if self.digests and other.digests and exact:
+        if self.digests and (self.digests == other.digests or not self.view.resamples):
             voxels = self.digests != other.digests
-        else:  # a change in any voxel moves the mean, unless the options changed it too
-            comparable = (self.ctf, self.beam_axis) == (other.ctf, other.beam_axis)
-            offset = abs(self.mean - other.mean) > slack * self.deviation + 1e-12 * abs(self.mean)
+        else:  # a change in any voxel moves the mean; version 1 counted blank voxels in it
+            mean = other.mean if self.digests or standardized else _mean_of_all(tomogram)
+            offset = abs(self.mean - mean) > slack * self.deviation + 1e-12 * abs(self.mean)
+            as_stored = not (tomogram.blank_values or tomogram.statistics.second_half)
+            comparable = as_stored and (self.ctf, self.shape) == (other.ctf, other.shape)
             gain = not math.isclose(self.deviation, other.deviation, rel_tol=1e-4)
             voxels = sorted(self.shape) != sorted(other.shape) or offset or (comparable and gain)
         differs: dict[Fact, bool] = {
@@ -96,6 +99,14 @@ class Origin(Stored):
         return [fact for fact, differing in differs.items() if differing]
 
 
+def _mean_of_all(tomogram: Tomogram) -> float:
+    """Of the voxels as they are stored, blank ones included."""
+    count, found = math.prod(tomogram.shape), tomogram.statistics.moments
+    blanks = tomogram.blank_values or (0.0,) * len(found)
+    sums = (m.mean * m.count + b * (count - m.count) for m, b in zip(found, blanks, strict=True))
+    return sum(sums) / count / len(found)
+
+
 def _rounded(ctf: Ctf | None) -> list[float] | None:
     """To the digits that ddw shows, and that a user would type."""
     return None if ctf is None else [round(value, 2) for value in astuple(ctf)]
@@ -110,7 +121,7 @@ class Manifest(Record):
     request: str  # a hash of the inputs and options
     seed: int
     subtomo_size: int
-    stored_edge: int
+    stored_edge: int = Field(ge=1)
     val_split: str
     standardized: bool
     tomograms: list[Origin]
@@ -124,13 +135,16 @@ class Manifest(Record):
             raise ValueError("a subtomogram has no tomogram")
         return self
 
-    def has_effect_of(self, other: "Manifest") -> bool:
-        """Whether both describe the same subtomograms of the same data."""
+    def has_effect_of(self, other: "Manifest", tomograms: Sequence[Tomogram]) -> bool:
+        """Whether cutting `other` from these tomograms would give the same subtomograms."""
         cutting = {"subtomo_size", "stored_edge", "val_split", "standardized", "subtomos"}
         return (
             self.model_dump(include=cutting) == other.model_dump(include=cutting)
             and len(self.tomograms) == len(other.tomograms)
-            and not any(map(Origin.differences, self.tomograms, other.tomograms))
+            and not any(
+                origin.changes_in(tomogram, self.standardized)
+                for origin, tomogram in zip(self.tomograms, tomograms, strict=True)
+            )
         )
 
     @property

@@ -63,9 +63,14 @@ class Inventory:
             raise InputError("\n".join(reason for _, reason in self.skipped))
 
 
-def take_inventory(settings: Inputs, staging: Path, world: World) -> Inventory:
-    """Raises only if nothing can be used."""
+def take_inventory(
+    settings: Inputs, staging: Path, world: World, only: list[str] | None = None
+) -> Inventory:
+    """Of all the tomograms, or `only` of those with these names. Raises if none can be used."""
     candidates, skipped = world.on_rank_zero(lambda: _candidates(settings))
+    if only is not None:
+        candidates = [one for one in candidates if one[0].name in only]
+        skipped = [one for one in skipped if one[0] in only]
     with Progress("Inspecting") as progress:
 
         def attempt(index: int) -> Entry | tuple[str, str]:

@@ -1,0 +1,132 @@
+"""A paragraph for the methods section of a paper, from what the project's records say."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from importlib import metadata
+
+from ddw.errors import InputError
+from ddw.formats.text import read_text
+from ddw.recipes.compact import CompactRecipe
+from ddw.recipes.registry import recipe_named
+from ddw.reporting.cases import Listing
+from ddw.reporting.fit import Fitted
+from ddw.version import VERSION
+
+_WORKS = {
+    "Wiedemann and Heckel, 2024": "Wiedemann and Heckel. A deep learning method for simultaneous "
+    "denoising and missing wedge reconstruction in cryogenic electron tomography. Nature "
+    "Communications, 2024.",
+    "Lehtinen et al., 2018": "Lehtinen et al. Noise2Noise: Learning image restoration without "
+    "clean data. ICML, 2018.",
+    "Liu et al., 2022": "Liu et al. Isotropic reconstruction for electron tomography with deep "
+    "learning. Nature Communications, 2022.",
+    "Pang et al., 2021": "Pang et al. Recorrupted-to-Recorrupted: Unsupervised deep learning for "
+    "image denoising. CVPR, 2021.",
+    "Jordan et al., 2024": "Jordan et al. Muon: An optimizer for hidden layers in neural networks. "
+    "2024.",
+}
+_CHOICES = {
+    "fill_wedge": "the missing wedge was left empty, so the result is only denoised",
+    "strength": "measured data was mixed back in (denoising strength {})",
+    "erase_beads": "gold beads were erased",
+    "invert_contrast": "the contrast was inverted",
+    "separate_halves": "each half was also restored by itself, with a network that had seen both, "
+    "so their FSC is not a gold-standard FSC",
+}
+
+
+def methods(fitted: Fitted, listings: Sequence[Listing]) -> str:
+    card = fitted.checkpoint.card
+    sentences = [
+        f"Tomograms were restored with ddw {VERSION} (PyTorch {metadata.version('torch')}; "
+        f"{card.method}), which learns to remove noise and to fill the missing wedge by the method "
+        "of DeepDeWedge (Wiedemann and Heckel, 2024), building on Noise2Noise (Lehtinen et al., "
+        "2018) and IsoNet (Liu et al., 2022).",
+        *_data(listings),
+        *_fit(fitted),
+        *_choices(listings),
+    ]
+    return " ".join(sentences)
+
+
+def citations(text: str) -> list[str]:
+    """The works that the paragraph cites."""
+    return [work for short, work in _WORKS.items() if short in text]
+
+
+def _data(listings: Sequence[Listing]) -> list[str]:
+    if not listings:
+        return []
+    single = all(len(listing.files) == 1 for listing in listings)
+    kind = "without halves, so the noise was estimated" if single else "in two independent halves"
+    facts = [f"The input was {_counted(len(listings), 'tomogram')} {kind}"]
+    if size := _span(listing.voxel_size for listing in listings if listing.voxel_size):
+        facts.append(f"the voxel size was {size} Å")
+    if wedges := [listing.wedge for listing in listings if listing.wedge]:
+        low, high = min(w.tilt_min for w in wedges), max(w.tilt_max for w in wedges)
+        verb = "ran" if len(set(wedges)) == 1 else "lay within the range"
+        facts.append(f"the tilts {verb} from {low:+.1f}° to {high:+.1f}°")
+    sentences = ["; ".join(facts) + "."]
+    if factors := [listing.view.factor for listing in listings if listing.view.resamples]:
+        sentences.append(
+            f"That is after resampling by Fourier cropping, by a factor of {_span(factors)}."
+        )
+    if ctfs := [listing.ctf for listing in listings if listing.ctf]:
+        sentences.append(
+            f"The CTF was corrected with one defocus for each tomogram "
+            f"({_span(ctf.defocus_um for ctf in ctfs)} µm, "
+            f"{_span(ctf.voltage_kv for ctf in ctfs)} kV, Cs {_span(c.cs_mm for c in ctfs)} mm, "
+            f"amplitude contrast {_span(ctf.amplitude_contrast for ctf in ctfs)})."
+        )
+    return sentences
+
+
+def _fit(fitted: Fitted) -> list[str]:
+    checkpoint, subtomos = fitted.checkpoint, fitted.subtomos
+    card, plan = checkpoint.card, checkpoint.fit and checkpoint.fit.plan
+    network = ", ".join(f"{name} {value}" for name, value in card.network.items())
+    text = f"The network ({network}) was fitted"
+    text += "" if fitted.version else " in another project,"
+    text += " from the weights of an earlier model" if _had_a_start(fitted) else ""
+    text += f" for {checkpoint.step} steps" + ("" if fitted.finished else " so far")
+    if subtomos:
+        text += f" on {_counted(subtomos.counts['fitting'], 'subtomogram')}"
+        if subtomos.manifest:
+            text += f" from {_counted(len(subtomos.manifest.tomograms), 'tomogram')}"
+    if plan:
+        text += f" (batches of {plan.global_batch}, {card.subtomo_size}³ voxels, seed {plan.seed})"
+    if issubclass(recipe_named(card.recipe), CompactRecipe):
+        text += (
+            ", with recorrupted inputs (Pang et al., 2021) and the Muon optimizer (Jordan et al., "
+            "2024)"
+        )
+    return [f"{text}."]
+
+
+def _had_a_start(fitted: Fitted) -> bool:
+    if fitted.version and (file := fitted.version.folder / "hparams.yaml").retrieve():
+        with suppress(InputError):
+            return "\ninit_from: " in read_text(file.local)
+    return False
+
+
+def _choices(listings: Sequence[Listing]) -> list[str]:
+    made = [listing.result.choices for listing in listings if listing.result]
+    phrases = [
+        text.format(own[name]) for name, text in _CHOICES.items() for own in made if name in own
+    ]
+    return [
+        f"{phrase[0].upper()}{phrase[1:]}."
+        if (count := phrases.count(phrase)) == len(made)
+        else f"For {_counted(count, 'tomogram')}, {phrase}."
+        for phrase in dict.fromkeys(phrases)
+    ]
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def _span(values: Iterable[float]) -> str:
+    ordered = sorted(values)
+    return " to ".join(dict.fromkeys(f"{value:.4g}" for value in ordered[:1] + ordered[-1:]))
