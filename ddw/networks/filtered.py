@@ -48,7 +48,9 @@ class FilteredNet(nn.Module):
 
     def forward(self, volumes: Tensor) -> Tensor:
         _, z, y, x = volumes.shape
-        size = [8 * smooth_size(max(length // 8 + 1, 2)) for length in (z, y, x)]
+        # In a fit the filters wrap around the box, which costs a third of padding it.
+        margin = 0 if self.training else 1
+        size = [8 * smooth_size(max(length // 8 + margin, 2)) for length in (z, y, x)]
         spectra = torch.fft.rfftn(volumes, size, VOLUME_AXES) * self._gains_at(size)[:, None]
         shown, linear = torch.fft.irfftn(spectra, size, VOLUME_AXES)[..., :z, :y, :x]
         del spectra

@@ -24,7 +24,7 @@ from ddw.recipes.base import Arguments, Defaults, Examples, Generators
 from ddw.recipes.compact import CompactRecipe
 from ddw.recipes.model import Model
 from ddw.recipes.prior import Prior
-from ddw.recipes.turning import posed
+from ddw.recipes.turning import posed, upright
 from ddw.subtomos.dataset import Subtomo
 from ddw.subtomos.folder import SubtomoFolder
 from ddw.tomograms.tomogram import ASSUMED_VOXEL_SIZE
@@ -32,7 +32,7 @@ from ddw.tomograms.tomogram import ASSUMED_VOXEL_SIZE
 _ADDED_NOISE = 0.6
 _WEDGE_WEIGHT = 2.0
 _LARGEST_BOX = {"cpu": 48, "cuda": 80}
-_SYMMETRIC_DEGREES = 2.0
+_SPECIMENS = {"cpu": 400, "cuda": 4000}
 
 Example = tuple[Tensor, Tensor, Tensor]  # as in `Examples`
 
@@ -93,9 +93,10 @@ class Matched(CompactRecipe):
             for signal in signals
         ]
         voxel_size = self.card.voxel_size or ASSUMED_VOXEL_SIZE
-        self._prior = (
-            Prior(self.box, voxel_size, signals, seed, device) if self.card.prior else None
-        )
+        self._prior = None
+        if self.card.prior:
+            count = _SPECIMENS.get(device.type, _SPECIMENS["cuda"])
+            self._prior = Prior(self.box, voxel_size, signals, count, seed, device)
 
     def examples(self, subtomos: Sequence[Subtomo], rngs: Generators, progress: float) -> Examples:
         examples = [self._example(*one, progress) for one in zip(subtomos, rngs, strict=True)]
@@ -109,7 +110,7 @@ class Matched(CompactRecipe):
             np.interp(progress, (0.4 * (1 - clarity), 0.6 - 0.4 * clarity), (1, last))
         )
         if self._prior and rng.random() < simulated and progress < 1:
-            return self._simulated(self._prior, subtomo, rng)
+            return self._simulated(self._prior.draw(subtomo, rng, progress), subtomo, rng)
         turned = max(0.1 if self._prior else 0.2, 0.8 * clarity)
         return self._turned(subtomo, rng) if rng.random() < turned else self._upright(subtomo, rng)
 
@@ -138,8 +139,8 @@ class Matched(CompactRecipe):
             weights.emphasis * weight,
         )
 
-    def _simulated(self, prior: Prior, subtomo: Subtomo, rng: np.random.Generator) -> Example:
-        recorded, truth = prior.draw(subtomo.tomogram, subtomo.wedge, rng)
+    def _simulated(self, specimen: Tensor, subtomo: Subtomo, rng: np.random.Generator) -> Example:
+        recorded, truth = specimen
         noise, weights = self._cropped(subtomo, rng)[1], self._weights[subtomo.tomogram]
         if weights.noise_share < 1:
             noise = filtered(noise, weights.true_noise.sqrt())
@@ -149,13 +150,9 @@ class Matched(CompactRecipe):
 
     def _cropped(self, subtomo: Subtomo, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
         """m and ±d from anywhere in the subtomogram, mirrored in a way that keeps the wedge."""
-        corner = rng.integers(0, subtomo.halves.shape[-1] - self.box + 1, 3).tolist()
-        z, y, x = (slice(start, start + self.box) for start in corner)
-        flips = (rng.random(4) < 0.5).tolist()
-        if abs(sum(subtomo.wedge.limits)) > _SYMMETRIC_DEGREES:
-            flips[3] = flips[1]
-        first, second = subtomo.halves[:, z, y, x].flip([a for a in range(4) if flips[a]])
-        return (first + second) / 2, (first - second) / 2
+        first, second = upright(subtomo.halves, self.box, subtomo.wedge, rng)
+        mean = first.lerp(second, 0.5)
+        return mean, (first if rng.random() < 0.5 else second) - mean
 
     def _mask(self, subtomo: Subtomo) -> Tensor:
         if subtomo.wedge not in self._masks:
