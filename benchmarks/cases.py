@@ -1,4 +1,4 @@
-"""The tuned recipe's defaults on data that they were not chosen on. Each case is a subcommand."""
+"""The default recipe's defaults on data that they were not chosen on. Each case is a subcommand."""
 
 import tempfile
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ from ddw.physics.projection import detector_width, project, reconstruct
 
 app = typer.Typer()
 SEEDS = [201, 202, 203]
-SHORT = 4  # epochs: 256 steps, or about T/20
+SHORT = 4  # epochs
 
 
 @contextmanager
@@ -41,7 +41,7 @@ def conditions(seconds: float = 100) -> None:
     for options in ({"snr": 0.1}, {"snr": 10}, {"snr": 1e4}, {"tilts": [-45, 45, 3]}):
         with simulated(seed=SEEDS[0], **options) as phantom:
             show(f"{options} input", phantom.score(phantom.mean()))
-            for name, recipe in (("paper", PAPER), ("tuned", {})):
+            for name, recipe in (("paper", PAPER), ("default", {})):
                 show(
                     f"{options} {name}",
                     phantom.score(restored(phantom, time_limit=seconds, **recipe)),

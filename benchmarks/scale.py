@@ -1,4 +1,4 @@
-"""Memory and time on large inputs: `memory`, `refining`, `ranks`, `reads` or `subtomos`."""
+"""Memory and time on large inputs. Each measurement is a subcommand."""
 
 import json
 import math
@@ -13,12 +13,14 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+import mrcfile
 import numpy as np
 import torch
 import typer
 
 import ddw
-from ddw.checkpoints.checkpoint import Checkpoint, weights_of
+from benchmarks.trial import Phantom, show
+from ddw.checkpoints.checkpoint import Checkpoint, read_checkpoint, weights_of
 from ddw.distributed.world import World
 from ddw.formats.mrc import MrcFile, Placement
 from ddw.recipes.model import Model, ModelCard
@@ -52,10 +54,10 @@ def write_pair(folder: Path, shape: tuple[int, int, int]) -> None:
         ).commit()
 
 
-def write_model(folder: Path, width: int) -> None:
+def write_model(folder: Path, width: int | None = None) -> None:
     """The default recipe's network, not fitted."""
     recipe = recipe_named(None)
-    network = recipe.default_network(lambda: 0, False) | {"width": width}
+    network = recipe.default_network(lambda: 0, False) | ({"width": width} if width else {})
     card = ModelCard(recipe=recipe.name, network=network)
     (folder / "model.ckpt").write_bytes(
         Checkpoint(card, weights_of(new_model(card)), 1, 1, [], None).to_bytes()
@@ -95,9 +97,32 @@ def ranks() -> None:
     """One rank and two on one tomogram, start-up included."""
     with tempfile.TemporaryDirectory() as name:
         write_pair(Path(name), (150, 600, 450))
-        write_model(Path(name), 32)
+        write_model(Path(name))
         one, two = (measured(Path(name), *REFINE, "--num-processes", n)[0] for n in "12")
     print(f"one rank {one:.1f} s, two ranks {two:.1f} s: {one / two:.2f} times as fast")
+
+
+@app.command()
+def fitting(phantom: Path | None = None, seed: int = 0, epochs: int | None = None) -> None:
+    """The default fit on one rank and on two, with a core each. `epochs` shortens a rehearsal."""
+    cores, found = sorted(os.sched_getaffinity(0)), []
+    with tempfile.TemporaryDirectory() as name:
+        data = Phantom(phantom.absolute()) if phantom else Phantom.simulated(Path(name), seed=seed)
+        for count in (1, 2):
+            project = Path(name, f"project-{count}")
+            words = ["run", *(str(data.folder / f"{half}.mrc") for half in ("even", "odd"))]
+            words += ["--project-dir", str(project), "--seed", str(seed), "--no-report"]
+            words += ["--num-epochs", str(epochs), "--no-check-result"] if epochs else []
+            os.sched_setaffinity(0, cores[:count])
+            seconds, _ = measured(Path(name), *words, "--num-processes", str(count))
+            state = read_checkpoint(project / "logs/version_0/resume.ckpt").fit.state
+            (result,) = project.glob("refined_tomograms/*_refined.mrc")
+            times = {"steps": state.step, "fit s": state.seconds, "run s": seconds}
+            found.append(times | data.score(mrcfile.read(result)))
+            show(f"{count} rank(s) on {len(cores[:count])} core(s)", found[-1])
+    one, two = found
+    show("two over one", {key: two[key] / one[key] for key in times})
+    show("two less one", {key: two[key] - one[key] for key in one if key not in times})
 
 
 @app.command()
@@ -116,7 +141,7 @@ def refining(gpu: int | None = None) -> None:
     with tempfile.TemporaryDirectory() as name, patch.object(Model, "forward", timed):
         folder = Path(name)
         write_pair(folder, shape)
-        write_model(folder, 32)
+        write_model(folder)
         began = time.monotonic()
         ddw.refine_tomogram(
             tomo0_files=folder / "even.mrc",
