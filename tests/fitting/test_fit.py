@@ -4,6 +4,7 @@ import re
 import shutil
 import signal
 from collections import defaultdict
+from contextlib import nullcontext
 from pathlib import Path
 
 import mrcfile
@@ -283,7 +284,8 @@ def test_a_checkpoint_cannot_run_code(run, tmp_path):
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_a_step_makes_no_tensor_on_another_device(models, recipe):
+def test_a_step_makes_no_tensor_on_another_device(models, recipe, monkeypatch):
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # meta has none
     checkpoint, device = read_checkpoint(Path(models[recipe])), torch.device("meta")
     method = recipe_for(checkpoint.card)
     model = checkpoint.model().placed(device, "float32")

@@ -256,13 +256,14 @@ def test_f4_two_fits_at_once_get_their_own_versions(subtomos, models, tmp_path, 
     (tmp_path / "meeting").mkdir()
     environ = with_hook(tmp_path / "hook", RACE + ("" if guarded else NO_CLAIM))
     environ["MEETING"] = str(tmp_path / "meeting")
+    recipes = RECIPES[-2:]
     with ExitStack() as stack:
         options = [
             tiny_fit(r, num_epochs=4, subtomo_dir=subtomos, logdir=tmp_path / "logs")
-            for r in RECIPES
+            for r in recipes
         ]
         fits = [stack.enter_context(started("fit-model", one, environ=environ)) for one in options]
         outputs = [finish(process)[1] for process in fits]
     assert len(list((tmp_path / "logs").glob("version_*"))) == (2 if guarded else 1)
-    for recipe, output in zip(RECIPES, outputs, strict=True) if guarded else ():
+    for recipe, output in zip(recipes, outputs, strict=True) if guarded else ():
         assert_same_fit(output.split()[-1], models[recipe])

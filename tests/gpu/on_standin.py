@@ -107,6 +107,7 @@ def slabs(folder, phantom):
     ddw.prepare_data(**options, **TINY_SUBTOMOS)
     ddw.fit_model(project_dir=folder, **tiny_fit("tuned", num_epochs=1))
     options |= {"precision": "float32", "return_tomos": True, "check_result": False}
+    options |= {"strength": 0.8, "fill_wedge": False, "mw_angle": 60}
     expected, prepare = ddw.refine_tomogram(**options)[0], InputReader._prepare
 
     def cramped(reader, blocks, rows):

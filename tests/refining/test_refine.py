@@ -29,6 +29,7 @@ def refine(models, phantom):
             "model_checkpoint_file": models[recipe],
             "precision": "float32",
             "return_tomos": True,
+            "batch_size": 16 if recipe == "paper" else None,  # one tile at a time is slow
         }
         return ddw.refine_tomogram(**halves_in(folder) | options | changes)[0].numpy()
 
