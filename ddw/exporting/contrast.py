@@ -15,19 +15,25 @@ from ddw.volumes.volume import sample_boxes
 _CLEAR_SKEW = 0.2  # restored lamellae and cells have more than 2
 
 
-def inverts(items: Sequence[Item], settings: ExportSettings) -> bool:
-    """One answer for all, since the tomograms of a project were made alike."""
+def to_invert(items: Sequence[Item], settings: ExportSettings) -> set[str]:
+    """The outputs of those results whose export is inverted."""
     if settings.contrast != "auto" or settings.to != "warp":
-        return settings.contrast == "invert"
-    if all(map(_is_warps, items)):
-        return False
-    skew = float(np.median([_skew(item.source) for item in items[:: len(items) // 9 + 1]]))
+        return {item.result.output for item in items if settings.contrast == "invert"}
+    dark = not all(map(_is_warps, items)) and _halves_are_dark(items)
+    return {item.result.output for item in items if dark != item.is_inverted}
+
+
+def _halves_are_dark(items: Sequence[Item]) -> bool:
+    """One answer for all, since the tomograms of a project were made alike."""
+    some = items[:: len(items) // 9 + 1]
+    skew = float(np.median([_skew(one.source) * (-1 if one.is_inverted else 1) for one in some]))
     if abs(skew) < _CLEAR_SKEW:
         raise SettingsError(
             "Warp expects bright density, and the results do not show which contrast they have. "
             "Give --contrast invert if membranes are dark in them, or else --contrast keep."
         )
-    seen, done, other = ("dark", "inverted", "keep") if skew < 0 else ("bright", "kept", "invert")
+    dark = (skew < 0) != some[0].is_inverted
+    seen, done, other = ("dark", "inverted", "keep") if dark else ("bright", "kept", "invert")
     note(
         f"Density seems to be {seen} in the results, so their contrast is {done} for Warp. If "
         f"that is wrong, give --contrast {other} --overwrite."
@@ -36,7 +42,7 @@ def inverts(items: Sequence[Item], settings: ExportSettings) -> bool:
 
 
 def _is_warps(item: Item) -> bool:
-    """Then it has the contrast of Warp's other volumes, whichever that is."""
+    """Then its halves have the contrast of Warp's other volumes, whichever that is."""
     return "reconstruction" in Path(item.result.files[0]).parts[-3:-1]
 
 

@@ -32,6 +32,11 @@ class Item:
         return _WARP_SIZE.sub("", name).strip(".") or "tomogram"
 
     @property
+    def is_inverted(self) -> bool:
+        """Against its halves."""
+        return bool(self.result.choices.get("invert_contrast"))
+
+    @property
     def placement(self) -> Placement:
         own = self.source.placement
         return replace(own, voxel_size=(self.voxel_size,) * 3) if self.voxel_size else own
@@ -50,6 +55,7 @@ class Copy:
     item: Item
     path: Path
     placement: Placement
+    inverted: bool = False  # against the result
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import hashlib
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from torch import Tensor
@@ -13,7 +14,7 @@ from ddw.distributed.world import World
 from ddw.errors import InputError, SettingsError, StorageError
 from ddw.events import Progress, note, warn
 from ddw.exporting import copick, relion, warp
-from ddw.exporting.contrast import inverts
+from ddw.exporting.contrast import to_invert
 from ddw.exporting.item import Copy, Item
 from ddw.formats.mrc import Moments
 from ddw.project.layout import Project
@@ -34,17 +35,18 @@ def export(settings: ExportSettings) -> list[str]:
     root, items = Path(settings.output_dir), _items(settings)
     layout = _LAYOUTS[settings.to](items, settings)
     _check_names(layout.copies, settings)
-    inverted = inverts(items, settings)
+    outputs = to_invert(items, settings)
+    copies = [replace(one, inverted=one.item.result.output in outputs) for one in layout.copies]
     with interruptible(), leased(root / ".ddw-export", str(root)) as lease:
-        due = [copy for copy in layout.copies if _is_due(copy, inverted, settings.overwrite)]
-        check_space(root, sum(_sink(copy, inverted).size for copy in due), "the export")
+        due = [copy for copy in copies if _is_due(copy, settings.overwrite)]
+        check_space(root, sum(_sink(copy).size for copy in due), "the export")
         with Progress("Exporting") as progress:
             for index, copy in enumerate(due):
                 progress.show(index / len(due))
                 make_folder(copy.path.parent)
                 shared = copy.path.parent.stat().st_dev == lease.folder.stat().st_dev
                 workspace = lease.folder if shared else None
-                _sink(copy, inverted).write(_slabs(copy, inverted), World(), workspace).commit()
+                _sink(copy).write(_slabs(copy), World(), workspace).commit()
         for path, text in layout.documents.items():
             if not (path.exists() and path.read_bytes() == os.fsencode(text)):
                 write_file(path, os.fsencode(text), keep_old=True)
@@ -85,14 +87,14 @@ def _check_names(copies: Sequence[Copy], settings: ExportSettings) -> None:
             )
 
 
-def _is_due(copy: Copy, inverted: bool, overwrite: bool) -> bool:
+def _is_due(copy: Copy, overwrite: bool) -> bool:
     """Refuses to replace a file that is not an export, whatever the options say."""
     if not os.path.lexists(copy.path):
         return True
     labels: Sequence[str] = ()
     with suppress(InputError):
         labels = open_source(copy.path).labels
-    if _stamp(copy, inverted) in labels:
+    if _stamp(copy) in labels:
         return False
     # Programs that change a volume keep its labels and add their own.
     if not (labels and labels[-1].startswith(_LABEL)):
@@ -105,24 +107,24 @@ def _is_due(copy: Copy, inverted: bool, overwrite: bool) -> bool:
     return True
 
 
-def _stamp(copy: Copy, inverted: bool) -> str:
+def _stamp(copy: Copy) -> str:
     facts = copy.item.source.fingerprint(), copy.placement
     digest = hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
-    return f"{_LABEL} {digest}{', contrast inverted' * inverted}"
+    return f"{_LABEL} {digest}{', contrast inverted' * copy.inverted}"
 
 
-def _sink(copy: Copy, inverted: bool) -> VoxelSink:
+def _sink(copy: Copy) -> VoxelSink:
     source = copy.item.source
-    labels = [*source.labels[:9], _stamp(copy, inverted)]
+    labels = [*source.labels[:9], _stamp(copy)]
     return sink_at(copy.path, source.shape, Axes(), copy.placement, labels)
 
 
-def _slabs(copy: Copy, inverted: bool) -> Iterator[tuple[int, Tensor]]:
+def _slabs(copy: Copy) -> Iterator[tuple[int, Tensor]]:
     """Inverting about the mean keeps the mean and the deviation."""
     volume = Volume(copy.item.source, Axes())
     boxes = [(range(volume.shape[0]), y, range(volume.shape[2])) for y in slabs(volume.shape)]
-    parts = (Moments.of(volume.read(box).numpy()) for box in boxes if inverted)
+    parts = (Moments.of(volume.read(box).numpy()) for box in boxes if copy.inverted)
     mean = sum(parts, Moments()).mean
     for box in boxes:
         slab = volume.read(box)
-        yield box[1].start, slab.neg_().add_(2 * mean) if inverted else slab
+        yield box[1].start, slab.neg_().add_(2 * mean) if copy.inverted else slab

@@ -63,6 +63,9 @@ RUN_DEFAULTS = (
     "scratch_dir",
     "output_dtype",
     "erase_beads",
+    "fill_wedge",
+    "strength",
+    "invert_contrast",
     "check_result",
 }
 

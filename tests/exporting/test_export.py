@@ -85,6 +85,14 @@ def test_warp_gets_its_name_and_contrast(tmp_path, folder, values, inverted):
         assert file.voxel_size.item() == (10, 10, 10)
 
 
+@pytest.mark.parametrize("folder", ["reconstruction", "other"])
+def test_warp_gets_bright_density_from_a_result_that_was_inverted(tmp_path, folder):
+    halves = (f"{folder}/{half}/TS_1.mrc" for half in ("even", "odd"))
+    project = restored(tmp_path, *halves, choices={"invert_contrast": True})
+    (path,) = ddw.export(project_dir=project, to="warp", output_dir=tmp_path)
+    np.testing.assert_allclose(mrcfile.read(path), 2 * DARK.mean() - DARK, atol=1e-5)
+
+
 def test_copick_gets_a_pyramid_at_its_spacing(relion, tmp_path):
     root = tmp_path / "copick"
     ddw.export(project_dir=relion, to="copick", output_dir=root, voxel_size_angstrom=7.84)
