@@ -265,13 +265,14 @@ def stored_readers(folder: Path) -> dict[str, Reader]:
     """Of the files that ddw stores, as a tiny run leaves them."""
     from ddw.checkpoints.checkpoint import read_checkpoint
     from ddw.checkpoints.versions import newest_finished
-    from ddw.distributed.world import World
+    from ddw.cryocare.jobs import TrainData
     from ddw.pipeline.changes import Comparison
     from ddw.pipeline.earlier import EarlierRun
     from ddw.project.layout import Project
     from ddw.project.reports import mark_outdated
     from ddw.project.results import read_results
     from ddw.settings.workflows import RunSettings
+    from ddw.storage.lease import _OWNER, _owner, _stale, leased
     from ddw.storage.remote import Destination
     from ddw.subtomos.folder import SubtomoFolder, SubtomoId, read_subtomo
     from ddw.surveying.inventory import take_inventory
@@ -293,6 +294,13 @@ def stored_readers(folder: Path) -> dict[str, Reader]:
         opened, first = SubtomoFolder.open(project.subtomos), SubtomoId("fitting", 0)
         return opened.read(first, 0), opened.beads_around(first)
 
+    def lease(path: Path) -> object:
+        return _stale(path.parent, _owner(path.parent))
+
+    TrainData(pairs=[("a.mrc", "b.mrc")]).write(train_data := folder / "train_data.json")
+    with leased(folder / "lease", "a folder") as held:
+        owner = Path(shutil.copytree(held.folder, folder / "held"), _OWNER)
+
     def record(path: Path, use: Callable[[Path], object]) -> Reader:
         return Reader(path, (use,), _damaged_json)
 
@@ -304,6 +312,8 @@ def stored_readers(folder: Path) -> dict[str, Reader]:
             next(project.result_records.iterdir()), lambda _: read_results(project)
         ),
         "report.json": record(project.report_json, lambda _: mark_outdated(project)),
+        "train_data.json": record(train_data, TrainData.read),
+        "lease": record(owner, lease),
         "checkpoint": Reader(Path(newest_finished(logs)), (read_checkpoint,), _damaged_archive),
         "subtomogram": Reader(
             next(project.subtomos.rglob("0.pt")), (read_subtomo,), _damaged_archive

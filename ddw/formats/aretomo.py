@@ -64,7 +64,11 @@ class Session:
 
 
 def parse_aln_angles(path: Path, text: str) -> list[Cell]:
-    """The last column, TILT. It already holds AlphaOffset, and dark frames have no row."""
+    """The last column, TILT. It already holds AlphaOffset, and dark frames have no row.
+
+    alnfile (0.1.1) is not used: it refuses a file that lacks one of its header lines, and finds no
+    rows, without an error, in a file with no-break spaces.
+    """
     angles = []
     for line, where in lines(path, folded(text)):
         if re.match(r"#\s*Local\s+Alignment", line, re.IGNORECASE):

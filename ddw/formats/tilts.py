@@ -87,6 +87,7 @@ def _star_angles(path: Path, text: str, name: str | None) -> list[Cell]:
 
 
 def _mdoc_angles(path: Path, text: str) -> list[Cell]:
+    """mdocfile (0.2.3) is not used: it fails on a title such as "Müller" in Windows' encoding."""
     angles, waiting = [], None
     for line, where in lines(path, folded(text)):
         key, _, value = line.partition("=")

@@ -11,7 +11,9 @@ from typing import Self
 from ddw.errors import InputError
 from ddw.formats.names import is_volume, stem_of, tomogram_of
 from ddw.formats.star import Row, Table, parse_star
-from ddw.formats.text import read_text
+from ddw.formats.text import past_limit, read_text
+
+MAX_TOMOGRAMS = 10_000
 
 NAME = "rlnTomoName"
 HALVES = ("rlnTomoReconstructedTomogramHalf1", "rlnTomoReconstructedTomogramHalf2")
@@ -33,6 +35,8 @@ class TomogramList:
             if NAME in table.labels and "rlnTomoParticleName" in table.labels:
                 continue
             if {NAME, WHOLE, *HALVES} & set(table.labels) and not angle_label(table):
+                if len(table.rows) > MAX_TOMOGRAMS:
+                    raise past_limit(path, f"{MAX_TOMOGRAMS:,} tomograms")
                 return cls(path, table.rows)
         return None
 

@@ -79,8 +79,9 @@ def read_subtomo(path: Path, edge: int | None = None, remedy: str = _REMEDY) -> 
     with reading(path):
         content = path.read_bytes()
     try:
-        subtomo = torch.load(verified(content), map_location="cpu", weights_only=True).float()
-        whole = subtomo.shape == (edge or len(subtomo),) * 3 and bool(subtomo.sum().isfinite())
+        subtomo = torch.load(verified(content), map_location="cpu", weights_only=True)
+        whole = subtomo.shape == (edge or len(subtomo),) * 3 and not subtomo.is_complex()
+        whole = whole and bool((subtomo := subtomo.float()).sum().isfinite())
     except Exception:  # torch.load names no error types
         whole = False
     if not whole:

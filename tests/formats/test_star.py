@@ -2,8 +2,10 @@ from pathlib import Path
 
 import pytest
 
+from ddw.errors import InputError
 from ddw.formats.star import parse_star
 from ddw.formats.text import read_text
+from ddw.formats.tomogram_list import TomogramList
 
 
 def rows(text):
@@ -26,6 +28,12 @@ def test_every_form_of_a_table_gives_the_same_row(text):
 @pytest.mark.parametrize("path", ["5'UTR/a.mrc", "grid#2/a.mrc", "data_even/a.mrc"])
 def test_paths_stay_as_written(path):
     assert rows(f"data_\nloop_\n_a\n_b\n{path} 1\n") == [{"a": path, "b": "1"}]
+
+
+def test_a_list_of_too_many_tomograms_is_refused(tmp_path):
+    (path := tmp_path / "a.star").write_text("data_\nloop_\n_rlnTomoName\n" + "a\n" * 10_001)
+    with pytest.raises(InputError, match="limit of 10,000 tomograms"):
+        TomogramList.read(path)
 
 
 def test_what_starfile_writes_is_read_as_starfile_reads_it(tmp_path):
