@@ -1,6 +1,7 @@
 """The subtomograms of a run: those of the project's earlier fit, or new ones."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from ddw.distributed.world import World
@@ -28,7 +29,8 @@ from ddw.settings.workflows import RunSettings
 from ddw.storage.atomic import check_space
 from ddw.storage.remote import absolute
 from ddw.storage.versioned import DamagedFile
-from ddw.subtomos.folder import SubtomoFolder
+from ddw.subtomos.folder import SubtomoFolder, SubtomoId
+from ddw.subtomos.manifest import SPLITS
 from ddw.surveying.inventory import Entry, Inventory
 from ddw.surveying.proposal import disk_bytes, spread_evenly, subtomo_options
 from ddw.volumes.source import open_source
@@ -72,12 +74,14 @@ class Preparation:
                     f"in {self.settings.logs_folder}/{earlier.fit.version}."
                 )
             return None
+        if earlier.has_subtomos and not earlier.final and not self._are_whole():
+            earlier = replace(earlier, has_subtomos=False)
         record, has_subtomos = earlier.record, earlier.has_subtomos
         if earlier.manifest and all(compared.fitted):
             record = self._followed(earlier, list(filter(None, compared.fitted)))
             has_subtomos = True
         if not (has_subtomos or earlier.final):
-            compared.require_leave("The subtomograms of the project's unfinished fit are gone")
+            compared.require_leave("The subtomograms of the unfinished fit are damaged or gone")
             return None
         for file, entry in zip(record.fitted, compared.fitted, strict=False):
             if entry is None and self.world.is_rank_zero:
@@ -89,6 +93,17 @@ class Preparation:
             )
         needs_mending = has_subtomos and not (earlier.fit and earlier.fit.has_record)
         return Prepared(record, None if needs_mending else earlier.final)
+
+    def _are_whole(self) -> bool:
+        folder = self.world.on_rank_zero(lambda: SubtomoFolder.open(self.project.subtomos))
+
+        def is_whole(subtomo: SubtomoId) -> bool:
+            with suppress(InputError):
+                return all(len(folder.read(subtomo, half)) for half in (0, 1))
+            return False
+
+        subtomos = [subtomo for split in SPLITS for subtomo in folder.subtomos(split)]
+        return all(self.world.map_partitioned(subtomos, is_whole))
 
     def _followed(self, earlier: EarlierRun, present: Sequence[Entry]) -> RunRecord:
         """The record, with the places where its tomograms are now. Lost subtomograms come back."""

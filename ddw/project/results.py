@@ -20,7 +20,7 @@ _PLACES = ("output", "checkpoint")
 
 class Result(Record):
     format_key = "ddw_result_format"
-    remedy = "Its tomogram is left out; refine it again with --resume."
+    remedy = "Its tomogram is left out until it is refined again."
 
     ddw_result_format: int = 1
     output: str  # a local, absolute path; stored relative to the project if it lies in it

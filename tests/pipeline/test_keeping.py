@@ -145,6 +145,14 @@ def test_wiped_subtomos_come_back_however_ddw_would_choose_them_now(lab, finishe
     assert mine == theirs
 
 
+def test_a_damaged_subtomo_is_cut_again_for_a_fit_that_has_not_ended(lab, finished):
+    shutil.rmtree(lab.project / "logs")
+    subtomo = Path("subtomos/fitting_subtomos/subtomo1/0.pt")
+    (lab.project / subtomo).write_bytes(b"")
+    lab.run()
+    assert (lab.project / subtomo).read_bytes() == (finished.project / subtomo).read_bytes()
+
+
 def test_one_changed_voxel_stops_the_run_until_a_new_fit_is_allowed(lab, finished):
     half = lab.halves / "TS_2_odd.mrc"
     status = half.stat()
