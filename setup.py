@@ -27,7 +27,7 @@ setup(
         "tqdm>=4.66",
         "pydantic>=2.11",
         "PyYAML>=6",
-        "charset-normalizer>=3.4",
+        "chardet>=7.8",
         "psutil>=5.9",
         "tensorboard>=2.16",
         "Jinja2>=3.1",

@@ -1,21 +1,20 @@
 """The one reader of users' text files, however their editor or system saved them."""
 
-import math
 import re
+from contextlib import suppress
 from pathlib import Path
 
-from charset_normalizer import from_bytes
+import chardet
 
 from ddw.errors import InputError, reading
 
 MAX_TEXT_BYTES = 16 * 2**20
 MAX_LINES = 200_000
 
-# Left to choose among all encodings, the library reads a list of angles with ° signs as Chinese.
-_NARROW = ["utf_8", "cp1252"]
-_WIDE = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]  # these give every digit a zero byte
-_CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f]")
-_DOS_END = "\x1a"
+# charset-normalizer (3.4) is not used: it takes the minus sign of "−60" in UTF-8 for "âˆ’".
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+_DAMAGE = re.compile(r"[\x00-\x08\x0e-\x1f]|^ï»¿")  # the last is UTF-8's mark on other text
+_DOS_END = b"\x1a"
 
 
 def read_text(path: Path) -> str:
@@ -24,18 +23,13 @@ def read_text(path: Path) -> str:
         raw = stream.read(MAX_TEXT_BYTES + 1)
     if len(raw) > MAX_TEXT_BYTES:
         raise past_limit(path, f"{MAX_TEXT_BYTES // 2**20} MiB of text")
-    encodings = _WIDE if raw.count(0) > len(raw) / 8 else _NARROW  # a stray one is damage
-    readings = from_bytes(
-        raw, cp_isolation=encodings, threshold=math.inf, preemptive_behaviour=False
-    )
-    # `best()` ranks them as prose, and so takes the minus sign of "−60" in UTF-8 for "âˆ’".
-    text = min(map(str, readings), key=_unusual_characters, default="\0")
-    text = text.lstrip("\ufeff").removesuffix(_DOS_END).replace("\r\n", "\n").replace("\r", "\n")
-    if _CONTROL.search(text):
+    text = _decoded(raw.removesuffix(_DOS_END))
+    if text is None or _DAMAGE.search(text):
         raise InputError(
             f"{path} is not a text file, or is damaged. Check the path, or save it as plain "
             "UTF-8 text."
         )
+    text = text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     if text.count("\n") > MAX_LINES:
         raise past_limit(path, f"{MAX_LINES:,} lines")
     return text
@@ -45,5 +39,8 @@ def past_limit(where: Path | str, limit: str) -> InputError:
     return InputError(f"{where} is past the limit of {limit}. Check that it is the file you meant.")
 
 
-def _unusual_characters(text: str) -> int:
-    return len(text) - len(text.encode("ascii", "ignore"))
+def _decoded(raw: bytes) -> str | None:
+    found = chardet.detect(raw, include_encodings=_ENCODINGS, max_bytes=MAX_TEXT_BYTES)["encoding"]
+    with suppress(UnicodeDecodeError):
+        return raw.decode(found) if found else None
+    return None

@@ -28,7 +28,14 @@ def test_characters_of_file_names_are_kept(tmp_path, text):
 
 
 @pytest.mark.parametrize(
-    "raw", [bytes(1024), gzip.compress(b"60", mtime=0), b"\xff\xfe6\x000", b"-60\n0\0\n60\n"]
+    "raw",
+    [
+        bytes(1024),
+        gzip.compress(b"60", mtime=0),
+        b"\xff\xfe6\x000",
+        b"-60\n0\0\n60\n",
+        b"\xef\xbb\xbf-60\xb0\n",
+    ],
 )
 def test_binary_and_damaged_files_are_refused(tmp_path, raw):
     path = tmp_path / "a.tlt"
@@ -68,3 +75,8 @@ def test_any_bytes_are_read_or_refused(tmp_path_factory, raw):
 def test_short_files_are_not_taken_for_another_script(tmp_path, text, encoding):
     (tmp_path / "a.tlt").write_bytes(text.encode(encoding))
     assert read_text(tmp_path / "a.tlt") == text
+
+
+def test_a_late_sign_decides_the_encoding(tmp_path):
+    (tmp_path / "a.mdoc").write_bytes(b"a = 1\n" * 100_000 + b"T = M\xfcller\n\x1a")
+    assert read_text(tmp_path / "a.mdoc").endswith("T = Müller\n")
