@@ -60,7 +60,8 @@ class Inventory:
 
     def require_any(self) -> None:
         if not self.entries:
-            raise InputError("\n".join(reason for _, reason in self.skipped))
+            reasons = (why if name in why else f"{name}: {why}" for name, why in self.skipped)
+            raise InputError("\n".join(reasons))
 
 
 def take_inventory(

@@ -7,7 +7,7 @@ import torch
 
 from ddw.distributed.memory import peak_host_bytes
 from ddw.distributed.world import World
-from ddw.events import answer
+from ddw.events import answer, warn
 from ddw.formatting import size_text, table
 from ddw.project.layout import Project
 from ddw.recipes.registry import recipe_named
@@ -28,6 +28,9 @@ def inspect(settings: InspectSettings) -> Inspection:
     inventory = take_inventory(lenient, Project(Path()).staging, World())
     entries, device = inventory.entries, "cuda" if torch.cuda.is_available() else "cpu"
     warn_of_mixed_voxel_sizes([entry.tomogram.voxel_size for entry in entries])
+    for entry in entries:
+        if (fault := entry.tomogram.findings.fault) and not settings.allow_uncorrelated:
+            warn(f"A run would refuse the halves of {entry.name}: they {fault}.")
     fitted, recipe = spread_evenly(entries, settings.fit_on), recipe_named(None)
     cutting = subtomo_options(fitted or entries, recipe.defaults[device], settings.subtomo_size)
     tomograms = [_findings(entry) for entry in entries]

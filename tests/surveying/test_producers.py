@@ -346,3 +346,18 @@ def test_the_report_shows_each_fact_and_its_source(warp, tmp_path):
     (found,) = json.loads((tmp_path / "p/report.json").read_text())["tomograms"]
     assert facts(found) == facts(ddw.inspect(tmp_path, correct_ctf=True))
     assert f"200 kV (from {tmp_path / 'TS_1.xml'})" in (tmp_path / "p/report.html").read_text()
+
+
+def test_inspect_says_that_a_run_would_refuse_shifted_halves(place, capsys):
+    even, odd = place("a_even.mrc", "a_odd.mrc")
+    mrcfile.write(odd, np.roll(mrcfile.read(odd), 2, 2), overwrite=True, voxel_size=12.5)
+    ddw.inspect(even, odd)
+    assert "would refuse the halves of a: they are shifted" in capsys.readouterr().err
+
+
+def test_each_reason_for_an_unusable_folder_names_its_file(place, tmp_path):
+    even, _ = place("a_even.mrc", "a_odd.mrc")
+    place("truth.mrc")
+    even.write_bytes(b"")
+    with pytest.raises(InputError, match=r"a_even\.mrc.*\n.*truth\.mrc: Its name"):
+        ddw.inspect(tmp_path)
