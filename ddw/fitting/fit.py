@@ -3,6 +3,7 @@
 import math
 import time
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -22,6 +23,7 @@ from ddw.fitting.logger import FitLogger
 from ddw.fitting.schedule import Draw, Schedule
 from ddw.fitting.step import Batch, Stepper
 from ddw.fitting.wedge_update import diverged, update_wedges
+from ddw.inference.evidence import Blocks
 from ddw.physics.scale import Scale
 from ddw.recipes.base import Recipe
 from ddw.recipes.model import Model
@@ -169,9 +171,14 @@ class Fit:
             before, after = validation.before_and_after(recipe, model, prepared)
             self.logger.preview(before, after, self.state.step - 1)
         if self.logger and self.settings.verbose:
-            self._score = validation.recovered_signal(model, prepared)
+            self._score = validation.recovered_signal(model, self._scored_blocks)
         model.train()
         return {} if loss is None else {"val_loss": loss}
+
+    @cached_property
+    def _scored_blocks(self) -> Blocks | None:
+        prepared = self.dataset.with_generation(None)
+        return validation.scored_blocks(prepared, self.model.card.voxel_size)
 
     def _update_wedges(self) -> None:
         self._fill(self.model, self.state.generation + 1)

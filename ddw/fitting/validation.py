@@ -4,17 +4,18 @@ import math
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ddw.distributed.world import World
 from ddw.fitting.schedule import Draw, Schedule
 from ddw.fitting.statistics import summed
 from ddw.fitting.wedge_update import diverged
-from ddw.inference.evidence import Blocks, measure_denoising
+from ddw.inference.evidence import Blocks, measure_denoising, shared_reach
 from ddw.recipes.base import Recipe
 from ddw.recipes.model import Model
 from ddw.subtomos.dataset import Subtomo, SubtomoDataset
 
-_SCORED_SUBTOMOS = 2
+_SCORED_SUBTOMOS, _SEARCHED_SUBTOMOS = 2, 12
 
 
 def validation_loss(
@@ -33,15 +34,26 @@ def validation_loss(
     return mean
 
 
-def recovered_signal(model: Model, dataset: SubtomoDataset) -> str:
+def scored_blocks(dataset: SubtomoDataset, voxel_size: float) -> Blocks | None:
+    """The validation subtomograms of one tomogram that hold the most signal."""
+    every = dataset.folder.subtomos("val")
+    own = [
+        one
+        for one in every
+        if dataset.folder.tomogram_of(one) == dataset.folder.tomogram_of(every[0])
+    ]
+    if not own:
+        return None
+    subtomos = [dataset[one] for one in own[:: math.ceil(len(own) / _SEARCHED_SUBTOMOS)]]
+    halves = [subtomo.halves for subtomo in subtomos]
+    halves.sort(key=lambda both: -float(torch.cov(functional.avg_pool3d(both, 4).flatten(1))[0, 1]))
+    wedge, ctf = subtomos[0].wedge, subtomos[0].ctf
+    return Blocks(halves[:_SCORED_SUBTOMOS], wedge, ctf, voxel_size, shared_reach(halves, wedge))
+
+
+def recovered_signal(model: Model, blocks: Blocks | None) -> str:
     """For the progress line. At real dose the loss is nearly all noise, and hardly moves."""
-    chosen = [dataset[one] for one in dataset.folder.subtomos("val", _SCORED_SUBTOMOS)]
-    if not chosen:
-        return ""
-    first = chosen[0]
-    halves = [subtomo.halves for subtomo in chosen if subtomo.tomogram == first.tomogram]
-    found = measure_denoising(model, Blocks(halves, first.wedge, first.ctf, model.card.voxel_size))
-    if not found.tally.shared:
+    if not (blocks and (found := measure_denoising(model, blocks)).tally.shared):
         return ""
     return (
         f"signal recovered {max(found.score(), 0):.0%} "

@@ -5,6 +5,8 @@ The halves a and b hold one signal s and independent noise. So for any p made fr
 
 With m the halves' mean and d half their difference, a = m + x d and b = m − d / x are such a pair
 for any mix x. At 1 they are the halves themselves; at a small x, a is nearly their mean.
+
+Halves that are split by tilt hold one signal only near the tilt axis, so they are compared there.
 """
 
 import math
@@ -18,6 +20,8 @@ from torch import Tensor
 from ddw import heartbeat
 from ddw.physics.ctf import Ctf
 from ddw.physics.fourier import filtered, frequencies, multiplicity, radii, spectrum, taper
+from ddw.physics.halves import split_by_tilt
+from ddw.physics.signal import Signal, measure_halves
 from ddw.physics.wedge import Wedge, wedge_mask
 from ddw.recipes.model import Model
 from ddw.recipes.registry import recipe_for
@@ -28,6 +32,7 @@ AGREEING = 0.5  # the usual limit for a shell correlation against a noise-free r
 
 _SHELL_ANGSTROM = 320.0  # a shell is one cycle in this length wide, within these counts
 _FEWEST_SHELLS, _MOST_SHELLS = 16, 32
+_USUAL_REACH = 0.1  # cycles a voxel, for halves whose signal is too faint to show their own
 _CONES = 6  # about the tilt axis: back-projected noise depends on that angle as well
 # Quarter turns about the beam and about X, as (plane of `rot90`, R of `wedge_mask`). A turn about
 # the tilt axis would hide a second whole wedge, and so set a much harder task than the real one.
@@ -45,6 +50,22 @@ class Blocks:
     wedge: Wedge | None
     ctf: Ctf | None
     voxel_size: float = 0.0
+    reach: float = math.inf  # their `shared_reach`
+
+    def comparable(self, block: Tensor) -> Tensor:
+        """True at the frequencies at which both halves have measured the signal."""
+        k = frequencies(tuple(block.shape[1:]), block.device)
+        near = torch.hypot(k[..., 0], k[..., 2]) <= self.reach
+        return near & (self.wedge.mask(block.shape, block.device) == 1) if self.wedge else near
+
+
+def shared_reach(blocks: Sequence[Tensor], wedge: Wedge) -> float:
+    """As in `Signal`, from cubic (2, z, y, x) blocks of one size."""
+    if not split_by_tilt(blocks):
+        return math.inf
+    measures = torch.stack([measure_halves(block, wedge).cpu().double() for block in blocks])
+    reach = Signal.of(measures.mean(0), len(measures)).shared_reach
+    return reach if reach < math.inf else _USUAL_REACH
 
 
 @dataclass(frozen=True)
@@ -57,6 +78,8 @@ class Tally:
     total: Tensor  # <a, a>
     match_variance: Tensor
     signal_variance: Tensor
+    total_variance: Tensor
+    covariance: Tensor  # of `signal` and `total`
 
     @classmethod
     def of(
@@ -73,7 +96,7 @@ class Tally:
         terms = [(x * y.conj()).real.mean(0).double() for x, y in ((p, b), (p, p), (a, b), (a, a))]
         # Conjugate coefficients are one observation, and a taper makes neighbours alike.
         redundancy = 2 * window.pow(4).mean() / window.pow(2).mean() ** 2
-        terms += [redundancy * terms[0] ** 2, redundancy * terms[2] ** 2]
+        terms += [redundancy * terms[i] * terms[j] for i, j in ((0, 0), (2, 2), (3, 3), (2, 3))]
         weighted = torch.stack(terms) * multiplicity(halves.shape[-1], halves.device)
         sums = torch.zeros(len(terms), (shells + 1) * _CONES, dtype=torch.float64)
         sums.index_add_(1, _cells(halves.shape[1:], shells), weighted.flatten(1).cpu())
@@ -96,6 +119,14 @@ class Tally:
         clear = ((weights * self.signal).sum(1) > SIGNIFICANT * errors) & (self.signal.sum(1) > 0)
         begun = (clear & torch.cat([clear[1:], clear.new_zeros(1)])).cumsum(0) > 0
         return begun & ((begun & ~clear).cumsum(0) == 0)
+
+    @property
+    def filtered_signal(self) -> Tensor:
+        """What the best gain for each shell and cone recovers, less what it gains by chance."""
+        total = self.total.clamp(min=1e-30)
+        gain = self.signal / total
+        scatter = self.signal_variance - 2 * gain * self.covariance + gain**2 * self.total_variance
+        return gain * self.signal - scatter / total
 
     @property
     def frequencies(self) -> list[float]:
@@ -133,7 +164,7 @@ class Denoising:
         t = self.tally
         return {
             "model": (2 * t.match - t.power).sum(1),
-            "linear_filter": (t.signal.clamp(min=0) ** 2 / t.total.clamp(min=1e-30)).sum(1),
+            "linear_filter": t.filtered_signal.sum(1).clamp(min=0),
             "raw": (2 * t.signal - t.total).sum(1),
         }
 
@@ -171,9 +202,11 @@ class Filling:
     def limit(self) -> float | None:
         """The frequency at which the first run of agreeing shells ends, in cycles a voxel."""
         t, curve, limit = self.tally, self.curve(), None
-        beyond_chance = t.match.sum(1) > SIGNIFICANT * t.match_variance.sum(1).sqrt()
+        agreeing = torch.tensor([(value or 0) >= AGREEING for value in curve])
+        if not t.match[agreeing].sum() > SIGNIFICANT * t.match_variance[agreeing].sum().sqrt():
+            return None
         for shell, (frequency, value) in enumerate(zip(t.frequencies, curve, strict=True)):
-            if value is not None and value >= AGREEING and (limit or beyond_chance[shell]):
+            if agreeing[shell]:
                 limit = frequency
             elif limit:
                 last = curve[shell - 1]
@@ -188,10 +221,11 @@ def measure_denoising(model: Model, sample: Blocks, mix: float | None = None) ->
     mix, tallies = mix or recipe.test_mix, []
     for block in sample.blocks:
         halves = block.to(model.device)
-        measured = _measured(sample.wedge, halves)
         shown = torch.cat([recipe.shown(one[None], sample.wedge) for one in _mixed(halves, mix)])
         predictions = _as_recorded(answers(model, shown), sample.ctf)
-        tallies.append(Tally.of(predictions, halves, mix, (measured == 1).float(), shells))
+        tallies.append(
+            Tally.of(predictions, halves, mix, sample.comparable(halves).float(), shells)
+        )
     return Denoising(sum(tallies[1:], tallies[0]))
 
 
@@ -201,12 +235,12 @@ def measure_filling(model: Model, sample: Blocks) -> Filling:
     mix, shells, tallies = recipe_for(model.card).test_mix, shell_count(sample.voxel_size), []
     for block in sample.blocks:
         for plane, rotation in _TURNS:
-            halves = block.to(model.device).rot90(1, plane)
-            kept = _measured(sample.wedge, halves)
+            halves = block.to(model.device)
             tilts = halves.new_tensor(sample.wedge.limits)
-            known = wedge_mask(tilts, halves.shape, halves.new_tensor(rotation))
-            shown, hidden = filtered(_mixed(halves, mix), kept), (known == 1) & (kept == 0)
-            predictions = _as_recorded(answers(model, shown), sample.ctf)
+            kept = wedge_mask(tilts, halves.shape, halves.new_tensor(rotation).T)
+            shown = filtered(_mixed(halves, mix), kept).rot90(1, plane)
+            predictions = _as_recorded(answers(model, shown).rot90(-1, plane), sample.ctf)
+            hidden = sample.comparable(halves) & (kept == 0)
             tallies.append(Tally.of(predictions, halves, mix, hidden.float(), shells))
     return Filling(sum(tallies[1:], tallies[0]))
 
@@ -227,10 +261,6 @@ def _as_recorded(volumes: Tensor, ctf: Ctf | None) -> Tensor:
     if ctf is None:
         return volumes
     return filtered(volumes, ctf.remainder(radii(volumes.shape, volumes.device)))
-
-
-def _measured(wedge: Wedge | None, volumes: Tensor) -> Tensor:
-    return wedge.mask(volumes.shape, volumes.device) if wedge else volumes.new_ones(())
 
 
 def _cells(shape: Sequence[int], shells: int) -> Tensor:

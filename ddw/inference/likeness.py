@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from ddw.distributed.world import World
+from ddw.tomograms.tomogram import Tomogram
 
-_LEAST_RELIABILITY = 0.05  # below this, the input cannot contradict anything
+_LEAST_RELIABILITY = 0.05  # of halves that share signal, which opposite streaks can hide
 _ASSUMED_RELIABILITY = 0.25  # of a tomogram without halves
 _LEAST_SHARE = 0.1  # of the correlation that a perfect result would reach
 
@@ -40,11 +41,12 @@ class Likeness:
         return float((covariance[0, 1] / covariance.diagonal().prod().sqrt()).nan_to_num(0, 0, 0))
 
 
-def disagreement(correlation: float, reliability: float | None) -> str | None:
-    """What is wrong with a result, if anything is. `reliability` is as in `Statistics`."""
+def disagreement(correlation: float, tomogram: Tomogram) -> str | None:
+    """What is wrong with a result, if anything is. Pure noise cannot contradict one."""
+    reliability = tomogram.statistics.reliability
     reliability = _ASSUMED_RELIABILITY if reliability is None else reliability
-    expected = math.sqrt(reliability)
-    if reliability < _LEAST_RELIABILITY or correlation >= _LEAST_SHARE * expected:
+    expected = math.sqrt(max(reliability, _LEAST_RELIABILITY))
+    if not tomogram.findings.shares_signal or correlation >= _LEAST_SHARE * expected:
         return None
     return (
         f"at low resolution the two correlate at {correlation:.2f}, where a good result reaches "

@@ -158,6 +158,7 @@ class Preparation:
             found = [candidates for candidates, _, _ in masked]
         else:
             masked, found = [], [candidates_in(entry.tomogram, None, cutting) for entry in fitted]
+        found = [one.validated_on_specimen(cutting.stored_edge) for one in found]
         try:
             cut_subtomos(found, cutting, world)
         except NoSubtomosLeft:

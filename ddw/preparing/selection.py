@@ -13,6 +13,11 @@ from ddw.volumes.volume import Volume
 
 MAX_CORNERS = 5_000_000
 
+_FULL_ENOUGH = 0.85  # of a typical subtomogram that lies on the specimen
+# Where validation may lie, as shares of y and x: first the corners, then along the edges.
+_CORNERS = ((0, 0), (0, 1), (1, 0), (1, 1))
+_EDGES = [place for a in (0, 1) for b in (0.25, 0.5, 0.75) for place in ((a, b), (b, a))]
+
 
 def grid_corners(shape: Sequence[int], settings: Cutting, name: str) -> np.ndarray:
     """(n, 3) corners at multiples of the strides, in C order."""
@@ -81,14 +86,20 @@ def quotas(counts: Sequence[int], total: int | None) -> list[int]:
 
 
 def split_corners(
-    corners: np.ndarray, quota: int, settings: Cutting, seed: int
+    corners: np.ndarray,
+    quota: int,
+    settings: Cutting,
+    seed: int,
+    fullness: np.ndarray | None = None,
 ) -> dict[Split, np.ndarray]:
-    """At most `quota` of a tomogram's corners, for fitting and for validation, each in C order."""
+    """At most `quota` of a tomogram's corners, for fitting and for validation, each in C order.
+
+    `fullness` is how much specimen each subtomogram holds.
+    """
     fraction = settings.val_fraction
     if settings.val_split == "region":
-        validates, fits = _regions(
-            corners, settings.stored_edge, math.ceil(min(quota, len(corners)) * fraction)
-        )
+        wanted = math.ceil(min(quota, len(corners)) * fraction)
+        validates, fits = _regions(corners, settings.stored_edge, wanted, fullness)
     else:
         validates = np.zeros(len(corners), bool)
         validates[
@@ -107,19 +118,26 @@ def _thinned(corners: np.ndarray, count: int, rng: np.random.Generator) -> np.nd
     return corners[np.sort(rng.permutation(len(corners))[:count])]
 
 
-def _regions(corners: np.ndarray, edge: int, wanted: int) -> tuple[np.ndarray, np.ndarray]:
-    """Validation subtomograms in the XY corner where they cost least, and those clear of them."""
+def _regions(
+    corners: np.ndarray, edge: int, wanted: int, fullness: np.ndarray | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Validation subtomograms on the specimen where they cost least, and those clear of them."""
     best = np.zeros(len(corners), bool), np.ones(len(corners), bool)
     options = []
-    for signs in ((1, 1), (1, -1), (-1, 1), (-1, -1)) if wanted else ():
-        position = corners[:, 1:] * signs
-        position = position - position.min(axis=0)
-        order = np.lexsort((position.sum(axis=1), position.max(axis=1)))
+    places = [*_CORNERS, *([] if fullness is None else _EDGES)]
+    held = np.ones(len(corners)) if fullness is None else fullness
+    enough = _FULL_ENOUGH * (held**2).sum() / max(held.sum(), 1e-9)
+    for place in places if wanted else ():
+        anchor = corners[:, 1:].min(axis=0) + np.ptp(corners[:, 1:], axis=0) * place
+        position = abs(corners[:, 1:] - anchor)
+        order = np.lexsort((-held, position.sum(axis=1), position.max(axis=1)))
         for count in {wanted, max(wanted // 2, 1), 1}:
             validates = np.isin(np.arange(len(corners)), order[:count])
             low, high = corners[validates].min(axis=0), corners[validates].max(axis=0)
             fits = ((corners + edge <= low) | (corners >= high + edge)).any(axis=1)
             if fits.any():
                 affordable = fits.mean() >= 0.7
-                options.append(((affordable, count * affordable, fits.sum()), (validates, fits)))
+                full = min(held[validates].mean(), enough)
+                merits = affordable, full * affordable, count * affordable, fits.sum()
+                options.append((merits, (validates, fits)))
     return max(options, key=lambda option: option[0])[1] if options else best

@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -44,6 +44,12 @@ class Candidates:
 
     tomogram: Tomogram
     corners: np.ndarray
+    fullness: np.ndarray | None = None  # how much specimen each holds, if validation is to heed it
+
+    def validated_on_specimen(self, edge: int) -> "Candidates":
+        boxes = ([range(at, at + edge) for at in corner] for corner in self.corners.tolist())
+        fullness = np.fromiter(map(self.tomogram.statistics.mask.fullness, boxes), float)
+        return replace(self, fullness=fullness)
 
 
 def prepare(settings: PrepareSettings, world: World) -> None:
@@ -134,7 +140,7 @@ def _plan(settings: Cutting, found: Sequence[Candidates], seed: int | None) -> M
     seed = int(request[:8], 16) if seed is None else seed
     kept = quotas([len(one.corners) for one in found], settings.max_subtomos)
     splits = [
-        split_corners(one.corners, quota, settings, seed)
+        split_corners(one.corners, quota, settings, seed, one.fullness)
         for one, quota in zip(found, kept, strict=True)
     ]
     subtomos = {

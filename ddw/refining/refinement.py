@@ -178,7 +178,7 @@ class Refiner:
         return [choice for choice in made if made[choice]]
 
     def _fault(self, tomogram: Tomogram, likeness: Likeness) -> str | None:
-        found = disagreement(likeness.correlation(self.world), tomogram.statistics.reliability)
+        found = disagreement(likeness.correlation(self.world), tomogram)
         if not (found and self.settings.check_result):
             return None
         return (

@@ -1,5 +1,6 @@
 """What can be measured on one tomogram, and why the rest cannot."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -24,7 +25,8 @@ _MOST_BLOCKS = 16
 _COMPARED_BLOCKS = 4
 _FEW_SUBTOMOS = 16
 _MANY_EPOCHS = 100
-_CLEARLY_BETTER = 0.03
+_CLEARLY_BETTER = 0.05  # in the sum of the denoising and wedge scores
+_LEAST_FILLING = 0.15  # the wedge score of a model that has learned to fill anything
 
 _NO_HALVES = "this tomogram has no halves, so there is no independent data to compare with"
 
@@ -45,6 +47,18 @@ class Assessment:
     filling_held_out: bool = False  # whether the fit never saw the blocks that gave `filling`
     judged: Denoising | None = None  # on unseen blocks if they hold signal, or else on any
     likely_cause: str = ""  # of a poor score
+    near_the_axis: bool = False  # whether the halves could be compared only there
+
+    @property
+    def loses_to_a_filter(self) -> bool:
+        """In the whole percents that the report shows."""
+        test = self.judged
+        return bool(test and round(100 * test.score()) < round(100 * test.score("linear_filter")))
+
+    @property
+    def fills_poorly(self) -> bool:
+        test = self.filling
+        return bool(test and test.tally.shared and test.score < _LEAST_FILLING)
 
     @classmethod
     def impossible(cls, why: str) -> "Assessment":
@@ -82,7 +96,7 @@ class Assessor:
         if not (as_refined and as_refined.tally.shared):
             as_refined = measure_denoising(self.model, anywhere)
         compared = self.others and (with_others or case.footprint)
-        return Assessment(
+        found = Assessment(
             denoising,
             why_no_denoising,
             filling,
@@ -94,8 +108,11 @@ class Assessor:
             else [],
             held_out,
             as_refined,
-            self._likely_cause(case, anywhere, as_refined),
+            near_the_axis=case.reach < math.inf,
         )
+        if (found.loses_to_a_filter or found.fills_poorly) and not case.footprint:
+            return replace(found, likely_cause=self._likely_cause(case, anywhere, found))
+        return found
 
     def _denoising(self, unseen: Blocks) -> dict[str, Denoising]:
         mix = recipe_for(self.model.card).test_mix
@@ -109,12 +126,14 @@ class Assessor:
         voxels = 2**23 if self.model.device.type == "cuda" else case.recipe.tested_voxels
         return edge, min(max(voxels // edge**3, 1), _MOST_BLOCKS)
 
-    def _likely_cause(self, case: Case, blocks: Blocks, own: Denoising) -> str:
+    def _likely_cause(self, case: Case, blocks: Blocks, own: Assessment) -> str:
         """Of a poor score, with what to try; empty if the tomogram is like the fitted ones."""
-        if own.score() >= own.score("linear_filter") or case.footprint:
-            return ""
+        assert own.judged is not None
         inverted = replace(blocks, blocks=[-block for block in blocks.blocks])
-        if measure_denoising(self.model, inverted).score() > own.score() + _CLEARLY_BETTER:
+        gain = measure_denoising(self.model, inverted).score() - own.judged.score()
+        if own.filling:
+            gain += measure_filling(self.model, inverted).score - own.filling.score
+        if gain > _CLEARLY_BETTER:
             return (
                 "Its contrast seems to be inverted against that of the fitted data. Invert it, or "
                 "fit on it."

@@ -7,8 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 Box = tuple[range, ...]
+Fullness = Callable[[Box], float]  # how much specimen a box holds
 
 _MAX_CANDIDATES = 32  # along an axis
+_FULL_ENOUGH = 0.7  # of the fullest box
 
 
 @dataclass(frozen=True)
@@ -32,12 +34,12 @@ def central_box(shape: Sequence[int], edges: Sequence[int]) -> Box:
 
 
 def spread_boxes(
-    shape: Sequence[int], edge: int, count: int, depth: int, wanted: Callable[[Box], bool]
+    shape: Sequence[int], edge: int, count: int, depth: int, fullness: Fullness
 ) -> list[Box]:
-    """Boxes about z = `depth`, spread over the area; `wanted` ones if there are any."""
+    """Boxes about z = `depth`, spread over the specimen."""
     ys, xs = (_tile_starts(length, edge) for length in shape[1:])
     tiles = _scattered([_box((depth - edge // 2, y, x), [edge] * 3, shape) for y in ys for x in xs])
-    return _apart(tiles, count, wanted) or tiles[:count]
+    return _apart(_on_specimen(tiles, fullness), count)
 
 
 def unseen_boxes(
@@ -46,7 +48,7 @@ def unseen_boxes(
     count: int,
     footprint: Footprint,
     depth: int,
-    wanted: Callable[[Box], bool],
+    fullness: Fullness,
 ) -> list[Box]:
     """Boxes that share no voxel with a fitting subtomogram, as large as there is room for."""
     val, clear = footprint.val.tolist(), []
@@ -59,9 +61,15 @@ def unseen_boxes(
         # Validation takes one corner of XY, so more blocks may lie above and below the first.
         zs = (depth + halves * size // 2 for halves in (-1, 0, -2, 1, -3))
         anywhere = [(z, y, x) for z in zs for y, x in places]
-        boxes = (_box(corner, [size] * 3, shape) for corner in val + anywhere)
+        boxes = dict.fromkeys(_box(corner, [size] * 3, shape) for corner in val + anywhere)
         clear += [box for box in boxes if not footprint.touches(box, shape)]
-    return _apart(clear, count, wanted) or _apart(clear, count, lambda _: True)
+    return _apart(_on_specimen(clear, fullness), count)
+
+
+def _on_specimen(boxes: Sequence[Box], fullness: Fullness) -> list[Box]:
+    shares = list(map(fullness, boxes))
+    least = _FULL_ENOUGH * max(shares, default=0)
+    return [box for box, share in zip(boxes, shares, strict=True) if share >= least]
 
 
 def _tile_starts(length: int, edge: int) -> list[int]:
@@ -85,10 +93,10 @@ def _scattered(items: list) -> list:
     return [items[index] for index in order]
 
 
-def _apart(candidates: Sequence[Box], count: int, wanted: Callable[[Box], bool]) -> list[Box]:
+def _apart(candidates: Sequence[Box], count: int) -> list[Box]:
     chosen: list[Box] = []
     for box in candidates:
-        if len(chosen) < count and not any(_meet(box, other) for other in chosen) and wanted(box):
+        if len(chosen) < count and not any(_meet(box, other) for other in chosen):
             chosen.append(box)
     return chosen
 

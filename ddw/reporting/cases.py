@@ -1,5 +1,6 @@
 """The tomograms of a report: opening each, and finding what the fit saw of it."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ddw.inference.evidence import Blocks
+from ddw.inference.evidence import Blocks, shared_reach
 from ddw.inference.inputs import read_standardized
 from ddw.physics.beads import erase_from_halves
 from ddw.physics.ctf import Ctf
@@ -34,7 +35,7 @@ from ddw.volumes.source import open_source
 from ddw.volumes.volume import AXIS_NAMES, Axes, Volume
 
 _SAME_VOXELS = 0.99  # the correlation of a subtomogram with the place that it was cut from
-_LEAST_MASK = 0.3
+_REACH_EDGE, _REACH_BLOCKS = 64, 16
 
 
 @dataclass(frozen=True)
@@ -139,17 +140,24 @@ class Case:
         own, held = (rows[np.isin(rows[:, 0], sources), 1:] for rows in (fitting, val))
         return Footprint(own, held, manifest.stored_edge) if sources else None
 
+    @cached_property
+    def reach(self) -> float:
+        """How far from the tilt axis the halves can be compared."""
+        shape, wedge = self.tomogram.shape, self.tomogram.wedge
+        boxes = self._spread(min(_REACH_EDGE, *shape), _REACH_BLOCKS)
+        return shared_reach(list(map(self._without_beads, boxes)), wedge) if wedge else math.inf
+
     def anywhere(self, edge: int, count: int) -> Blocks:
-        return self._sample(
-            spread_boxes(self.tomogram.shape, edge, count, self.mask.depth, self._in_mask)
-        )
+        return self._sample(self._spread(edge, count))
 
     def unseen(self, edge: int, count: int) -> Blocks:
         """It has no blocks if the fitting subtomograms leave no room."""
         if self.footprint is None:
             return self.anywhere(edge, count)
         shape, depth = self.tomogram.shape, self.mask.depth
-        return self._sample(unseen_boxes(shape, edge, count, self.footprint, depth, self._in_mask))
+        return self._sample(
+            unseen_boxes(shape, edge, count, self.footprint, depth, self.mask.fullness)
+        )
 
     def fitting_subtomos(self, count: int) -> Blocks:
         assert self.footprint is not None
@@ -160,17 +168,19 @@ class Case:
         """(volumes, z, y, x), as a network takes them."""
         return read_standardized(self.tomogram, self.recipe.scales(self.tomogram.statistics), box)
 
-    def _sample(self, boxes: Sequence[Box]) -> Blocks:
-        """Without gold beads and their streaks, whose power would outweigh the specimen's."""
-        tomogram, blocks = self.tomogram, [self.standardized(box) for box in boxes]
-        for box, block in zip(boxes, blocks, strict=True):
-            corner = [span.start for span in box]
-            beads = [bead.seen_from(corner) for bead in tomogram.statistics.beads]
-            erase_from_halves(block, beads, tomogram.wedge)
-        return Blocks(blocks, tomogram.wedge, tomogram.ctf, tomogram.voxel_size)
+    def _spread(self, edge: int, count: int) -> list[Box]:
+        return spread_boxes(self.tomogram.shape, edge, count, self.mask.depth, self.mask.fullness)
 
-    def _in_mask(self, box: Box) -> bool:
-        return float(self.mask.read(box).mean()) >= _LEAST_MASK
+    def _sample(self, boxes: Sequence[Box]) -> Blocks:
+        tomogram, blocks = self.tomogram, list(map(self._without_beads, boxes))
+        return Blocks(blocks, tomogram.wedge, tomogram.ctf, tomogram.voxel_size, self.reach)
+
+    def _without_beads(self, box: Box) -> Tensor:
+        """And without their streaks, whose power would outweigh the specimen's."""
+        block, corner = self.standardized(box), [span.start for span in box]
+        beads = [bead.seen_from(corner) for bead in self.tomogram.statistics.beads]
+        erase_from_halves(block, beads, self.tomogram.wedge)
+        return block
 
     def _holds(self, subtomos: SubtomoFolder, number: int, corner: Sequence[int]) -> bool:
         stored = torch.stack([subtomos.read(SubtomoId("fitting", number), half) for half in (0, 1)])

@@ -111,6 +111,7 @@ def _tomogram(entry: Section) -> Json:
         "facts": listing.facts,
         "fitted_on": found.fitted_on,
         "doubt": doubt(found),
+        "split_by_tilt": found.near_the_axis,
         "shell_frequencies": _frequencies(listing.voxel_size),
         "denoising": _denoising(found),
         "wedge": _wedge(found, listing.voxel_size),
@@ -135,6 +136,8 @@ def _denoising(found: Assessment) -> Json:
         f"On unseen data, the model recovers {first['scores']['model']:.0%} of the signal from "
         f"{name.replace('_', ' ')}; the best linear filter, {first['scores']['linear_filter']:.0%}."
     )
+    if found.near_the_axis:
+        summary += " The halves are split by tilt, so they are compared only near the tilt axis."
     return {"measured": True, "summary": summary, "inputs": inputs}
 
 
@@ -146,8 +149,8 @@ def _wedge(found: Assessment, voxel_size: float) -> Json:
     voxels = filling.limit and 1 / filling.limit
     angstrom = voxels * voxel_size if voxels and voxel_size else None
     summary = (
-        f"The filled wedge correlates at {filling.score:.2f} with the data, and at no resolution "
-        f"reaches {AGREEING}: take what was filled in as a guess."
+        f"The filled wedge correlates at {filling.score:.2f} with the data, and does not clearly "
+        f"reach {AGREEING} at any resolution: take what was filled in as a guess."
     )
     if voxels:
         size = f"{angstrom:.0f} Å" if angstrom else f"{voxels:.1f} voxels"

@@ -21,12 +21,12 @@ _NOTICEABLE = 0.05  # a difference in a score; neighbouring checkpoints differ b
 _STILL_RISING = 0.15  # the share of a score that was gained in the last doubling of the steps
 _LEARNED_BY_HEART = 3 * _NOTICEABLE  # between different places, whose specimens differ too
 _FEW_EPOCHS = 10
-_LEAST_FILLING = 0.15  # the wedge score of a model that has learned to fill anything
 _NAMED = 3  # tomograms
 _NO_SIGNAL = (
     "The halves share no signal, so whatever the result shows was made up. Check the alignment of "
     "the tilt series, and that the files are halves of one tomogram."
 )
+_OWN_FIT = "Fit on this tomogram too; --init-from the model keeps what it learned."
 _LONGER = "Raise --time-limit or --num-epochs; --init-from its checkpoint keeps what it learned."
 
 
@@ -49,16 +49,16 @@ def doubt(found: Assessment) -> str | None:
         return f"Nothing was measured: {found.why_no_filling}."
     if not any(test and test.tally.shared for test in (denoising, filling)):
         return _NO_SIGNAL
-    if denoising and _loses_to_a_filter(found):
+    if denoising and found.loses_to_a_filter:
         return (
             f"The model recovers {max(denoising.score(), 0):.0%} of the signal, and a linear "
             f"filter {denoising.score('linear_filter'):.0%}. {found.likely_cause}"
         ).strip()
-    if filling and filling.tally.shared and filling.score < _LEAST_FILLING:
+    if filling and found.fills_poorly:
         return (
             f"The filled wedge hardly agrees with the data (score {filling.score:.2f}), so do not "
-            "rely on what was filled in."
-        )
+            f"rely on what was filled in. {found.likely_cause}"
+        ).strip()
     return None
 
 
@@ -69,12 +69,12 @@ def judge(
     measured = {name: one for name, one in tomograms.items() if one.filling or one.judged}
     doubts = {name: text for name, one in tomograms.items() if (text := doubt(one))}
     failed = [name for name in measured if name in doubts]
-    losing = [name for name in failed if _loses_to_a_filter(measured[name])]
+    losing = [name for name in failed if measured[name].loses_to_a_filter]
     failing = 2 * len(failed) > len(measured) or bool(losing)
-    worst = next(iter(losing + failed), None)
+    worst = min(losing or failed, key=lambda name: _is_near(measured[name]), default=None)
     fault = f"{worst}: {doubts[worst]} " if worst else ""
-    if failing and all(doubts[name] == _NO_SIGNAL for name in failed):
-        return Verdict("unsupported", fault.strip())
+    if 2 * len(empty := [name for name in failed if doubts[name] == _NO_SIGNAL]) > len(measured):
+        return Verdict("unsupported", f"{empty[0]}: {_NO_SIGNAL}")
     if not fitted.checkpoint.step:
         return Verdict("unsupported", "The model has not been fitted for a single step.")
     # Subtomograms that were seen only a few times cannot have been learned by heart.
@@ -82,19 +82,18 @@ def judge(
         verdict := _overfitted(list(tomograms.values()), compared)
     ):
         return verdict
-    explained = bool(worst and measured[worst].likely_cause)
-    if not explained and (verdict := _cut_short(fitted, compared, bool(measured), failing)):
+    if failing and worst and measured[worst].likely_cause:
+        return Verdict("unsupported", fault.strip())
+    if verdict := _cut_short(fitted, compared, bool(measured), failing):
         return replace(verdict, reason=fault + verdict.reason)
     if not measured:
         why = next((one.why_no_filling for one in tomograms.values()), "nothing is refined yet")
         return Verdict("unsupported", f"Nothing could be measured: {why}.", checked=False)
     if failing:
-        if explained:
-            return Verdict("unsupported", fault.strip())
-        own = fitted.version is not None
-        near = all(_share_of_filter(measured[name]) > 0.5 for name in losing)
-        kind: VerdictKind = "fit_longer" if own and losing and near else "unsupported"
-        return Verdict(kind, fault + (_LONGER if own else "Fit a model on this tomogram."))
+        assert worst is not None
+        kind: VerdictKind = "fit_longer" if _is_near(measured[worst]) else "unsupported"
+        advice = _LONGER if fitted.version and measured[worst].fitted_on is not False else _OWN_FIT
+        return Verdict(kind, fault + advice)
     reason = "The model predicts data that was hidden from it, at least as well as a linear filter."
     if doubts:
         names = ", ".join(list(doubts)[:_NAMED]) + ", …" * (len(doubts) > _NAMED)
@@ -107,15 +106,12 @@ def judge(
     return Verdict("fine", reason)
 
 
-def _loses_to_a_filter(found: Assessment) -> bool:
-    """In the whole percents that the report shows."""
+def _is_near(found: Assessment) -> bool:
+    """Whether it misses by so little that more fitting can be expected to mend it."""
     test = found.judged
-    return bool(test and round(100 * test.score()) < round(100 * test.score("linear_filter")))
-
-
-def _share_of_filter(found: Assessment) -> float:
-    assert found.judged is not None
-    return found.judged.score() / max(found.judged.score("linear_filter"), 1e-9)
+    if found.loses_to_a_filter and found.fills_poorly:
+        return False
+    return bool(test and test.score() > test.score("linear_filter") / 2)
 
 
 def _overfitted(

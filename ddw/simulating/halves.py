@@ -13,6 +13,7 @@ from ddw.errors import InputError
 from ddw.events import Progress, note, warn
 from ddw.formats.mrc import MrcFile
 from ddw.formats.tilts import read_tilts
+from ddw.physics.alignment import misalignment
 from ddw.physics.projection import detector_width, reconstruct
 from ddw.settings.workflows import HalvesSettings
 from ddw.simulating.outputs import ANGLES, claim_outputs, write_angles
@@ -36,6 +37,12 @@ def make_halves(settings: HalvesSettings) -> None:
     folder, shape = Path(settings.output_dir), (settings.thickness, height, width)
     claim_outputs(folder, _NAMES, settings.thickness * height * width, settings.overwrite)
     by_angle = sorted(range(count), key=tilts.__getitem__)
+    images = (_image(stack, index) for index in by_angle)
+    if fault := misalignment(images, sorted(tilts), settings.thickness):
+        warn(
+            f"{stack.path} does not look aligned: {fault}. make-halves needs an aligned series "
+            "whose tilt axis is Y, such as IMOD's NAME_ali.mrc."
+        )
     placement = replace(stack.placement, voxel_size=(stack.voxel_size,) * 3)
     drafts = []
     for half, name in enumerate(_NAMES):
@@ -55,7 +62,7 @@ def _slabs(
 ) -> Iterator[tuple[int, Tensor]]:
     depth, height, width = shape
     margin = (detector_width(depth, width) - width) // 2
-    means = torch.stack([_image_mean(stack, index) for index in chosen])[:, None, None]
+    means = torch.stack([_image(stack, index).mean() for index in chosen])[:, None, None]
     with Progress(f"Reconstructing {name}") as progress:
         for rows in slabs(shape, 2**22):
             images = torch.from_numpy(
@@ -66,5 +73,5 @@ def _slabs(
             progress.show(rows.stop / height)
 
 
-def _image_mean(stack: MrcFile, index: int) -> Tensor:
-    return torch.from_numpy(stack.read((slice(index, index + 1), slice(None), slice(None)))).mean()
+def _image(stack: MrcFile, index: int) -> Tensor:
+    return torch.from_numpy(stack.read((slice(index, index + 1), slice(None), slice(None))))[0]

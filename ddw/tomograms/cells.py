@@ -4,10 +4,11 @@ from torch import Tensor
 from torch.nn import functional
 
 
-def local_mean(cells: Tensor, reach: int) -> Tensor:
-    """Over the cube that extends `reach` cells to each side."""
-    padded = functional.pad(cells[None], (reach,) * 6, mode="replicate")[0]
-    for axis in range(3):
+def local_mean(cells: Tensor, reach: int, axes: tuple[int, ...] = (0, 1, 2)) -> Tensor:
+    """Over `reach` cells to each side, along each of `axes`."""
+    margins = [reach * (axis in axes) for axis in (2, 2, 1, 1, 0, 0)]
+    padded = functional.pad(cells[None], margins, mode="replicate")[0]
+    for axis in axes:
         padded = padded.unfold(axis, 2 * reach + 1, 1).mean(-1)
     return padded
 

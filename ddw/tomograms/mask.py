@@ -29,6 +29,7 @@ class SpecimenMask:
     cells: Tensor
     edge: int
     extent: Extent = "specimen"
+    strength: Tensor | None = None  # of the specimen in each cell, from 0 to 1 where it is typical
 
     @classmethod
     def found_in(cls, halves: Sequence[Tensor], edge: int, voxel_size: float) -> Self:
@@ -46,8 +47,8 @@ class SpecimenMask:
             lowest = quantile(local_mean(products, reach)[held], 0.1)
             products = products - lowest - 2 * _deviation(local_mean(by_chance, reach)[held])
         for pooling in (reach, 2 * reach):
-            if (cells := _specimen(products, by_chance, held, pooling)) is not None:
-                return cls(cells & held, 2 * edge)
+            if found := _specimen(products, by_chance, held, pooling):
+                return cls(found[0] & held, 2 * edge, strength=found[1] * (found[0] & held))
         if (layers := _slab(products, by_chance, reach)) is not None:
             return cls(held & layers[:, None, None], 2 * edge, "slab")
         return cls(held, 2 * edge, "everything")
@@ -67,6 +68,12 @@ class SpecimenMask:
         layers = self.cells.any(2, keepdim=True).any(1, keepdim=True)
         return SpecimenMask(layers.expand_as(self.cells), self.edge, "slab")
 
+    def fullness(self, box: Sequence[range]) -> float:
+        """From 0 to 1. The mask has a wide margin, which does not count here."""
+        values = self.cells if self.strength is None else self.strength
+        part = tuple(slice(s.start // self.edge, math.ceil(s.stop / self.edge)) for s in box)
+        return float(values[part].float().mean().nan_to_num())
+
     def read(self, box: Sequence[range]) -> Tensor:
         z, y, x = (torch.arange(span.start, span.stop) // self.edge for span in box)
         return self.cells[:, y][z][..., x].float()
@@ -75,12 +82,19 @@ class SpecimenMask:
 def _detail(cells: Tensor, held: Tensor, cell_angstrom: float) -> Tensor:
     smooth = local_mean(cells, 1).lerp(cells, min(cell_angstrom / 100, 1.0))
     detail = smooth - local_mean(cells, max(round(_DETAIL_ANGSTROM / cell_angstrom), 2))
+    # Near the tilt axis the noise is lowest, and halves that are split by tilt agree.
+    detail = local_mean(detail, 1, (0, 2))
     limit = max(_CLIP * _deviation(detail[held]), 1e-37)
     return (detail / limit).clamp(-1, 1) * held
 
 
-def _specimen(products: Tensor, by_chance: Tensor, held: Tensor, reach: int) -> Tensor | None:
-    """Regions in which the covariance stands out, widened. None if they are faint or tiny."""
+def _specimen(
+    products: Tensor, by_chance: Tensor, held: Tensor, reach: int
+) -> tuple[Tensor, Tensor] | None:
+    """Regions in which the covariance stands out, widened, and the mask's `strength`.
+
+    None if they are faint or tiny.
+    """
     error = max(_deviation(local_mean(by_chance, reach)[held]), 1e-12)
     evidence = local_mean(products, reach) / error
     cells = evidence > _SEEDS
@@ -92,9 +106,11 @@ def _specimen(products: Tensor, by_chance: Tensor, held: Tensor, reach: int) -> 
         if torch.equal(cells, grown := (local_mean(cells.float(), reach) > 0) & allowed):
             break
         cells = grown
-    if cells.sum() < _LEAST_SHARE * held.sum() or quantile(evidence[cells], 0.5) < _CLEAR:
+    if cells.sum() < _LEAST_SHARE * held.sum():
         return None
-    return local_mean(cells.float(), reach) > 0.1
+    if (typical := quantile(evidence[cells], 0.5)) < _CLEAR:
+        return None
+    return local_mean(cells.float(), reach) > 0.1, (evidence / typical).clamp(0, 1)
 
 
 def _slab(products: Tensor, by_chance: Tensor, reach: int) -> Tensor | None:
@@ -104,7 +120,7 @@ def _slab(products: Tensor, by_chance: Tensor, reach: int) -> Tensor | None:
         for cells in (products, by_chance)
     )
     error = (
-        2 * float(by_chance.std().nan_to_num()) / math.sqrt(by_chance[0].numel() * (2 * reach + 1))
+        3 * float(by_chance.std().nan_to_num()) / math.sqrt(by_chance[0].numel() * (2 * reach + 1))
     )
     if not profile.max() > _SEEDS * max(error, float(chance.abs().mean())):
         return None

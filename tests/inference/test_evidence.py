@@ -1,14 +1,17 @@
 """Models whose answers are known, on a signal that is known."""
 
+import math
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from ddw.inference.evidence import Blocks, measure_denoising, measure_filling
+from ddw.inference.evidence import Blocks, measure_denoising, measure_filling, shared_reach
 from ddw.physics.ctf import Ctf
 from ddw.physics.fourier import filtered, radii
 from ddw.physics.wedge import Wedge
+from tests.specimens import recorded
 
 SHAPE = (40, 48, 56)
 WEDGE = Wedge(-48, 66)
@@ -108,3 +111,49 @@ def test_noise_shares_no_signal(seed):
     sample = Blocks([noise(seed, (2, 32, 32, 32))], WEDGE, None)
     filling = measure_filling(model(torch.relu), sample)
     assert (filling.tally.shared, filling.score, filling.limit) == (0, 0, None)
+
+
+def test_a_linear_filter_is_not_credited_with_what_it_fits_by_chance():
+    """At low dose and on a small block, gains that are fitted to it would seem to beat the best."""
+    shape, margins = (24, 24, 24), []
+    power = torch.exp(-2 * (radii(shape) / 0.2) ** 2)
+    best = model(lambda volumes: filtered(volumes, power / (power + 1)))
+    for seed in range(12):
+        halves = smooth(seed, shape) / 4 + noise(100 + seed, (2, *shape))
+        found = measure_denoising(best, Blocks([halves], None, None), 1.0)
+        margins.append(found.score("linear_filter") - found.score())
+    assert abs(sum(margins)) / len(margins) < 0.03
+
+
+@pytest.mark.parametrize("level", [0, 1, 30])
+def test_only_halves_that_are_split_by_tilt_are_compared_near_the_axis(level):
+    by_frame, by_tilt = (
+        shared_reach([recorded(smooth(0, (48,) * 3), level + 1e-3, split)], Wedge(-60, 60))
+        for split in (False, True)
+    )
+    assert by_frame == math.inf
+    assert by_tilt <= 0.3
+
+
+def test_the_opposite_streaks_of_halves_split_by_tilt_do_not_count_against_a_model():
+    truth = filtered(noise(0, (48,) * 3), torch.exp(-((radii((48,) * 3) / 0.3) ** 2)))
+    halves, wedge = recorded(truth, 0.1, by_tilt=True), Wedge(-60, 60)
+    whole = recorded(truth, 0, by_tilt=False)[:1]
+    perfect = model(lambda _: whole)
+    everywhere = Blocks([halves], wedge, None)
+    near = replace(everywhere, reach=shared_reach([halves], wedge))
+    assert measure_denoising(perfect, near).score() == pytest.approx(1, abs=0.1)
+    assert abs(measure_denoising(perfect, everywhere).score() - 1) > 0.15
+
+
+def test_a_model_is_shown_nothing_of_the_sector_on_which_it_is_scored():
+    sample, shown = sample_of(smooth(0)), []
+
+    def watching(volumes):
+        shown.append(volumes[0])
+        return volumes
+
+    assert measure_filling(model(watching), sample).tally.power.sum() < 1e-6
+    assert len(shown) == 4
+    for volume in shown:
+        assert filtered(volume, (WEDGE.mask(volume.shape) == 0).float()).std() < 1e-5

@@ -32,6 +32,13 @@ def test_a_validation_subtomo_serves_where_no_whole_box_is_clear():
     assert unseen_boxes((12, 24, 24), 16, 4, footprint, 6, lambda _: True) == [(range(12),) * 3]
 
 
+def test_unseen_boxes_lie_where_the_specimen_is_fullest():
+    footprint = Footprint(np.array([[0, 0, 30]]), np.array([[0, 0, 0]]), 12)
+    boxes = unseen_boxes(SHAPE, 16, 4, footprint, 6, lambda box: 0.2 + 0.3 * (box[2].start > 45))
+    assert uses(boxes).any()
+    assert not uses(boxes)[..., :45].any()
+
+
 def test_boxes_keep_to_the_mask_unless_it_leaves_none():
     right = spread_boxes(SHAPE, 16, 4, 6, lambda box: box[2].start >= 35)
     assert len(right) == 4

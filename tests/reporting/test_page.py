@@ -54,9 +54,12 @@ def test_the_controls_change_the_picture(page):
     assert len(set(seen)) == 4
     assert page.input_value(".split") == "25"
     assert plane.locator("output").inner_text() == "z = 1"
-    assert plane.locator(".mask").is_hidden()
-    page.check(".show-mask")
     assert plane.locator(".mask").is_visible()
+    page.uncheck(".show-mask")
+    assert plane.locator(".mask").is_hidden()
+    low_passed = frame.screenshot()
+    page.check(".show-raw")
+    assert frame.screenshot() != low_passed
     assert page.evaluate("[...document.images].every((image) => image.naturalWidth > 0)")
 
 

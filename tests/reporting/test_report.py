@@ -60,16 +60,16 @@ def test_an_untrained_model_is_unsupported(good_report, phantom, tmp_path, capsy
     assert "Not supported by the data" in capsys.readouterr().err
 
 
-def test_pure_noise_is_unsupported_and_listed_first(good_report, phantom, tmp_path):
+def test_pure_noise_is_unsupported_and_listed_first(good_report, specimen, tmp_path):
     rng = np.random.default_rng(0)
-    noise = rewritten(phantom, tmp_path / "z", lambda v: rng.normal(size=v.shape).astype("f4"))
+    noise = rewritten(specimen, tmp_path / "z", lambda v: rng.normal(size=v.shape).astype("f4"))
     model, project = good_report["fit"]["checkpoint"], tmp_path / "project"
     alone = reused(model, project, *halves(noise), allow_uncorrelated=True, mw_angle=60)
     assert (alone["verdict"], alone["tomograms"][0]["wedge"]["measured"]) == ("unsupported", False)
     assert "share no signal" in alone["reason"]
 
     ddw.refine_tomogram(
-        **halves_in(phantom), project_dir=project, model_checkpoint_file=model, mw_angle=60
+        **halves_in(specimen), project_dir=project, model_checkpoint_file=model, mw_angle=60
     )
     # Both outputs had one name, so the noise is refined again under another.
     first, second = (path.rename(path.with_stem(f"z_{path.stem}")) for path in halves(noise))
@@ -229,7 +229,9 @@ def test_a_specimen_near_one_face_of_a_thick_tomogram_is_found(good_report, spec
     thick = rewritten(specimen, tmp_path / "thick", over_ice)
     stated = {"mw_angle": 60, "beam_axis": "z", "tilt_axis": "y"}
     found = reused(good_report["fit"]["checkpoint"], tmp_path, *halves(thick), **stated)
-    assert found["verdict"] == "fine"
+    assert found["verdict"] != "unsupported"
+    assert found["tomograms"][0]["wedge"]["score"] > 0.3
+    assert denoising(found, "both_halves")["model"] > 0.8
 
 
 def test_a_moved_project_is_judged_by_the_checkpoint_that_made_its_results(

@@ -1,3 +1,5 @@
+"""From scores to the verdict, without a fit."""
+
 from types import SimpleNamespace
 
 import pytest
@@ -7,37 +9,83 @@ from ddw.reporting.comparison import CheckpointScores, Scores
 from ddw.reporting.verdict import judge
 
 
-def verdict(halfway, last, epochs=50, on_fitting_subtomos=None):
-    """Of a finished fit, from its wedge scores."""
-    checkpoint = SimpleNamespace(step=1000, epoch=epochs)
-    fitted = SimpleNamespace(checkpoint=checkpoint, version=object(), finished=True)
-    filling = SimpleNamespace(tally=SimpleNamespace(shared=1.0), score=last)
+def tomogram(model=0.4, linear=0.3, wedge=0.3, signal=1.0, **more):
+    tally, scores = SimpleNamespace(shared=signal), {"model": model, "linear_filter": linear}
+    return Assessment(
+        judged=SimpleNamespace(tally=tally, score=lambda name="model": scores[name]),
+        filling=SimpleNamespace(tally=tally, score=wedge),
+        **more,
+    )
+
+
+GOOD, NOISE = tomogram(), tomogram(0, 0, 0, signal=0)
+
+
+def fit(epochs=50, own=True, finished=True):
+    checkpoint = SimpleNamespace(step=20 * epochs, epoch=epochs)
+    return SimpleNamespace(checkpoint=checkpoint, version=own or None, finished=finished)
+
+
+@pytest.mark.parametrize(
+    ("halfway", "last", "epochs", "on_fitting_subtomos", "kind", "better"),
+    [
+        (0.78, 0.8, 50, None, "fine", None),
+        (0.8, 0.78, 50, None, "fine", None),
+        (0.72, 0.8, 50, None, "fine", None),
+        (0.72, 0.8, 5, None, "fit_longer", None),
+        (0.5, 0.8, 50, None, "fit_longer", None),
+        (0.1, 0.1, 50, None, "fit_longer", None),
+        (0.8, 0.6, 50, None, "overfitted", "halfway"),
+        (0.45, 0.55, 500, 0.8, "overfitted", "last"),
+        (0.72, 0.75, 500, 0.8, "fine", None),
+    ],
+)
+def test_the_course_of_a_fit(halfway, last, epochs, on_fitting_subtomos, kind, better):
     compared = [
         CheckpointScores(name, step, Scores(0.8, score), Scores(0.8, score))
         for name, step, score in (("last", 1000, last), ("halfway", 500, halfway))
     ]
-    return judge(
-        fitted,
-        {"a": Assessment(filling=filling, on_fitting_subtomos=on_fitting_subtomos)},
-        compared,
-    )
+    found = tomogram(wedge=last, on_fitting_subtomos=on_fitting_subtomos)
+    verdict = judge(fit(epochs), {"a": found}, compared)
+    assert (verdict.kind, verdict.better_checkpoint) == (kind, better)
 
 
-@pytest.mark.parametrize(
-    ("arguments", "kind", "better"),
-    [
-        ((0.78, 0.8), "fine", None),
-        ((0.8, 0.78), "fine", None),
-        ((0.72, 0.8), "fine", None),
-        ((0.72, 0.8, 5), "fit_longer", None),
-        ((0.5, 0.8), "fit_longer", None),
-        ((0.1, 0.1), "unsupported", None),
-        ((0.1, 0.1, 5), "fit_longer", None),
-        ((0.8, 0.6), "overfitted", "halfway"),
-        ((0.45, 0.55, 500, 0.8), "overfitted", "last"),
-        ((0.72, 0.75, 500, 0.8), "fine", None),
-    ],
-)
-def test_the_course_of_a_fit(arguments, kind, better):
-    found = verdict(*arguments)
-    assert (found.kind, found.better_checkpoint) == (kind, better)
+@pytest.mark.parametrize("own", [True, False])
+@pytest.mark.parametrize(("model", "kind"), [(0.64, "fit_longer"), (0.3, "unsupported")])
+def test_one_tomogram_that_loses_to_a_linear_filter_is_never_fine(own, model, kind):
+    verdict = judge(fit(own=own), {"a": GOOD, "b": tomogram(model, 0.75), "c": GOOD}, [])
+    assert verdict.kind == kind
+    assert verdict.reason.startswith(f"b: The model recovers {model:.0%} of the signal")
+    assert ("--time-limit" if own else "Fit on this tomogram") in verdict.reason
+
+
+def test_the_worst_tomogram_is_the_one_that_is_named():
+    verdict = judge(fit(), {"near": tomogram(0.7, 0.75), "far": tomogram(-1, 0.75)}, [])
+    assert (verdict.kind, verdict.reason[:4]) == ("unsupported", "far:")
+
+
+@pytest.mark.parametrize("fitted", [fit(), fit(2), fit(finished=False), fit(own=False)])
+def test_noise_is_unsupported_however_the_fit_went(fitted):
+    verdict = judge(fitted, {"a": NOISE}, [])
+    assert (verdict.kind, verdict.checked) == ("unsupported", True)
+    assert verdict.reason.startswith("a: The halves share no signal")
+
+
+def test_one_empty_tomogram_among_good_ones_is_named():
+    verdict = judge(fit(), {"empty": NOISE, "a": GOOD, "b": GOOD}, [])
+    assert verdict.kind == "fine"
+    assert "1 of the 3 tomograms are doubtful: empty." in verdict.reason
+
+
+def test_a_likely_cause_comes_in_place_of_the_advice_to_fit_longer():
+    inverted = tomogram(0.25, likely_cause="Invert it.")
+    verdict = judge(fit(2), {"a": GOOD, "b": inverted}, [])
+    assert verdict.kind == "unsupported"
+    assert verdict.reason.startswith("b: ")
+    assert verdict.reason.endswith("Invert it.")
+
+
+def test_a_wedge_that_is_not_filled_is_said_beside_good_denoising():
+    verdict = judge(fit(), {"a": tomogram(wedge=0.05)}, [])
+    assert verdict.kind == "fit_longer"
+    assert "do not rely on what was filled in" in verdict.reason

@@ -16,7 +16,7 @@ def test_a_phantom_follows_its_seed_and_is_not_overwritten(phantom, tmp_path):
         ddw.simulate(tmp_path)
 
 
-def test_halves_of_a_tilt_series_show_the_specimen(phantom, tmp_path):
+def test_halves_of_a_tilt_series_show_the_specimen(phantom, tmp_path, capsys):
     truth, tilts = mrcfile.read(phantom / "truth.mrc"), np.loadtxt(phantom / "angles.tlt").tolist()
     images = project(torch.tensor(truth - truth.mean()), tilts, detector_width(32, 56)).numpy()
     margin = (images.shape[-1] - 56) // 2
@@ -24,6 +24,7 @@ def test_halves_of_a_tilt_series_show_the_specimen(phantom, tmp_path):
     ddw.make_halves(
         tmp_path / "stack.mrc", phantom / "angles.tlt", thickness=32, output_dir=tmp_path
     )
+    assert "aligned" not in capsys.readouterr().err
     for half in ("even.mrc", "odd.mrc"):
         with mrcfile.open(tmp_path / half) as file:
             assert correlation(file.data, truth) > 0.65
@@ -34,3 +35,31 @@ def test_halves_of_a_tilt_series_show_the_specimen(phantom, tmp_path):
         ddw.make_halves(
             tmp_path / "stack.mrc", tmp_path / "few.tlt", thickness=32, output_dir=tmp_path
         )
+
+
+def shaken(images):
+    shifts = np.random.default_rng(0).normal(0, 5, (len(images), 2)).round().astype(int)
+    return [np.roll(image, shift, (0, 1)) for image, shift in zip(images, shifts, strict=True)]
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (np.copy, None),
+        (shaken, "shifted by about"),
+        (lambda images: images.transpose(0, 2, 1), "90° from Y"),
+        (lambda images: np.random.default_rng(0).normal(size=images.shape), "nothing in common"),
+    ],
+)
+def test_a_real_series_that_is_not_aligned_gets_a_warning(
+    shared_data, tmp_path, capsys, change, words
+):
+    images = mrcfile.read(shared_data / "cell/tilt_series.mrc")[:, 32:160, 44:172]
+    mrcfile.write(tmp_path / "stack.mrc", np.ascontiguousarray(change(images), "f4"), voxel_size=30)
+    ddw.make_halves(
+        tmp_path / "stack.mrc", shared_data / "cell/angles.tlt", thickness=16, output_dir=tmp_path
+    )
+    said = capsys.readouterr().err
+    assert ("stack.mrc does not look aligned" in said) == bool(words)
+    assert words is None or words in said
+    assert (tmp_path / "odd.mrc").exists()

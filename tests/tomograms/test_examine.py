@@ -3,9 +3,14 @@ import itertools
 import mrcfile
 import numpy as np
 import pytest
+import torch
 
 import ddw
 from ddw.errors import InputError
+from ddw.physics.fourier import filtered, radii
+from ddw.physics.wedge import Wedge
+from ddw.simulating.specimen import specimen
+from tests.specimens import recorded, written
 from tests.support import TINY_SUBTOMOS, halves_in, rewritten
 
 
@@ -78,3 +83,24 @@ def test_what_cannot_be_a_second_half_is_refused_before_any_work(phantom, tmp_pa
     with pytest.raises(InputError, match=words):
         ddw.prepare_data(**options, project_dir=tmp_path)
     assert not list(tmp_path.rglob("*.pt"))
+
+
+@pytest.mark.parametrize("noise", [0, 0.03, 0.3, 3, 10])
+def test_the_wedge_of_halves_split_by_tilt_is_found_at_any_noise(tmp_path, noise):
+    halves = recorded(specimen((48, 48, 80), np.random.default_rng(4)), noise, by_tilt=True)
+    found = ddw.inspect(*written(tmp_path, halves), verbose=False)
+    assert (found["beam_axis"], found["tilt_axis"]) == ("z", "y")
+    assert (found["tilt_min"], found["tilt_max"]) == pytest.approx((-60, 60), abs=3)
+
+
+@pytest.mark.parametrize(("voxel_size", "binning"), [(4, 3), (20, 1)])
+def test_inspect_says_where_the_signal_ends_and_if_binning_helps(tmp_path, voxel_size, binning):
+    shape, generator = (48, 64, 64), torch.Generator().manual_seed(0)
+    signal, *noise = torch.randn(3, *shape, generator=generator)
+    signal = filtered(signal, (radii(shape) < 0.0625).float())
+    halves = filtered(torch.stack(noise) + 3 * signal, Wedge(-60, 60).mask(shape))
+    found = ddw.inspect(*written(tmp_path, halves, voxel_size), verbose=False)
+    assert found["signal_down_to_angstrom"] == pytest.approx(16 * voxel_size, rel=0.25)
+    assert found["suggested_binning"] == binning
+    found = ddw.inspect(*written(tmp_path, noise, voxel_size), verbose=False)
+    assert "share no signal" in found["judgement"]

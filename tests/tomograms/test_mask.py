@@ -3,11 +3,16 @@ import numpy as np
 import pytest
 import torch
 
+import ddw
 from ddw.physics.projection import detector_width, project, reconstruct
-from ddw.preparing.masks import write_mask
+from ddw.preparing.masks import candidates_in_specimen, write_mask
+from ddw.preparing.selection import grid_corners
 from ddw.settings.groups import Halves
+from ddw.settings.stages import Cutting
 from ddw.simulating.specimen import specimen
+from ddw.subtomos.manifest import read_manifest
 from ddw.tomograms.opening import open_tomogram
+from tests.specimens import recorded, written
 
 
 @pytest.mark.parametrize(("sign", "halves"), [(1, 2), (-1, 2), (-1, 1)])
@@ -28,3 +33,43 @@ def test_the_mask_finds_a_specimen_in_a_mostly_empty_tomogram(tmp_path, sign, ha
     mask = mrcfile.read(tmp_path / "mask.mrc")
     assert mask[np.abs(truth) > 0.3].mean() > 0.9
     assert mask[:, 96:].mean() < 0.1
+
+
+def mask_of(folder, halves, voxel_size):
+    first, second = written(folder, halves, voxel_size)
+    options = Halves(tomo0_files=[first], tomo1_files=[second], allow_uncorrelated=True)
+    return open_tomogram(options, 0, folder).measured()
+
+
+@pytest.mark.parametrize("voxel_size", [7, 20])
+def test_a_lump_of_ice_does_not_take_the_mask_from_a_faint_crowded_specimen(tmp_path, voxel_size):
+    crowded = specimen((48, 96, 96), np.random.default_rng(0))
+    halves, ice = recorded(crowded, 4, by_tilt=True), np.zeros_like(crowded)
+    ice[32:, 10:30, 10:30] = 5
+    mask = mask_of(tmp_path, halves + recorded(ice, 0, by_tilt=True), voxel_size).statistics.mask
+    assert mask.read([range(n) for n in crowded.shape])[crowded > 0.3].mean() > 0.8
+
+
+def test_pure_noise_is_fitted_whole_and_not_in_silence(tmp_path, capsys):
+    halves = np.random.default_rng(0).normal(size=(2, 48, 64, 64))
+    tomogram, cutting = (
+        mask_of(tmp_path, halves, 10),
+        Cutting(subtomo_size=16, project_dir=tmp_path),
+    )
+    found = candidates_in_specimen(tomogram, tmp_path / "mask.mrc", cutting)
+    assert len(found.corners) == len(grid_corners(tomogram.shape, cutting, ""))
+    assert "too faint to be outlined, so the fit uses the whole volume" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mask", [True, False])
+def test_validation_lies_on_a_specimen_that_leaves_the_corners_empty(tmp_path, mask):
+    truth = np.zeros((24, 48, 192), "f4")
+    truth[..., 56:136] = specimen((24, 48, 80), np.random.default_rng(0))
+    quick = {"subtomo_size": 16, "width": 4, "num_epochs": 1, "report": False, "verbose": False}
+    halves = written(tmp_path, recorded(truth, 1, by_tilt=False), 20)
+    ddw.run(*halves, project_dir=tmp_path / "p", mask=mask, **quick)
+    manifest = read_manifest(tmp_path / "p/subtomos")
+    middles = [x + manifest.stored_edge / 2 for *_, x in manifest.subtomos["val"]]
+    assert middles
+    assert all(56 <= middle <= 136 for middle in middles)

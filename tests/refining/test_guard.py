@@ -1,0 +1,43 @@
+"""The last guard: a result that disagrees with its input does not get its normal name."""
+
+import mrcfile
+import numpy as np
+import pytest
+
+import ddw
+from ddw.errors import DdwError
+from ddw.recipes.model import Model
+from tests.specimens import recorded, written
+from tests.support import correlation, halves_in, run_command, with_hook
+
+pytestmark = pytest.mark.slow
+
+INVERTING = "from ddw.recipes.model import Model\nModel.forward = lambda _, volumes: -volumes"
+
+
+def test_the_command_fails_and_renames_the_volume(models, phantom, tmp_path):
+    options = halves_in(phantom) | {"model_checkpoint_file": models["tuned"]}
+    code, output = run_command(
+        "refine-tomogram",
+        options | {"output_dir": tmp_path / "out"},
+        environ=with_hook(tmp_path / "hook", INVERTING),
+    )
+    assert code != 0
+    assert "disagrees with its input" in output
+    assert "Traceback" not in output
+    assert [path.name for path in tmp_path.glob("out/*.mrc")] == ["even+odd_refined_REJECTED.mrc"]
+
+
+@pytest.mark.parametrize("noise", [0.3, 12])
+def test_a_run_without_a_report_is_guarded_at_any_dose(
+    models, phantom, tmp_path, monkeypatch, noise
+):
+    truth = np.tile(mrcfile.read(phantom / "truth.mrc"), (1, 2, 2))
+    halves = written(tmp_path, recorded(truth, noise, by_tilt=True))
+    options = {"project_dir": tmp_path / "p", "model": models["tuned"], "report": False}
+    monkeypatch.setattr(Model, "forward", lambda _, volumes: -volumes)
+    with pytest.raises(DdwError, match="disagrees with its input"):
+        ddw.run(*halves, **options)
+    assert not list(tmp_path.rglob("*_refined.mrc"))
+    (accepted,) = ddw.run(*halves, **options, check_result=False)
+    assert correlation(mrcfile.read(accepted), truth) < 0
