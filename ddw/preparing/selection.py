@@ -14,6 +14,7 @@ from ddw.volumes.volume import Volume
 MAX_CORNERS = 5_000_000
 
 _FULL_ENOUGH = 0.85  # of a typical subtomogram that lies on the specimen
+_MOST_SPARE = 100  # subtomograms that are tried as further ones for validation
 # Where validation may lie, as shares of y and x: first the corners, then along the edges.
 _CORNERS = ((0, 0), (0, 1), (1, 0), (1, 1))
 _EDGES = [place for a in (0, 1) for b in (0.25, 0.5, 0.75) for place in ((a, b), (b, a))]
@@ -122,7 +123,6 @@ def _regions(
     corners: np.ndarray, edge: int, wanted: int, fullness: np.ndarray | None
 ) -> tuple[np.ndarray, np.ndarray]:
     """Validation subtomograms on the specimen where they cost least, and those clear of them."""
-    best = np.zeros(len(corners), bool), np.ones(len(corners), bool)
     options = []
     places = [*_CORNERS, *([] if fullness is None else _EDGES)]
     held = np.ones(len(corners)) if fullness is None else fullness
@@ -137,7 +137,15 @@ def _regions(
             fits = ((corners + edge <= low) | (corners >= high + edge)).any(axis=1)
             if fits.any():
                 affordable = fits.mean() >= 0.7
-                full = min(held[validates].mean(), enough)
+                full = min(held[validates].min(), enough)
                 merits = affordable, full * affordable, count * affordable, fits.sum()
                 options.append((merits, (validates, fits)))
-    return max(options, key=lambda option: option[0])[1] if options else best
+    if not options:
+        return np.zeros(len(corners), bool), np.ones(len(corners), bool)
+    validates, fits = max(options, key=lambda option: option[0])[1]
+    # Those above and below the chosen ones often cost no further fitting subtomogram.
+    spare = np.flatnonzero(~validates & ~fits & (held >= enough / 2))
+    for index in spare[np.argsort(-held[spare], kind="stable")][:_MOST_SPARE]:
+        if validates.sum() < wanted and (abs(corners[fits] - corners[index]).max(1) >= edge).all():
+            validates[index] = True
+    return validates, fits

@@ -136,13 +136,13 @@ def test_only_halves_that_are_split_by_tilt_are_compared_near_the_axis(level):
 
 
 def test_the_opposite_streaks_of_halves_split_by_tilt_do_not_count_against_a_model():
-    truth = filtered(noise(0, (48,) * 3), torch.exp(-((radii((48,) * 3) / 0.3) ** 2)))
+    truth = filtered(noise(0, (48,) * 3), torch.exp(-((radii((48,) * 3) / 0.5) ** 2)))
     halves, wedge = recorded(truth, 0.1, by_tilt=True), Wedge(-60, 60)
     whole = recorded(truth, 0, by_tilt=False)[:1]
     perfect = model(lambda _: whole)
     everywhere = Blocks([halves], wedge, None)
     near = replace(everywhere, reach=shared_reach([halves], wedge))
-    assert measure_denoising(perfect, near).score() == pytest.approx(1, abs=0.1)
+    assert measure_denoising(perfect, near).score() == pytest.approx(1, abs=0.03)
     assert abs(measure_denoising(perfect, everywhere).score() - 1) > 0.15
 
 

@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 import ddw
 from ddw.errors import DdwError, InputError, SettingsError, StorageError
 from ddw.preparing import stage
-from ddw.preparing.selection import quotas
+from ddw.preparing.selection import grid_corners, quotas, split_corners
+from ddw.settings.stages import Cutting
 from ddw.subtomos import ownership
 from ddw.subtomos.folder import SubtomoFolder
 from tests.support import TINY_SUBTOMOS, contents, finish, halves_in, started, tiny_fit, with_hook
@@ -75,6 +76,21 @@ def test_a_region_split_shares_no_voxel(prepare, limit):
     assert len(fitting) > len(val) > 0
     assert np.abs(fitting[:, None] - val).max(axis=-1).min() >= 12
     assert limit in (None, len(fitting) + len(val))
+
+
+def test_validation_takes_the_subtomos_that_cost_nothing(tmp_path):
+    cutting = Cutting(
+        project_dir=tmp_path,
+        subtomo_size=48,
+        subtomo_extraction_strides=[30, 31, 31],
+        val_split="region",
+    )
+    corners = grid_corners((128, 192, 256), cutting, "a lamella")
+    fullness = np.where(corners[:, 0] == 30, 1, 0.7)
+    split = split_corners(corners, 256, cutting, 0, fullness)
+    assert sorted(split["val"][:, 0]) == [0, 30, 60]
+    assert len(split["fitting"]) == 78
+    assert np.abs(split["fitting"][:, None] - split["val"]).max(axis=-1).min() >= 68
 
 
 @given(st.lists(st.integers(0, 50), min_size=1, max_size=8), st.integers(1, 200))
