@@ -58,6 +58,7 @@ class Recipe(ABC):
     defaults: ClassVar[dict[str, Defaults]]  # by the device's type
     epochs_between_tasks: ClassVar[int | None] = None  # None: they are spaced by steps
     update_share: ClassVar[float] = 0.14  # of a fit, for wedge updates that are spaced by steps
+    techniques: ClassVar[tuple[str, ...]] = ()  # that the report's methods paragraph cites
     takes_prior: ClassVar[bool] = False
     gradient_limit: ClassVar[float | None] = None
     scales_each_tomogram: ClassVar[bool] = True  # False: by the statistics of all its inputs

@@ -18,6 +18,10 @@ _LARGEST_BATCH = 4
 
 
 class CompactRecipe(Recipe):
+    techniques = (
+        "recorrupted inputs (Pang et al., 2021)",
+        "the Muon optimizer (Jordan et al., 2024)",
+    )
     gradient_limit = 1.0
     kernel_rate: ClassVar[float]
     bias_rate: ClassVar[float]

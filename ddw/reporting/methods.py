@@ -6,7 +6,6 @@ from importlib import metadata
 
 from ddw.errors import InputError
 from ddw.formats.text import read_text
-from ddw.recipes.compact import CompactRecipe
 from ddw.recipes.registry import recipe_named
 from ddw.reporting.cases import Listing
 from ddw.reporting.fit import Fitted
@@ -95,11 +94,8 @@ def _fit(fitted: Fitted) -> list[str]:
             text += f" from {_counted(len(subtomos.manifest.tomograms), 'tomogram')}"
     if plan:
         text += f" (batches of {plan.global_batch}, {card.subtomo_size}³ voxels, seed {plan.seed})"
-    if issubclass(recipe_named(card.recipe), CompactRecipe):
-        text += (
-            ", with recorrupted inputs (Pang et al., 2021) and the Muon optimizer (Jordan et al., "
-            "2024)"
-        )
+    if techniques := recipe_named(card.recipe).techniques:
+        text += f", with {' and '.join(techniques)}"
     return [f"{text}."]
 
 
