@@ -1,6 +1,7 @@
 """The fits in a log folder, as each one's fit.json describes it."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 
 from ddw.checkpoints.checkpoint import Checkpoint, read_checkpoint
@@ -89,6 +90,12 @@ def checkpoint_name(kind: str, epoch: float, loss: float | None = None) -> str:
     """Within a version's checkpoints folder, as DeepDeWedge has it."""
     ranking = "" if loss is None else f"-{kind}={loss:.5f}"
     return f"{kind}/epoch={epoch}{ranking}.ckpt"
+
+
+def is_whole(checkpoint: Destination) -> bool:
+    with suppress(InputError):
+        return bool(checkpoint.retrieve() and read_checkpoint(checkpoint.local))
+    return False
 
 
 def epochs_behind(file: Destination) -> int:

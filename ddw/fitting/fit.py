@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -73,8 +74,7 @@ class Fit:
     def resume(self) -> None:
         """Rebuild what a checkpoint does not hold. That time is not counted."""
         if self.logger and self.state.checkpoints_due:
-            self.state.checkpoints_due = self.logger.missing(self.state.checkpoints_due)
-            self._save_if(True)
+            self._save_if(True, self.logger.missing(self.state.checkpoints_due))
         if self.state.finished:
             return
         if self.filling_weights is not None:
@@ -157,7 +157,7 @@ class Fit:
         state.epoch, state.position, state.loss_sum = state.epoch + 1, 0, 0.0
         state.last_done |= dict.fromkeys(due, progress)
         state.finished, state.checkpoints_due = progress >= 1, names
-        self._save_if(bool(names))
+        self._save_if(bool(names), names)
 
     def _update_within_epoch(self) -> None:
         self._update_wedges()
@@ -228,7 +228,8 @@ class Fit:
         if self.logger:
             self.logger.log(row)
 
-    def _save_if(self, wanted: bool) -> None:
+    def _save_if(self, wanted: bool, names: Sequence[str] = ()) -> None:
+        """The state to resume from, and a copy of it under each of `names`."""
         if not (wanted and self.logger):
             return
         weights, state = weights_of(self.model), self.state
@@ -246,7 +247,7 @@ class Fit:
         checkpoint = Checkpoint(
             self.model.card, weights, state.epoch, state.step, optimizers, saved
         )
-        self.logger.save(checkpoint, state.checkpoints_due, state.history)
+        self.logger.save(checkpoint, names, state.history)
 
     def _interrupt(self) -> None:
         self.world.barrier()  # the state is on disk before any rank ends the job

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ddw.checkpoints.checkpoint import Checkpoint
 from ddw.checkpoints.plan import Plan
-from ddw.checkpoints.versions import RESUME_STATE, Version, checkpoint_name, loss_of
+from ddw.checkpoints.versions import RESUME_STATE, Version, checkpoint_name, is_whole, loss_of
 from ddw.errors import writing
 from ddw.fitting.progress import ProgressPage
 from ddw.settings.stages import FitSettings
@@ -97,10 +97,8 @@ class FitLogger:
         ]
 
     def missing(self, names: Sequence[str]) -> list[str]:
-        kept = (file for kind in ("epoch", *self._kept) for file in self.version.checkpoints(kind))
-        return sorted(
-            set(names) - {str(file.local.relative_to(self._checkpoints.local)) for file in kept}
-        )
+        """Those that are gone or damaged."""
+        return [name for name in names if not is_whole(self._checkpoints / name)]
 
     @property
     def save_is_due(self) -> bool:

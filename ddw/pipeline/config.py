@@ -61,7 +61,7 @@ def write_config(
         sections["fit_model"] = {"resume": True} | record.fitting
     sections["refine_tomogram"] = halves_options(entries) | refining_options(settings)
     path, content = project.config, config_text(sections).encode()
-    if not (path.exists() and path.read_bytes() == content):
+    if not (path.is_file() and path.read_bytes() == content):
         write_file(path, content, keep_old=keep_old)
     if keep_old:
         note(f"The settings are in {path}.")

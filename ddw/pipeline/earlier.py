@@ -9,7 +9,7 @@ from typing import Self
 from pydantic import ValidationError
 
 from ddw.checkpoints.plan import Plan
-from ddw.checkpoints.versions import Version, versions
+from ddw.checkpoints.versions import Version, is_whole, versions
 from ddw.errors import DdwError, InputError, SettingsError
 from ddw.events import warn
 from ddw.formats.text import read_text
@@ -46,7 +46,7 @@ class EarlierFit:
                 return cls(
                     version.folder.local.name,
                     _options_for(saved.plan, manifest),
-                    str(final) if final and final.retrieve() else None,
+                    str(final) if final and is_whole(final) else None,
                     record is not None,
                 )
         return None

@@ -1,4 +1,4 @@
-"""The course of `ddw run`. It hands each tomogram's record from one stage to the next."""
+"""`ddw run`, which hands each tomogram's record from one stage to the next."""
 
 import math
 import time

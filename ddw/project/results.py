@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pydantic import Field
 
-from ddw.errors import InputError
+from ddw.errors import InputError, writing
 from ddw.events import warn
 from ddw.physics.ctf import Ctf
 from ddw.physics.view import View
@@ -98,4 +98,5 @@ def forget_results(project: Project, keep: set[str]) -> None:
     """Drop the records, but not the files, of outputs whose names are not in `keep`."""
     for path in project.result_records.glob("*.json"):
         if path.stem not in keep:
-            path.unlink(missing_ok=True)
+            with writing(path):
+                path.unlink(missing_ok=True)

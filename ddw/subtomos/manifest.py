@@ -88,15 +88,21 @@ class Origin(Stored):
         differs: dict[Fact, bool] = {
             "voxels": voxels,
             "axes": (self.beam_axis, self.tilt_axis) != (other.beam_axis, other.tilt_axis),
-            "tilts": wedge_distance(self.wedge, other.wedge) > _SAME_TILTS_DEGREES
-            if self.wedge and other.wedge
-            else self.wedge != other.wedge,
+            "tilts": not self._has_tilts_of(other),
             "CTF": _rounded(self.ctf) != _rounded(other.ctf),
             "voxel size": differ_in_voxel_size(
                 [one.voxel_size or ASSUMED_VOXEL_SIZE for one in (self, other)]
             ),
         }
         return [fact for fact, differing in differs.items() if differing]
+
+    def _has_tilts_of(self, other: "Origin") -> bool:
+        """Measured tilts follow from the voxels, although another release may measure otherwise."""
+        if self.wedge and all(one.wedge == one.measured_wedge for one in (self, other)):
+            return True
+        if self.wedge and other.wedge:
+            return wedge_distance(self.wedge, other.wedge) <= _SAME_TILTS_DEGREES
+        return self.wedge == other.wedge
 
 
 def _mean_of_all(tomogram: Tomogram) -> float:

@@ -14,7 +14,7 @@ from ddw.checkpoints.checkpoint import read_checkpoint
 from ddw.errors import DdwError, SettingsError
 from ddw.preparing import masks
 from tests.pipeline.projects import TINY_FIT, Lab, add_pair
-from tests.support import contents, tiny_fit
+from tests.support import contents, same_weights, tiny_fit
 
 pytestmark = pytest.mark.slow
 FIT = "logs/version_0"
@@ -151,6 +151,24 @@ def test_a_damaged_subtomo_is_cut_again_for_a_fit_that_has_not_ended(lab, finish
     (lab.project / subtomo).write_bytes(b"")
     lab.run()
     assert (lab.project / subtomo).read_bytes() == (finished.project / subtomo).read_bytes()
+
+
+def test_a_damaged_last_checkpoint_is_made_anew_from_the_resume_state(lab, finished):
+    last = lab.project / FIT / "checkpoints/epoch/epoch=0.ckpt"
+    ddw.fit_model(config=lab.project / "config.yaml")
+    last.write_bytes(last.read_bytes()[:999])
+    lab.run()
+    assert lab.fits() == ["version_0"]
+    assert same_weights(last, finished.project / FIT / "resume.ckpt")
+
+
+def test_tilts_that_are_measured_otherwise_now_are_no_change(lab, finished):
+    record = json.loads((path := lab.project / ".ddw/run.json").read_text())
+    for origin in record["manifest"]["tomograms"]:
+        origin["wedge"] = origin["measured_wedge"] = {"tilt_min": -55, "tilt_max": 55}
+    path.write_text(json.dumps(record))
+    lab.run()
+    assert_kept(lab, finished)
 
 
 def test_one_changed_voxel_stops_the_run_until_a_new_fit_is_allowed(lab, finished):
