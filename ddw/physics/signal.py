@@ -1,4 +1,4 @@
-"""A tomogram's signal and noise by frequency, and the sign of its density, read from its halves.
+"""A tomogram's signal and noise by frequency, read from its halves.
 
 The halves' mean m and half difference d hold noise of one power, so the signal's is |m|² − |d|².
 Back-projected noise grows with the distance from the tilt axis, so sums are kept by that too.
@@ -8,13 +8,13 @@ holds its own part of the signal, which shows as opposite streaks, and d is not 
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
 from torch import Tensor
 
-from ddw.physics.fourier import frequencies, from_spectrum, radii, spectrum, taper
+from ddw.physics.fourier import frequencies, radii, spectrum, taper
 from ddw.physics.wedge import Wedge
 
 _MOST_SHELLS = 32  # up to Nyquist
@@ -24,7 +24,6 @@ _CLEAR = 2.0  # standard errors
 _OVERLAP = 8.0  # coefficients to one observation: by symmetry, the taper, and shared voxels
 _FADING = 48.0  # halvings of the signal in a cycle a voxel, past where it can be measured
 _BLUR = 0.3  # of the signal: what interpolation alone takes from it, far from the axis
-_SKEW_BAND = 0.12  # cycles a voxel
 
 
 def measure_halves(halves: Tensor, wedge: Wedge) -> Tensor:
@@ -40,11 +39,7 @@ def measure_halves(halves: Tensor, wedge: Wedge) -> Tensor:
     cell = shell * (len(_RINGS) + 1) + _ring(shape, device)
     terms = torch.cat([inside[None], spectra.abs().square() * inside]).flatten(1)
     sums = terms.new_zeros(3, (shells + 2) * (len(_RINGS) + 1)).index_add_(1, cell.flatten(), terms)
-    coarse = from_spectrum(
-        spectra[0] * torch.exp(-((radii(shape, device) / _SKEW_BAND) ** 2)), shape
-    )
-    skew = coarse.pow(3).mean() / coarse.square().mean().clamp(min=1e-20) ** 1.5
-    return torch.cat([sums.flatten(), torch.stack([skew, skew**2])])
+    return sums.flatten()
 
 
 @dataclass(frozen=True)
@@ -53,13 +48,14 @@ class Signal:
 
     power: Tensor
     noise: Tensor  # of the halves' mean
+    ring_noise: Tensor  # the same by shell and ring
     streaks: Tensor  # by ring: the share of the signal that the halves' difference holds
-    bright: float  # the probability that density is bright
+    texture: Tensor  # signal that is not in `power`, and counts as noise
 
     @classmethod
     def of(cls, means: Tensor, count: float) -> Self:
         """From the mean `measure_halves` of `count` blocks."""
-        held, both, noise = means[:-2].view(3, -1, len(_RINGS) + 1)
+        held, both, noise = means.view(3, -1, len(_RINGS) + 1)
         both, noise = both / held.clamp(min=1e-9), noise / held.clamp(min=1e-9)
         # An error is judged by the whole ring's noise, or low readings would get high weights.
         level = ((noise * held).sum(0) / held.sum(0).clamp(min=1e-9)).maximum(noise / 2)
@@ -70,14 +66,22 @@ class Signal:
         streaks = ((lost - _BLUR) / (1 - _BLUR)).clamp(max=1) * (lost - _BLUR > _CLEAR * error)
         shared = (1 - lost * (streaks > 0)).clamp(min=1e-3)
         power = _trusted(*_weighted(excess / shared, weights * shared**2))
-        skew, square = means[-2:].tolist()
-        evidence = skew / (max(square - skew**2, 1e-6) * _OVERLAP / count) ** 0.5
+        by_shells = (noise * held).sum(1) / held.sum(1).clamp(min=1e-9)
         return cls(
             power.float(),
-            ((noise * held).sum(1) / held.sum(1).clamp(min=1e-9)).float(),
+            by_shells.float(),
+            noise.where(held > 0, by_shells[:, None]).float(),
             streaks.float(),
-            float(torch.tensor(5 * evidence).sigmoid()),
+            torch.zeros(len(power)),
         )
+
+    def with_texture(self, shares: Tensor) -> Self:
+        return replace(self, power=self.power * (1 - shares), texture=self.power * shares)
+
+    @property
+    def frequencies(self) -> Tensor:
+        """Of the shells, in cycles a voxel."""
+        return torch.arange(len(self.power)) / (2 * (len(self.power) - 2))
 
     @property
     def share(self) -> float:
@@ -92,9 +96,12 @@ class Signal:
         return _RINGS[max(first - 1, 1)] if self.streaks.any() else math.inf
 
     def true_noise(self, shape: tuple[int, ...]) -> Tensor:
-        """At each frequency, the share of the halves' difference that is noise and not streaks."""
-        power, noise = (by_frequency(curve, shape) for curve in (self.power, self.noise))
-        return (1 - self.streaks[_ring(shape, None)] * power / noise.clamp(min=1e-12)).clamp(min=0)
+        """At each frequency, the power of the mean's noise and texture over that of d."""
+        power, texture = (by_frequency(curve, shape) for curve in (self.power, self.texture))
+        ring = _ring(shape, None)
+        rings = torch.stack([by_frequency(curve, shape) for curve in self.ring_noise.T])
+        noise, streaks = rings.gather(0, ring[None])[0].clamp(min=1e-12), self.streaks[ring]
+        return (1 + ((1 - streaks) * texture - streaks * power) / noise).clamp(min=0)
 
 
 def by_frequency(curve: Tensor, shape: tuple[int, ...]) -> Tensor:

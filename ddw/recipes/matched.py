@@ -10,6 +10,7 @@ With m the halves' mean and d half their difference:
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 import torch
@@ -19,11 +20,12 @@ from ddw.networks.filtered import FILTER_REACH, FilteredNet
 from ddw.physics.fourier import filtered, from_spectrum, spectrum
 from ddw.physics.placing import constants
 from ddw.physics.signal import Signal, by_frequency, measure_halves
+from ddw.physics.texture import bright_probability, gathering, texture_shares
 from ddw.physics.wedge import Wedge
 from ddw.recipes.base import Arguments, Defaults, Examples, Generators
 from ddw.recipes.compact import CompactRecipe
 from ddw.recipes.model import Model
-from ddw.recipes.prior import Prior
+from ddw.recipes.prior import Prior, Reference
 from ddw.recipes.turning import posed, upright
 from ddw.subtomos.dataset import Subtomo
 from ddw.subtomos.folder import SubtomoFolder
@@ -31,6 +33,12 @@ from ddw.tomograms.tomogram import ASSUMED_VOXEL_SIZE
 
 _ADDED_NOISE = 0.6
 _WEDGE_WEIGHT = 2.0
+_CLEAR_SHARES = (0.18, 0.35)  # of signal in the halves' mean, between which `clarity` rises
+_PRIOR_ALONE = 0.4  # of a fit at real dose
+_HANDOVER = 0.2  # of a fit, over which the prior gives way
+_PRIOR_AT_END = 0.4  # of the examples, at real dose
+_TURNED = (0.1, 0.8)  # of the examples from the halves, at real dose and on clean data
+_USUAL_WEDGE = Wedge(-60, 60)
 _LARGEST_BOX = {"cpu": 48, "cuda": 80}
 _SPECIMENS = {"cpu": 400, "cuda": 4000}
 
@@ -42,9 +50,21 @@ class _Weights:
     """Of one tomogram, at each frequency of the box."""
 
     emphasis: Tensor  # keeps the strongest shells from taking all the effort
-    true_noise: Tensor
-    noise_share: float  # the mean of `true_noise` over the power of d
+    noise_gain: Tensor | None  # turns d into a sample of the noise of m
+    noise_share: float  # the power of that sample over that of d
     clarity: float  # from 0 at real dose to 1 for clean data
+
+    @classmethod
+    def of(cls, signal: Signal, shape: tuple[int, ...], device: torch.device) -> Self:
+        total = by_frequency(signal.power + signal.noise, shape)
+        emphasis = (total + 0.1 * total.mean()) ** -0.5
+        ratio, noise = signal.true_noise(shape), by_frequency(signal.noise, shape)
+        return cls(
+            (emphasis / emphasis.mean()).to(device),
+            None if (ratio == 1).all() else ratio.sqrt().to(device),
+            float((ratio * noise).sum() / noise.sum().clamp(min=1e-12)),
+            _clarity(signal),
+        )
 
 
 class Matched(CompactRecipe):
@@ -73,30 +93,32 @@ class Matched(CompactRecipe):
         return FilteredNet(**self.card.network)
 
     def measure(self, subtomo: Subtomo) -> Tensor:
-        return measure_halves(subtomo.halves, subtomo.wedge)
+        (first, second), voxel_size = subtomo.halves, self._voxel_size
+        gathered = gathering((first + second) / 2, (first - second) / 2, voxel_size)
+        moments = torch.stack([gathered, gathered**2])
+        return torch.cat([moments, measure_halves(subtomo.halves, subtomo.wedge)])
 
     def calibrate(self, means: Tensor, model: Model, seed: int, fresh: bool) -> None:
-        signals = [Signal.of(row[1:], float(row[0])) for row in means]
+        reference = Reference(self.box, self._voxel_size, seed)
+        pooled = Signal.of(means[:, 3:].mean(0), float(means[:, 0].sum()))
+        texture = (1 - _clarity(pooled)) * texture_shares(
+            float(means[:, 1].abs().mean()),
+            reference.gathering(pooled, self.card.wedge or _USUAL_WEDGE),
+            pooled.frequencies / self._voxel_size,
+        )
+        pooled = pooled.with_texture(texture)
+        signals = [Signal.of(row[3:], float(row[0])).with_texture(texture) for row in means]
         shape, device = (self.box,) * 3, model.device
         if fresh:
-            pooled = Signal.of(means[:, 1:].mean(0), float(means[:, 0].sum()))
             model.unet.kernels[:, 0].copy_(_kernels(pooled))
             model.unet.gain.fill_((0.7 * by_frequency(pooled.power, shape).mean()).sqrt())
         self._masks: dict[Wedge, Tensor] = {}
-        self._weights = [
-            _Weights(
-                _emphasis(signal, shape).to(device),
-                signal.true_noise(shape).to(device),
-                _noise_share(signal, shape),
-                float(np.interp(signal.share, (0.12, 0.35), (0, 1))),
-            )
-            for signal in signals
-        ]
-        voxel_size = self.card.voxel_size or ASSUMED_VOXEL_SIZE
+        self._weights = [_Weights.of(signal, shape, device) for signal in signals]
         self._prior = None
         if self.card.prior:
             count = _SPECIMENS.get(device.type, _SPECIMENS["cuda"])
-            self._prior = Prior(self.box, voxel_size, signals, count, seed, device)
+            bright = [bright_probability(*row[[1, 2, 0]].tolist()) for row in means]
+            self._prior = Prior(self.box, reference, signals, bright, count, seed, device)
 
     def examples(self, subtomos: Sequence[Subtomo], rngs: Generators, progress: float) -> Examples:
         examples = [self._example(*one, progress) for one in zip(subtomos, rngs, strict=True)]
@@ -105,23 +127,21 @@ class Matched(CompactRecipe):
     def _example(self, subtomo: Subtomo, rng: np.random.Generator, progress: float) -> Example:
         """The prior comes first and then gives way. Validation is on the real halves alone."""
         clarity = self._weights[subtomo.tomogram].clarity
-        last = 0.4 * (1 - clarity)
-        simulated = float(
-            np.interp(progress, (0.4 * (1 - clarity), 0.6 - 0.4 * clarity), (1, last))
+        alone = _PRIOR_ALONE * (1 - clarity)
+        simulated = np.interp(
+            progress, (alone, alone + _HANDOVER), (1, _PRIOR_AT_END * (1 - clarity))
         )
         if self._prior and rng.random() < simulated and progress < 1:
             return self._simulated(self._prior.draw(subtomo, rng, progress), subtomo, rng)
-        turned = max(0.1 if self._prior else 0.2, 0.8 * clarity)
+        turned = max(_TURNED[0] * (1 if self._prior else 2), _TURNED[1] * clarity)
         return self._turned(subtomo, rng) if rng.random() < turned else self._upright(subtomo, rng)
 
     def _upright(self, subtomo: Subtomo, rng: np.random.Generator) -> Example:
-        weights, (mean, difference) = self._weights[subtomo.tomogram], self._cropped(subtomo, rng)
-        spectra = spectrum(torch.stack([mean, difference]))
-        target = spectra[0] - spectra[1] * (weights.true_noise / _ADDED_NOISE)
+        mean, noise = self._cropped(subtomo, rng)
         return (
-            mean + _ADDED_NOISE * difference,
-            target,
-            weights.emphasis * self._mask(subtomo),
+            mean.add(noise, alpha=_ADDED_NOISE),
+            spectrum(mean.sub(noise, alpha=1 / _ADDED_NOISE)),
+            self._weights[subtomo.tomogram].emphasis * self._mask(subtomo),
         )
 
     def _turned(self, subtomo: Subtomo, rng: np.random.Generator) -> Example:
@@ -142,17 +162,21 @@ class Matched(CompactRecipe):
     def _simulated(self, specimen: Tensor, subtomo: Subtomo, rng: np.random.Generator) -> Example:
         recorded, truth = specimen
         noise, weights = self._cropped(subtomo, rng)[1], self._weights[subtomo.tomogram]
-        if weights.noise_share < 1:
-            noise = filtered(noise, weights.true_noise.sqrt())
         shown = recorded.add(noise, alpha=rng.uniform(0.95, 1.15))
         weight = _WEDGE_WEIGHT + (1 - _WEDGE_WEIGHT) * self._mask(subtomo)
         return shown, spectrum(truth), weights.emphasis * weight
 
     def _cropped(self, subtomo: Subtomo, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
-        """m and ±d from anywhere in the subtomogram, mirrored in a way that keeps the wedge."""
+        """m and a sample of its noise, from anywhere in the subtomogram."""
         first, second = upright(subtomo.halves, self.box, subtomo.wedge, rng)
         mean = first.lerp(second, 0.5)
-        return mean, (first if rng.random() < 0.5 else second) - mean
+        difference = (first if rng.random() < 0.5 else second) - mean
+        gain = self._weights[subtomo.tomogram].noise_gain
+        return mean, difference if gain is None else filtered(difference, gain)
+
+    @property
+    def _voxel_size(self) -> float:
+        return self.card.voxel_size or ASSUMED_VOXEL_SIZE
 
     def _mask(self, subtomo: Subtomo) -> Tensor:
         if subtomo.wedge not in self._masks:
@@ -160,19 +184,8 @@ class Matched(CompactRecipe):
         return self._masks[subtomo.wedge]
 
 
-def _noise_share(signal: Signal, shape: tuple[int, ...]) -> float:
-    noise = by_frequency(signal.noise, shape)
-    return (
-        float((signal.true_noise(shape) * noise).sum() / noise.sum())
-        if signal.streaks.any()
-        else 1.0
-    )
-
-
-def _emphasis(signal: Signal, shape: tuple[int, ...]) -> Tensor:
-    total = by_frequency(signal.power + signal.noise, shape)
-    emphasis = (total + 0.1 * total.mean()) ** -0.5
-    return emphasis / emphasis.mean()
+def _clarity(signal: Signal) -> float:
+    return float(np.interp(signal.share, _CLEAR_SHARES, (0, 1)))
 
 
 def _kernels(signal: Signal) -> Tensor:

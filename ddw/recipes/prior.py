@@ -10,6 +10,7 @@ from torch import Tensor
 from ddw.physics.fourier import from_spectrum, smooth_size, spectrum
 from ddw.physics.signal import Signal, by_frequency, by_shell
 from ddw.physics.specimens import Specimens
+from ddw.physics.texture import gathering
 from ddw.physics.wedge import Wedge
 from ddw.recipes.turning import upright
 from ddw.subtomos.dataset import Subtomo
@@ -17,46 +18,64 @@ from ddw.subtomos.dataset import Subtomo
 _MARGIN = 8  # voxels around the box, whose streaks reach into it as they do in a tomogram
 _LAYERS = 8
 _IN_USE = 24  # specimens at any time; each serves for several examples, since making one is slow
-_REFERENCE_SPECIMENS = 16
+_REFERENCE_SPECIMENS = 32
 _CONTRAST_SPREAD = 0.25  # of the logarithm
 
 
+class Reference:
+    """Random specimens, and what it takes to make them look like a tomogram."""
+
+    def __init__(self, box: int, voxel_size: float, seed: int) -> None:
+        self.shape, self._voxel_size = (smooth_size(box + 2 * _MARGIN),) * 3, voxel_size
+        self.specimens = Specimens(self.shape[0], voxel_size, _LAYERS, (seed, 4))
+        rng = np.random.default_rng((seed, 5))
+        draws = (self.specimens.draw(rng) for _ in range(_REFERENCE_SPECIMENS))
+        self._spectra = [spectrum(one - one.mean()) for one in draws]
+        self._power = torch.stack([one.abs().square() for one in self._spectra]).mean(0)
+
+    def gain(self, signal: Signal) -> Tensor:
+        """It gives the specimens the tomogram's CTF, damage and contrast, all in one."""
+        own = by_shell(self._power, signal.power)
+        own[0] = own[1]
+        gain = by_frequency((signal.power / own.clamp(min=1e-12)).sqrt(), self.shape)
+        gain[0, 0, 0] = 0
+        return gain
+
+    def gathering(self, signal: Signal, wedge: Wedge) -> float:
+        """The `gathering` that a tomogram would have if all its signal came from such specimens."""
+        gain = self.gain(signal) * wedge.mask(self.shape)
+        recorded = (from_spectrum(one * gain, self.shape) for one in self._spectra)
+        return float(np.mean([gathering(one, None, self._voxel_size) for one in recorded]))
+
+
 class Prior:
-    """A fit passes through `count` specimens, which depend on the seed alone."""
+    """A fit passes through `count` specimens, which depend on the seed alone.
+
+    `bright` is the probability, for each tomogram, that its density is bright.
+    """
 
     def __init__(
         self,
         box: int,
-        voxel_size: float,
+        reference: Reference,
         signals: list[Signal],
+        bright: list[float],
         count: int,
         seed: int,
         device: torch.device,
     ) -> None:
-        self._box, self._signals, self._count, self._seed = box, signals, count, seed
+        self._box, self._bright, self._count, self._seed = box, bright, count, seed
         self._made = lru_cache(2 * max(_IN_USE, len(signals)))(self._make)
-        self._shape = (smooth_size(box + 2 * _MARGIN),) * 3
-        self._specimens = Specimens(self._shape[0], voxel_size, _LAYERS, (seed, 4))
+        self._shape, self._specimens = reference.shape, reference.specimens
         self._masks: dict[Wedge, Tensor] = {}
-        rng = np.random.default_rng((seed, 5))
-        draws = (self._specimens.draw(rng) for _ in range(_REFERENCE_SPECIMENS))
-        power = sum(spectrum(one - one.mean()).abs().square() for one in draws)
-        own = by_shell(torch.as_tensor(power) / _REFERENCE_SPECIMENS, signals[0].power)
-        own[0] = own[1]
-        # This gives the specimens the tomogram's CTF, damage and contrast, all in one.
-        gains = [
-            by_frequency((one.power / own.clamp(min=1e-12)).sqrt(), self._shape) for one in signals
-        ]
-        for gain in gains:
-            gain[0, 0, 0] = 0
+        self._gains = [reference.gain(signal).to(device) for signal in signals]
         self._specimens.move_to(device)
-        self._gains = [gain.to(device) for gain in gains]
 
     def draw(self, subtomo: Subtomo, rng: np.random.Generator, progress: float) -> Tensor:
         """A specimen without noise, with the subtomogram's missing wedge and whole."""
-        number = (progress * self._count + rng.random() * _IN_USE) // len(self._signals)
+        number = (progress * self._count + rng.random() * _IN_USE) // len(self._gains)
         both = self._made(int(number), subtomo.tomogram, subtomo.wedge)
-        sign = 1 if rng.random() < self._signals[subtomo.tomogram].bright else -1
+        sign = 1 if rng.random() < self._bright[subtomo.tomogram] else -1
         contrast = sign * math.exp(rng.normal(0, _CONTRAST_SPREAD))
         return upright(both, self._box, subtomo.wedge, rng) * contrast
 
