@@ -10,6 +10,7 @@ import pytest
 import ddw
 from ddw.cryocare import jobs
 from ddw.cryocare.archive import pack
+from ddw.errors import SettingsError
 from tests.support import contents, correlation, rewritten
 
 EVEN, ODD = (f"Tomograms/job7/tomograms/rec_TS_1_half{half}.mrc" for half in (1, 2))
@@ -116,3 +117,9 @@ def test_cryocares_own_executables_and_bad_options_are_refused(tmp_path):
     ddw.cryocare_executables(tmp_path, overwrite=True)
     ddw.cryocare_executables(tmp_path, time_limit="30s")
     assert '"time_limit": 30.0' in (tmp_path / "cryoCARE_train.py").read_text()
+
+
+def test_a_number_too_long_for_python_is_refused(tmp_path):
+    (conf := tmp_path / "predict.json").write_text(f'{{"gpu_id": {"9" * 5000}}}')
+    with pytest.raises(SettingsError, match="is not a JSON file"):
+        jobs.predict(conf, {})

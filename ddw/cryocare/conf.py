@@ -34,7 +34,7 @@ class Conf(BaseModel):
         """Says which of the file's keys have no effect."""
         try:
             document = json.loads(read_text(file))
-        except (json.JSONDecodeError, RecursionError) as error:
+        except (ValueError, RecursionError) as error:
             raise SettingsError(f"{file} is not a JSON file ({error}). Check --conf.") from None
         if not isinstance(document, dict):
             raise SettingsError(f"{file} must hold one JSON object, with cryoCARE's keys.")

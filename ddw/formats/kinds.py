@@ -31,6 +31,6 @@ def kind_of(path: Path, text: str) -> Kind:
     if kind := _BY_SUFFIX.get(path.suffix.lower()):
         return kind
     for start, kind in _BY_LINE_START.items():
-        if re.search(rf"^[^\S\n]*({start})", text, re.MULTILINE):
+        if re.search(rf"^[^\S\n]*+({start})", text, re.MULTILINE):
             return kind
     return "numbers"

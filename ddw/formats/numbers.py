@@ -2,7 +2,6 @@
 
 import math
 import re
-import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,9 +12,12 @@ from ddw.formats.text import past_limit
 MAX_TILTS = 10_000  # a continuous tilt series has a few thousand images
 MAX_LINE_LENGTH = 200_000
 
+# Not NFKC, which reads 6² as 62, and takes hours over a long run of accents.
 _FOLDED = str.maketrans(
     dict.fromkeys("\u2212\u2010\u2011\u2012\u2013\u2014", "-")
     | dict.fromkeys("\u200b\u200e\u200f\u2060\ufeff")
+    | dict.fromkeys("\u00a0\u2002\u2003\u2007\u2009\u200a\u202f\u3000", " ")
+    | {chr(0xFEE0 + code): chr(code) for code in range(ord("!"), ord("~") + 1)}  # full width
     | {"\u00ba": "°"}
 )
 _NUMBER = re.compile(r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?")
@@ -38,7 +40,7 @@ class Cell:
 
 def folded(text: str) -> str:
     """With plain minus signs, spaces and digits. Not for text that may hold file names."""
-    return unicodedata.normalize("NFKC", text.translate(_FOLDED))
+    return text.translate(_FOLDED)
 
 
 def lines(path: Path, text: str) -> Iterator[tuple[str, str]]:

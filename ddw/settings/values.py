@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
+_MAX_NAME, _MAX_PATH = 255, 4095  # Linux's
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _DECIMAL = r"\d{1,18}(?:\.\d*)?|\.\d+"
 _UNIT = "s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:ours?|rs?)?|d(?:ays?)?"
@@ -29,6 +30,13 @@ def _location(value: Any) -> str:
     if re.match(r"(?!s3:)[a-zA-Z]\w+://", text):
         raise ValueError("expected a local path or an s3:// address")
     return re.sub(r"^s3:/+", "s3://", os.path.expanduser(text))  # Path() folds the two slashes
+
+
+def _nameable(location: str) -> str:
+    encoded = location.encode(errors="replace")
+    if len(encoded) > _MAX_PATH or max(map(len, encoded.split(b"/"))) > _MAX_NAME:
+        raise ValueError(f"expected at most {_MAX_NAME} bytes in a name, and {_MAX_PATH} in a path")
+    return location
 
 
 def _local(location: str) -> str:
@@ -134,7 +142,7 @@ Count = Annotated[int, Field(ge=0), Number]
 Positive = Annotated[int, Field(ge=1), Number]
 Real = Annotated[float, Number]
 Triple = Annotated[list[Positive], Field(min_length=3, max_length=3), Numbers]
-Location = Annotated[str, BeforeValidator(_location)]
+Location = Annotated[str, BeforeValidator(_location), AfterValidator(_nameable)]
 LocalPath = Annotated[Location, AfterValidator(_local)]
 Locations = Annotated[list[Location], BeforeValidator(_listed)]
 Names = Annotated[list[str], BeforeValidator(_names)]

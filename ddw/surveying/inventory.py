@@ -60,7 +60,8 @@ class Inventory:
 
     def require_any(self) -> None:
         if not self.entries:
-            reasons = (why if name in why else f"{name}: {why}" for name, why in self.skipped)
+            alone = len(self.skipped) == 1
+            reasons = (why if alone or one in why else f"{one}: {why}" for one, why in self.skipped)
             raise InputError("\n".join(reasons))
 
 

@@ -56,6 +56,8 @@ class ZarrSource:
                     raise InputError(f"{path} holds no OME-Zarr image. Give the image's folder.")
                 level, placement = images[0]["datasets"][0]["path"], _placement(images[0], path)
                 node = node[level]
+                if not hasattr(node, "shape"):
+                    raise InputError(f"{path / level} is damaged: it is no array. Copy it again.")
             labels = tuple(map(str, attributes.get(LABELS_KEY, {}).get("labels", ())))
         source = cls(path, level, placement, labels, node)
         source._check()

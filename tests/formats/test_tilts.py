@@ -237,3 +237,9 @@ def test_a_file_past_a_limit_is_refused(tmp_path, name, start, part, count, limi
     text = start + ("".join(map(part.format, range(count))) if "{" in part else part * count)
     with pytest.raises(InputError, match=f"{name}.*limit of {limit}"):
         read_tilts(write(tmp_path / name, text))
+
+
+def test_wide_digits_are_numbers_but_raised_ones_are_not(tmp_path):
+    assert read_tilts(write(tmp_path / "a.tlt", "－４８．５\n0.25\n66\n")) == ANGLES
+    with pytest.raises(InputError, match="'6²' is not a finite number"):
+        read_tilts(write(tmp_path / "a.tlt", "-60\n0\n6²\n"))

@@ -217,3 +217,9 @@ def test_an_error_advises_only_options_of_the_command_in_use(monkeypatch, raised
     with pytest.raises(SettingsError) as refusal:
         ddw.run("a.mrc", project_dir="p", num_processes=1)
     assert str(refusal.value).startswith(shown)
+
+
+@pytest.mark.parametrize("path", ["é" * 128, "a/" * 2048], ids=["name", "path"])
+def test_a_path_that_no_file_can_have_is_refused(path):
+    with pytest.raises(SettingsError, match=r"--project-dir is .*255 bytes in a name"):
+        ddw.fit_model(project_dir=path, subtomo_size=32)

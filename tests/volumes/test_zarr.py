@@ -9,6 +9,7 @@ import zarr
 
 import ddw
 from ddw.distributed.world import World
+from ddw.errors import InputError
 from ddw.formats.mrc import Placement
 from ddw.volumes import zarr_sink
 from ddw.volumes.mrc_sink import MrcSink
@@ -133,3 +134,10 @@ def test_zarr_and_arrays_give_the_result_of_mrc_files(phantom, models, tmp_path)
 def test_bad_arrays_are_named(array, message):
     with pytest.raises(ddw.InputError, match=message):
         ddw.inspect(np.ones((4, 4, 4)), array)
+
+
+def test_a_level_that_is_no_array_is_refused(tmp_path):
+    path = written(tmp_path / "a.zarr", np.ones((4, 4, 4), "f4"), Placement())
+    (path / "0/.zarray").write_text('{"zarr_format": 2}')
+    with pytest.raises(InputError, match="is damaged"):
+        open_source(path)
