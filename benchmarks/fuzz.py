@@ -7,6 +7,7 @@ The minutes are of processor time, for each reader. A failure names the file tha
 
 import argparse
 import copy
+import faulthandler
 import gzip
 import io
 import json
@@ -355,6 +356,7 @@ def main() -> None:
         readers |= stored_readers(folder)
     if set(arguments.readers) - set(readers):
         parser.error(f"the readers are {', '.join(readers)}")
+    faulthandler.enable()  # a codec may crash
     signal.signal(signal.SIGPROF, _hang)
     room = psutil.Process().memory_info().vms + SPARE_MEMORY
     resource.setrlimit(resource.RLIMIT_AS, (room, resource.getrlimit(resource.RLIMIT_AS)[1]))

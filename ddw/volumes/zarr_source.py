@@ -120,13 +120,31 @@ class ZarrSource:
                 f"{self.path} is {size} voxels, past the limit of {MAX_EDGE} an edge and "
                 f"{MAX_VOXELS:,} in all. Bin or crop it."
             )
-        edges = zip(array.shape, getattr(array, "shards", None) or array.chunks, strict=True)
+        self._check_chunks()
+
+    def _check_chunks(self) -> None:
+        array, chunks = self.array, self._chunks()
+        shards = getattr(array, "shards", None)  # their index has a checksum
+        codecs = array.compressors if hasattr(array, "compressors") else [array.compressor]
+        if not shards and codecs and type(codecs[-1]).__name__.startswith("Blosc"):
+            for chunk in chunks:
+                _check_blosc(chunk)
+        edges = zip(array.shape, shards or array.chunks, strict=True)
         expected = math.prod(math.ceil(length / edge) for length, edge in edges)
-        if (held := len(self._chunks())) < expected:
+        if (held := len(chunks)) < expected:
             warn(
                 f"{self.path} has only {held} of its {expected} chunks, and the others are read "
                 "as blank. If they are not blank, copy it again."
             )
+
+
+def _check_blosc(chunk: Path) -> None:
+    """Blosc trusts the length in its header, and so would read past the end of the file."""
+    with reading(chunk), chunk.open("rb") as stream:
+        header, size = stream.read(16), stream.seek(0, os.SEEK_END)
+    if size < max(16, int.from_bytes(header[12:], "little")):
+        raise InputError(f"{chunk} is damaged or cut short. Copy the volume again.")
+    heartbeat.beat()
 
 
 def _placement(image: Mapping[str, Any], path: Path) -> Placement:

@@ -79,7 +79,7 @@ def test_other_programs_images_are_read_in_angstrom(tmp_path, values, zarr_forma
 def test_damage_is_named(tmp_path, values, capsys):
     path = written(tmp_path / "a.zarr", values, Placement())
     (path / "0/0/0/0").write_bytes(b"not a chunk" * 9)
-    with pytest.raises(ddw.InputError, match=r"a\.zarr is damaged"):
+    with pytest.raises(ddw.InputError, match=r"a\.zarr/0/0/0/0 is damaged"):
         open_source(path).read()
     (path / "0/0/0/0").unlink()
     with pytest.raises(ddw.InputError, match="lacks chunks"):
@@ -141,3 +141,11 @@ def test_a_level_that_is_no_array_is_refused(tmp_path):
     (path / "0/.zarray").write_text('{"zarr_format": 2}')
     with pytest.raises(InputError, match="is damaged"):
         open_source(path)
+
+
+def test_a_chunk_that_is_cut_short_is_refused(tmp_path):
+    values = np.random.default_rng(0).normal(size=(16, 16, 16)).astype("f4")
+    chunk = written(tmp_path / "a.zarr", values, Placement()) / "0/0/0/0"
+    chunk.write_bytes(chunk.read_bytes()[:-100])
+    with pytest.raises(InputError, match="0/0/0/0 is damaged or cut short"):
+        open_source(tmp_path / "a.zarr").read()
