@@ -13,12 +13,14 @@ from typer.core import TyperCommand
 from ddw import console
 from ddw.commands import COMMANDS, CONFIG_HELP, Command
 from ddw.errors import DdwError
+from ddw.formats.names import is_volume
 from ddw.settings.describing import default_text, is_list, is_switch, value_name
 from ddw.settings.groups import flag
 from ddw.version import VERSION
 
 _NUMBERS = re.compile(r"(?=.*\d)[-−+\d.,\[\] ]+|,")
 _METADATA = re.compile(r"\.(tlt|rawtlt|txt|csv|mdoc|aln|xml|tomostar|json|defocus)")
+_NAMES = ("--fit-only", "--leave-out")
 
 app = typer.Typer(
     help="Remove the noise of cryo-electron tomograms and fill their missing wedge.",
@@ -36,22 +38,30 @@ class _ListCommand(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         kind = COMMANDS[str(self.name)].settings
         lists = {flag(name) for name, field in kind.model_fields.items() if is_list(field)}
+        valued = {flag(name) for name, field in kind.model_fields.items() if not is_switch(field)}
         spelled: list[str] = []
+        awaited = bool(kind.arguments)  # no argument has come yet
         for word in args:
             last = spelled[-2] if len(spelled) > 1 else ""
-            if last in lists and _continues(last, spelled[-1], word, bool(kind.arguments)):
+            if last in lists and _continues(last, spelled[-1], word, bool(kind.arguments), awaited):
                 spelled.append(last)
+            elif not (word.startswith("-") or {*spelled[-1:]} & {*valued, "--config"}):
+                awaited = False
             name, equals, value = word.partition("=")
             spelled += [name, value] if equals and name in lists else [word]
         return super().parse_args(ctx, spelled)
 
 
-def _continues(option: str, previous: str, word: str, has_arguments: bool) -> bool:
+def _continues(option: str, previous: str, word: str, has_arguments: bool, awaited: bool) -> bool:
     """Whether `word` is one more value of a list, and not an option or an argument."""
+    if option in _NAMES and not word.startswith("-"):
+        return not (awaited and ("/" in word or os.path.lexists(word)))
     if not option.endswith("-files"):
         return bool(_NUMBERS.fullmatch(word))
     if word.startswith("-") or not has_arguments:
         return not word.startswith("-")
+    if option == "--mask-files":
+        return not awaited or ("mask" in word.lower() and is_volume(PurePath(word).name))
     path = PurePath(word.lower().rstrip(","))
     if path.suffix == ".star":  # it may also be the list of tomograms
         return previous.lower().endswith(".star") and not path.name.startswith("tomograms")

@@ -198,6 +198,20 @@ def test_a_list_of_files_ends_where_the_tomograms_begin(parse, words, even, odd,
 
 
 @pytest.mark.parametrize(
+    ("words", "name", "values"),
+    [
+        ("./halves --mask-files a.mrc b.mrc", "mask_files", ["a.mrc", "b.mrc"]),
+        ("--seed 1 --mask-files a.mrc b_mask.mrc ./halves", "mask_files", ["a.mrc", "b_mask.mrc"]),
+        ("--no-report ./halves --leave-out TS_1 TS_2", "leave_out", ["TS_1", "TS_2"]),
+        ("--fit-only TS_1 TS_2 ./halves", "fit_only", ["TS_1", "TS_2"]),
+    ],
+)
+def test_a_second_mask_or_name_is_not_taken_for_a_half(parse, words, name, values):
+    settings = parse("run", *words.split(), config="run: {project_dir: p}")
+    assert (settings.even, settings.odd, getattr(settings, name)) == ("./halves", None, values)
+
+
+@pytest.mark.parametrize(
     ("raised", "shown"),
     [
         ("Full. Lower --batch-size or --subtomo-size.", "Full. Lower --subtomo-size."),
