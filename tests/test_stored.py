@@ -1,8 +1,8 @@
 """Files that each release wrote must keep opening.
 
-An archive in stored/ is never changed; a new format adds one. Each holds a phantom's halves, the
-project of a `ddw run`, and for each recipe a config with the project of its three commands. They
-were made in the folder /data.
+Once released, an archive in stored/ is never changed; a new format adds one, by stored/make.py.
+Each holds a phantom's halves, the project of a `ddw run`, and for two recipes a config with the
+project of its three commands. Their paths start at /data.
 """
 
 import os
@@ -14,6 +14,8 @@ import numpy as np
 import pytest
 
 import ddw
+from ddw.checkpoints.checkpoint import read_checkpoint
+from tests.stored.make import RECIPES, RUN
 from tests.support import assert_same_model, contents, metrics
 
 ARCHIVES = sorted((Path(__file__).parent / "stored").glob("*.zip"))
@@ -37,7 +39,8 @@ def test_a_stored_model_gives_the_stored_result(config):
     )
 
 
-@pytest.mark.parametrize("recipe", ["paper", "tuned"])
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", RECIPES)
 def test_a_stored_fit_resumes_on_its_stored_subtomos(recipe):
     version, subtomos = Path(recipe, "logs/version_0"), contents(f"{recipe}/subtomos")
     unbroken = (version / "checkpoints/epoch/epoch=1.ckpt").rename("unbroken.ckpt")
@@ -58,12 +61,12 @@ def test_a_stored_run_gets_a_report():
 
 def run_again(**options):
     """As the stored run was given, which did not name its recipe."""
-    given = {"subtomo_size": 12, "num_epochs": 2, "width": 2, "seed": 0, "tilt_range": "-60,60"}
-    options = given | {"precision": "float32", "report": False} | options
+    options = RUN | {"precision": "float32", "report": False} | options
     (output,) = ddw.run("even.mrc", "odd.mrc", project_dir="run", **options)
     return mrcfile.read(output)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "lost", ["nothing", ".ddw", "logs/version_0/fit.json", "config.yaml", "subtomos"]
 )
@@ -75,6 +78,16 @@ def test_a_stored_run_keeps_its_fit_under_todays_defaults(lost):
         assert np.allclose(run_again(), expected, atol=1e-3 * expected.std())
     assert os.listdir("run/logs") == ["version_0"]
     assert contents("run/logs/version_0/checkpoints").items() >= fit.items()
+
+
+@pytest.mark.slow
+def test_a_stored_run_that_was_stopped_goes_on():
+    version = Path("run/logs/version_0")
+    last = (version / "checkpoints/epoch/epoch=1.ckpt").rename("last.ckpt")
+    shutil.copy(version / "checkpoints/epoch/epoch=0.ckpt", version / "resume.ckpt")
+    run_again()
+    assert os.listdir("run/logs") == ["version_0"]
+    assert read_checkpoint(version / "resume.ckpt").step == read_checkpoint(last).step
 
 
 def test_a_changed_voxel_is_noticed_in_a_stored_run():
