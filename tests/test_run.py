@@ -12,6 +12,7 @@ from ddw.errors import DdwError, InputError
 from ddw.recipes.registry import recipe_named
 from tests.support import correlation, flags, halves_in, rewritten, run_command
 
+pytestmark = pytest.mark.slow
 QUICK = {"num_epochs": 2, "width": 4, "seed": 0, "precision": "float32", "subtomo_size": 16}
 
 
@@ -36,7 +37,6 @@ def add_to_warp_folder(phantom, folder, name, change=np.copy):
         mrcfile.write(folder / half / f"{name}.mrc", values, overwrite=True, voxel_size=12.5)
 
 
-@pytest.mark.slow
 def test_a_run_on_two_ranks_writes_a_config_that_the_three_commands_accept(phantom, tmp_path):
     options = QUICK | {"project_dir": tmp_path, "num_processes": 2}
     code, output = run_command("run", options, words=[phantom / "even.mrc", phantom / "odd.mrc"])

@@ -39,6 +39,8 @@ from tests.support import (
     tiny_fit,
 )
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def run(subtomos, tmp_path):
