@@ -12,6 +12,7 @@ import runpy
 import subprocess
 import sys
 import tempfile
+import threading
 import traceback
 import warnings
 from contextlib import AbstractContextManager
@@ -20,6 +21,8 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, NoReturn
 from unittest.mock import patch
+
+from tqdm import tqdm
 
 PLAIN_POPEN = subprocess.Popen
 _LIBRARIES = ("torch._dynamo", "pytorch_lightning")
@@ -84,6 +87,7 @@ def _leave_parent(environ: dict[str, str]) -> None:
     os.environ.clear()
     os.environ.update(environ)
     tempfile.tempdir = None
+    tqdm.set_lock(threading.RLock())  # forks share its own, which a killed one would never release
     logging.root.handlers.clear()
     warnings.filterwarnings("ignore", category=DeprecationWarning)
     warnings.showwarning = lambda *about: sys.stderr.write(warnings.formatwarning(*about[:4]))
