@@ -106,7 +106,7 @@ def refining(source: Path | None = None, depth: int = 250, side: int = 700) -> N
         ddw.prepare_data(**small, **common, subtomo_size=16, max_subtomos=4)
         ddw.fit_model(**common, width=4, num_epochs=1)
         large = _pair(Path(name, "large"), shape, depth * side**2 // _VOXELS_PER_BEAD)
-        torch.nn.Module.__call__ = lambda _, tiles: tiles * 0.5
+        torch.nn.Module.__call__ = lambda _, tiles, *more: tiles * 0.5
         began = _host_seconds()
         ddw.refine_tomogram(**small | large, **common, gpu=0)
         print(f"Refining {shape} takes the host {_host_seconds() - began:.1f} s.")

@@ -131,9 +131,9 @@ def refining(gpu: int | None = None) -> None:
     shape, inside, forward = (150, 450, 450), [], Model.forward
     device = torch.device("cpu" if gpu is None else f"cuda:{gpu}")
 
-    def timed(model: Model, tiles: torch.Tensor) -> torch.Tensor:
+    def timed(model: Model, tiles: torch.Tensor, *more: Any) -> torch.Tensor:
         began = time.monotonic()
-        output = forward(model, tiles)
+        output = forward(model, tiles, *more)
         float(output[0, 0, 0, 0])  # waits for the device
         inside.append(time.monotonic() - began)
         return output
@@ -183,7 +183,7 @@ def reads(depth: int = 200, side: int = 600) -> None:
     with (
         tempfile.TemporaryDirectory() as name,
         patch.object(MrcFile, "read", counted),
-        patch.object(Model, "forward", lambda _, tiles: tiles * 0.5),
+        patch.object(Model, "forward", lambda _, tiles, *more: tiles * 0.5),
     ):
         folder = Path(name)
         write_pair(folder, shape)

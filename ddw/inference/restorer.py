@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ddw import heartbeat
 from ddw.distributed.memory import CPU_TILE_VOXELS, Allowance, return_freed_memory
 from ddw.distributed.world import World
 from ddw.errors import DdwError
@@ -156,15 +155,10 @@ class Restorer:
         z, y, x = (-span.start for span in self.source_box(shape, rows))
         return block[z : z + shape[0], y + rows.start : y + rows.stop, x : x + shape[2]]
 
-    def _network(self, tiles: Tensor) -> Tensor:
+    def _network(self, tiles: Tensor, wanted: Sequence[range]) -> Tensor:
         if self.model.device.type == "cpu":
             return_freed_memory()
-        tiles = tiles.to(self.model.device)
-        total = self.model(tiles)
-        for view in self.recipe.views[1:]:
-            total += self.model(tiles.flip(view)).flip(view)
-            heartbeat.beat()
-        return total.div_(len(self.recipe.views))
+        return self.recipe.answer(self.model, tiles.to(self.model.device), wanted)
 
     def _windows(self, shape: Sequence[int], rows: range) -> Windows:
         voxels = self._voxels_at_once // (1 if self._too_much else self.batch_size or 1)

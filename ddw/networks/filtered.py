@@ -1,5 +1,6 @@
 """The matched recipe's network: a residual U-Net behind filters that suit the data."""
 
+from collections.abc import Sequence
 from itertools import pairwise
 
 import torch
@@ -7,10 +8,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ddw.networks.blocks import Convolution, Residual, without_nyquist
+from ddw.networks.cropping import Region
 from ddw.networks.folding import added_to_each_cell, folded, unfolded
 from ddw.physics.fourier import VOLUME_AXES, smooth_size
 
 FILTER_REACH = 5  # voxels
+# How many voxels around the wanted ones each level's input must cover, from fine to coarse.
+_ENCODER_MARGINS = (48, 40, 32)
+_DECODER_MARGINS = (8, 16, 32)
 
 
 class FilteredNet(nn.Module):
@@ -46,7 +51,16 @@ class FilteredNet(nn.Module):
         self._gains: tuple[object, Tensor] | None = None
         self.to(memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
 
-    def forward(self, volumes: Tensor) -> Tensor:
+    def forward(
+        self,
+        volumes: Tensor,
+        views: Sequence[Sequence[int]] = ((),),
+        wanted: Sequence[range] | None = None,
+    ) -> Tensor:
+        """The mean answer under the mirrorings `views`. It holds only within the box `wanted`.
+
+        The filters are the same in a mirror, so they serve all views at once.
+        """
         _, z, y, x = volumes.shape
         # In a fit the filters wrap around the box, which costs a third of padding it.
         margin = 0 if self.training else 1
@@ -54,17 +68,30 @@ class FilteredNet(nn.Module):
         spectra = torch.fft.rfftn(volumes, size, VOLUME_AXES) * self._gains_at(size)[:, None]
         shown, linear = torch.fft.irfftn(spectra, size, VOLUME_AXES)[..., :z, :y, :x]
         del spectra
-        output = self._unet(shown) * self.gain
+        region = Region.on_grid(wanted or [range(z), range(y), range(x)], (z, y, x), self.stride)
+        shown = region.cropped(shown, None, _ENCODER_MARGINS[0])
+        answers = [
+            _mirrored(self._unet(_mirrored(shown, view), region.mirrored(view)), view)
+            for view in views
+        ]
+        added = sum(answers[1:], answers[0]) * (self.gain / len(views))
         # No target has power at Nyquist, so a fit can do without the cost of this filter.
-        return (output if self.training else without_nyquist(output)).addcmul(linear, self.bypass)
+        if self.training and not wanted:
+            return added.addcmul(linear, self.bypass)
+        output = linear * self.bypass
+        region.cropped(output, None, _DECODER_MARGINS[0]).add_(without_nyquist(added))
+        return output
 
-    def _unet(self, volumes: Tensor) -> Tensor:
+    def _unet(self, volumes: Tensor, region: Region) -> Tensor:
         features, skips = self.encoders[0](self.stem(folded(volumes))), []
-        for down, encoder in zip(self.downs, list(self.encoders)[1:], strict=True):
-            skips.append(features)
-            features = encoder(down(features))
-        for up, decoder in reversed(list(zip(self.ups, self.decoders, strict=True))):
-            features = decoder(added_to_each_cell(skips.pop(), up(features)))
+        for level, down in enumerate(self.downs):
+            held, needed = _ENCODER_MARGINS[level : level + 2]
+            skips.append(region.cropped(features, held, _DECODER_MARGINS[level]))
+            features = self.encoders[level + 1](down(region.cropped(features, held, needed)))
+        for level in reversed(range(len(skips))):
+            needed, held = _DECODER_MARGINS[level : level + 2]
+            coarse = self.ups[level](region.cropped(features, held, needed))
+            features = self.decoders[level](added_to_each_cell(skips.pop(), coarse))
         return unfolded(self.head(features)).float()
 
     def _gains_at(self, size: list[int]) -> Tensor:
@@ -82,3 +109,7 @@ class FilteredNet(nn.Module):
             ]
             self._gains = key, torch.stack(gains)
         return self._gains[1]
+
+
+def _mirrored(volumes: Tensor, axes: Sequence[int]) -> Tensor:
+    return volumes.flip(tuple(axes)) if axes else volumes

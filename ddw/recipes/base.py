@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ddw import heartbeat
 from ddw.physics.ctf import Ctf
 from ddw.physics.fourier import from_spectrum, mean_power, radii, spectrum
 from ddw.physics.scale import Scale
@@ -182,6 +183,14 @@ class Recipe(ABC):
 
     def shown_count(self, halves: int) -> int:
         return len(self.shown(torch.zeros(halves, 2, 1, 2), None))
+
+    def answer(self, model: Model, tiles: Tensor, wanted: Sequence[range]) -> Tensor:
+        """The mean over `views`. Of each tile, only the zyx box `wanted` will be used."""
+        total: Tensor = model(tiles)
+        for view in self.views[1:]:
+            total += model(tiles.flip(view)).flip(view)
+            heartbeat.beat()
+        return total.div_(len(self.views))
 
     @abstractmethod
     def tiling(self, model: Model, options: TileOptions) -> Tiling: ...

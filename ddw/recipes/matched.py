@@ -92,6 +92,10 @@ class Matched(CompactRecipe):
     def network(self) -> nn.Module:
         return FilteredNet(**self.card.network)
 
+    def answer(self, model: Model, tiles: Tensor, wanted: Sequence[range]) -> Tensor:
+        output: Tensor = model(tiles, self.views, wanted)
+        return output
+
     def measure(self, subtomo: Subtomo) -> Tensor:
         (first, second), voxel_size = subtomo.halves, self._voxel_size
         gathered = gathering((first + second) / 2, (first - second) / 2, voxel_size)

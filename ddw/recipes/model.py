@@ -56,14 +56,15 @@ class Model(nn.Module):
     def device(self) -> torch.device:
         return next(self.parameters()).device
 
-    def forward(self, volumes: Tensor) -> Tensor:
+    def forward(self, volumes: Tensor, *more: Any) -> Tensor:
+        """`more` is for a network that takes further arguments."""
         if self.dtype == torch.float32:
-            return self.unet(volumes)
+            return self.unet(volumes, *more)
         with torch.autocast(volumes.device.type, self.dtype):
-            output: Tensor = self.unet(volumes)
+            output: Tensor = self.unet(volumes, *more)
         if self.dtype == torch.float16 and not output.isfinite().all():  # it ends at 65,504
             del output
-            return self.unet(volumes)
+            return self.unet(volumes, *more)
         return output
 
     def on_any_size(self, volumes: Tensor) -> Tensor:

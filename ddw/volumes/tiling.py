@@ -155,21 +155,25 @@ def covered(windows: Sequence[Window]) -> range:
 
 
 def run_tiles(
-    network: Callable[[Tensor], Tensor],
+    network: Callable[[Tensor, Sequence[range]], Tensor],
     block: Tensor,
     block_box: Sequence[range],
     windows: Sequence[Sequence[Window]],
     batch_size: int,
     on_tiles: Callable[[float], None] = lambda _: None,
 ) -> Tensor:
-    """The network's output on the kept voxels. `block` holds the volume over `block_box`."""
+    """The network's output on the kept voxels. `block` holds the volume over `block_box`.
+
+    `network` gets a batch of tiles, and the box within them that is kept of any.
+    """
     box = [range(axis[0].kept.start, axis[-1].kept.stop) for axis in windows]
     output = block.new_zeros([len(span) for span in box])
     tiles = sorted(itertools.product(*windows), key=_tile_shape)
     for _, same_shape in itertools.groupby(tiles, _tile_shape):
         while batch := list(itertools.islice(same_shape, batch_size)):
             inputs = [block[slices([w.source for w in tile], block_box)] for tile in batch]
-            for tile, result in zip(batch, network(torch.stack(inputs)), strict=True):
+            results = network(torch.stack(inputs), _kept_of_any(batch))
+            for tile, result in zip(batch, results, strict=True):
                 kept = [window.kept for window in tile]
                 part = result[slices(kept, [window.source for window in tile])]
                 for axis, window in enumerate(tile):
@@ -177,9 +181,20 @@ def run_tiles(
                         weights = uploaded(window.weights, part.device)
                         part = part * weights.view(-1, *[1] * (2 - axis))
                 output[slices(kept, box)] += part.to(output.device)
+            del results, result, part
             heartbeat.beat()
             on_tiles(len(batch) / len(tiles))
     return output
+
+
+def _kept_of_any(tiles: Sequence[Sequence[Window]]) -> list[range]:
+    return [
+        range(
+            min(window.kept.start - window.source.start for window in axis),
+            max(window.kept.stop - window.source.start for window in axis),
+        )
+        for axis in zip(*tiles, strict=True)
+    ]
 
 
 def _tile_shape(tile: Sequence[Window]) -> list[int]:

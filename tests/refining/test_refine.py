@@ -120,10 +120,10 @@ def test_a_volume_smaller_than_a_tile_is_restored(refine, phantom, tmp_path, rec
 def test_tiles_shrink_when_memory_runs_out(refine, monkeypatch, capsys, recipe, most):
     expected, forward = refine(recipe=recipe), Model.forward
 
-    def cramped(model, tiles):
+    def cramped(model, tiles, *more):
         if tiles.numel() > most:
             raise torch.OutOfMemoryError
-        return forward(model, tiles)
+        return forward(model, tiles, *more)
 
     monkeypatch.setattr(Model, "forward", cramped)
     assert_close(refine(recipe=recipe, batch_size=8), expected)

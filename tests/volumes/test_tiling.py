@@ -13,7 +13,14 @@ shapes = st.tuples(*[st.integers(1, 30)] * 3)
 def tiled(network, volume, windows, batch=3):
     box = [tiling.covered(axis) for axis in windows]
     z, y, x = map(reflected, box, volume.shape)
-    return tiling.run_tiles(network, volume[z][:, y][..., x], box, windows, batch)
+
+    def only_where_wanted(tiles, wanted):
+        output, kept = network(tiles), (..., *(slice(span.start, span.stop) for span in wanted))
+        spoiled = torch.full_like(output, torch.nan)
+        spoiled[kept] = output[kept]
+        return spoiled
+
+    return tiling.run_tiles(only_where_wanted, volume[z][:, y][..., x], box, windows, batch)
 
 
 def noise(shape):
