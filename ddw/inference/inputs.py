@@ -46,6 +46,7 @@ class InputReader:
     wedge: Wedge | None
     without_beads: bool
     device: torch.device
+    mix: float = 0.0  # of half the halves' difference, which is added to both
     _last: _Rows | None = None
 
     def read(self, box: Sequence[range]) -> tuple[list[Tensor], dict[int, Patch]]:
@@ -90,6 +91,8 @@ class InputReader:
         for part in slabs(blocks[0].shape, _READ_VOXELS * (48 if _is_costly(tomogram) else 1)):
             box = range(depth), rows[part.start : part.stop], range(width)
             halves = read_standardized(tomogram, self.scales, box, self.device)
+            if self.mix:
+                halves += (halves[0] - halves[1]) * (self.mix / 2)
             for block, shown in zip(blocks, self.recipe.shown(halves, self.wedge), strict=True):
                 block[:, part.start : part.stop] = shown
             del halves, shown

@@ -27,8 +27,8 @@ from ddw.project.reports import warn_if_outdated
 from ddw.project.results import forget_results
 from ddw.project.run_record import Options, RunRecord
 from ddw.refining.choices import check_choices, checkpoint_at
-from ddw.refining.naming import output_names, result_name
-from ddw.refining.refinement import Outcome, half_names
+from ddw.refining.naming import companion_names, output_names, result_name
+from ddw.refining.refinement import Outcome
 from ddw.refining.stage import raise_failures, refine_all
 from ddw.reporting.stage import report
 from ddw.settings.config import checked
@@ -229,7 +229,7 @@ def _check_names(entries: Sequence[Entry], settings: RunSettings) -> None:
     """Refuse now the names that could not be written after the fit."""
     for entry, name in zip(entries, output_names([e.tomogram.files for e in entries]), strict=True):
         result = result_name(name, entry.tomogram, settings)
-        for own in [f"{entry.name}.mrc", *(half_names(result) if settings.separate_halves else [])]:
+        for own in [f"{entry.name}.mrc", *companion_names(result, settings)]:
             check_name(own, entry.tomogram.name)
 
 

@@ -35,6 +35,7 @@ class Result(Record):
     seconds: float | None  # None if the output was found, not made
     sources: dict[str, str] = Field(default_factory=dict)  # as in `Tomogram`
     choices: dict[str, bool | float] = Field(default_factory=dict)  # such as invert_contrast
+    confidence: str = ""  # the name of its confidence map, which lies beside it
     project: str = ""  # where the project was then
     view: View = View()  # of `files`; `ctf` and `voxel_size` are the view's
 

@@ -51,8 +51,9 @@ def checkpoint_at(location: str, staging: Path) -> str:
 
 
 def check_choices(tomogram: Tomogram, settings: Output) -> None:
-    if settings.separate_halves and tomogram.single:
-        raise SettingsError(f"{tomogram.name} has no halves. Leave out --separate-halves.")
+    for choice in ("separate_halves", "confidence_map"):
+        if getattr(settings, choice) and tomogram.single:
+            raise SettingsError(f"{tomogram.name} has no halves. Leave out {flag(choice)}.")
     if not (settings.fill_wedge or tomogram.wedge):
         raise SettingsError(
             f"--no-fill-wedge needs the tilts of {tomogram.name}, which its data does not show. "

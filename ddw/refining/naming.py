@@ -43,6 +43,21 @@ def result_name(name: str, tomogram: Tomogram, settings: Output) -> str:
     return name
 
 
+def half_names(name: str) -> list[str]:
+    """Of a result's two halves, when each is restored by itself."""
+    return [f"_refined_half{number}".join(name.rsplit("_refined", 1)) for number in (1, 2)]
+
+
+def confidence_name(name: str) -> str:
+    return "_confidence".join(name.rsplit("_refined", 1))
+
+
+def companion_names(name: str, settings: Output) -> list[str]:
+    """Of the files that are written beside a result."""
+    halves = half_names(name) if settings.separate_halves else []
+    return halves + ([confidence_name(name)] if settings.confidence_map else [])
+
+
 def _name(pair: Sequence[str]) -> str:
     paths = [PurePosixPath(file.removesuffix(".gz").removesuffix(".bz2")) for file in pair]
     stems = (stem_of(path.name) if is_zarr(path.name) else path.stem for path in paths)

@@ -16,11 +16,13 @@ from ddw.distributed.world import World
 from ddw.errors import DdwError, InputError
 from ddw.events import Progress, note
 from ddw.formats.mrc import HEADER_BYTES
+from ddw.inference.confidence import confidence_slabs
 from ddw.inference.likeness import Likeness, disagreement
 from ddw.inference.restorer import Restorer
 from ddw.project.reports import mark_outdated
 from ddw.project.results import Result, record_result
 from ddw.refining.choices import check_choices, scales_for
+from ddw.refining.naming import companion_names, confidence_name, half_names
 from ddw.settings.stages import Refining
 from ddw.storage.atomic import check_name, check_space
 from ddw.storage.lease import Lease, leased
@@ -33,6 +35,8 @@ from ddw.volumes.source import open_source
 
 CLAIMS = ".ddw-claims"
 
+Kind = Literal["result", "half", "confidence"]
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -42,12 +46,7 @@ class Outcome:
     volume: np.ndarray | None = None
     error: DdwError | None = None
     tomogram: Tomogram | None = None  # with its statistics, if it had to be measured
-    halves: tuple["Outcome", ...] = ()  # with --separate-halves
-
-
-def half_names(name: str) -> list[str]:
-    """Of a result's two halves, when each is restored by itself."""
-    return [f"_refined_half{number}".join(name.rsplit("_refined", 1)) for number in (1, 2)]
+    companions: tuple["Outcome", ...] = ()  # the separate halves, and the confidence map
 
 
 @dataclass(frozen=True)
@@ -57,26 +56,30 @@ class Refiner:
     restorer: Restorer
     checkpoint: str
     digest: str
+    kind: Kind = "result"
 
     def refined(
         self, tomogram: Tomogram, folder: Destination | None, name: str, title: str
     ) -> Outcome:
         """Into the folder, or without one into memory."""
 
-        def restore(own: Tomogram, name: str, is_half: bool) -> Outcome:
+        def restore(own: Tomogram, name: str, kind: Kind) -> Outcome:
+            refiner = replace(self, kind=kind)
             if folder is None:
-                return self.to_memory(own, title)
-            return self.to_file(own, folder, name, title, is_half)
+                return refiner.to_memory(own, title)
+            return refiner.to_file(own, folder, name, title)
 
         check_choices(tomogram, self.settings)
-        if not self.settings.separate_halves:
-            return restore(tomogram, name, False)
-        names = half_names(name)
-        check_name(names[0], tomogram.name)
-        tomogram = tomogram.measured(self.world)
-        whole = restore(tomogram, name, False)
-        halves = [restore(tomogram.half(index), own, True) for index, own in enumerate(names)]
-        return replace(whole, halves=tuple(halves))
+        for companion in companion_names(name, self.settings):
+            check_name(companion, tomogram.name)
+            tomogram = tomogram.measured(self.world)
+        whole, companions = restore(tomogram, name, "result"), []
+        if self.settings.separate_halves:
+            for index, own in enumerate(half_names(name)):
+                companions.append(restore(tomogram.half(index), own, "half"))
+        if self.settings.confidence_map:
+            companions.append(restore(tomogram, confidence_name(name), "confidence"))
+        return replace(whole, companions=tuple(companions))
 
     def to_memory(self, tomogram: Tomogram, title: str) -> Outcome:
         tomogram, likeness = tomogram.measured(self.world), _likeness(tomogram)
@@ -85,9 +88,7 @@ class Refiner:
             raise DdwError(fault)
         return Outcome(tomogram.name, "refined", "", volume)
 
-    def to_file(
-        self, tomogram: Tomogram, folder: Destination, name: str, title: str, is_half: bool = False
-    ) -> Outcome:
+    def to_file(self, tomogram: Tomogram, folder: Destination, name: str, title: str) -> Outcome:
         began, world, file = time.monotonic(), self.world, folder / name
         with world.holding(lambda: leased(folder.local / CLAIMS / name, str(file))) as lease:
             prints = world.on_rank_zero(lambda: [v.source.fingerprint() for v in tomogram.volumes])
@@ -100,7 +101,7 @@ class Refiner:
             if not fresh:
                 self._write(tomogram, folder, name, stamps, lease, title)
             seconds = None if fresh else time.monotonic() - began
-            if not is_half:
+            if self.kind == "result":
                 world.on_rank_zero(lambda: self._record(tomogram, file.local, seconds))
         wanted = self.settings.return_tomos and world.is_rank_zero
         volume = open_source(file.local).read() if wanted and file.retrieve() else None
@@ -145,7 +146,8 @@ class Refiner:
         labels = [f"ddw {VERSION}, checkpoint {self.digest}", *stamps, self._method()]
         labels += [f"ddw {', '.join(finish)}"] if (finish := self._finish()) else []
         sink, likeness = open_sink(path, tomogram.volumes[0], labels, dtype), _likeness(tomogram)
-        check_precision(dtype, tomogram.statistics.moments[0], path)
+        if self.kind != "confidence":
+            check_precision(dtype, tomogram.statistics.moments[0], path)
         world.on_rank_zero(lambda: check_space(folder.local, sink.size, name))
         slabs = self._slabs(tomogram, likeness, title)
         written = sink.write(slabs, world, lease.folder if lease else None)
@@ -169,6 +171,8 @@ class Refiner:
         return f"ddw {self.restorer.model.card.method}{erased}"
 
     def _finish(self) -> list[str]:
+        if self.kind == "confidence":
+            return ["confidence map"]
         settings = self.settings
         made = {
             "wedge left empty": not settings.fill_wedge,
@@ -178,6 +182,8 @@ class Refiner:
         return [choice for choice in made if made[choice]]
 
     def _fault(self, tomogram: Tomogram, likeness: Likeness) -> str | None:
+        if self.kind == "confidence":
+            return None
         found = disagreement(likeness.correlation(self.world), tomogram)
         if not (found and self.settings.check_result):
             return None
@@ -203,6 +209,7 @@ class Refiner:
                 sources=dict(tomogram.sources),
                 choices=self.settings.choices,
                 view=tomogram.view,
+                confidence=confidence_name(output.name) if self.settings.confidence_map else "",
             )
             record_result(project, result)
 
@@ -210,6 +217,12 @@ class Refiner:
         self, tomogram: Tomogram, likeness: Likeness, title: str
     ) -> Iterator[tuple[int, Tensor]]:
         scales = scales_for(tomogram, self.settings, self.restorer.model)
+        if self.kind == "confidence":
+            with Progress(f"Confidence of {tomogram.name}") as progress:
+                yield from confidence_slabs(
+                    self.restorer, tomogram, scales, self.world, progress.show
+                )
+            return
         if count := len(tomogram.statistics.beads):
             fate = "erased" if self.settings.erase_beads else "kept (see --erase-beads)"
             note(f"{tomogram.name}: {count} gold bead(s) or other dense spots, which are {fate}.")

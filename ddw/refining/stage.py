@@ -37,13 +37,13 @@ def refine_tomogram(settings: RefineSettings, world: World) -> list[Tensor] | No
     raise_failures(outcomes)
     if not settings.return_tomos:
         return None
-    volumes = [part.volume for outcome in outcomes for part in (outcome, *outcome.halves)]
+    volumes = [part.volume for outcome in outcomes for part in (outcome, *outcome.companions)]
     return [torch.from_numpy(volume) for volume in volumes if volume is not None]
 
 
 def raise_failures(outcomes: list[Outcome]) -> None:
     """Show each tomogram's status, as an error if any failed."""
-    parts = [part for outcome in outcomes for part in (outcome, *outcome.halves)]
+    parts = [part for outcome in outcomes for part in (outcome, *outcome.companions)]
     rows = table([("tomogram", "status", ""), *((o.name, o.status, o.detail) for o in parts)])
     failed = [outcome for outcome in outcomes if outcome.status == "failed"]
     if failed and len(outcomes) == 1:

@@ -56,6 +56,13 @@ class Listing:
         sources = self.result.sources if self.result else {}
         return used_facts(self.voxel_size, self.wedge, self.ctf, sources)
 
+    def confidence(self) -> Volume | None:
+        """The map that was made with the result, if it is still there."""
+        if not (self.result and self.result.confidence):
+            return None
+        path = Path(self.result.output).parent / self.result.confidence
+        return Volume(open_source(path), self.axes) if path.exists() else None
+
 
 def list_tomograms(results: Sequence[Result], fitted: Fitted) -> list[Listing]:
     """The refined tomograms; while there are none, those that the subtomograms came from."""
@@ -98,6 +105,7 @@ class Case:
     recipe: Recipe
     output: Volume | None
     subtomos: SubtomoFolder | None
+    confidence: Volume | None = None
 
     @classmethod
     def open(cls, listing: Listing, known: Tomogram | None, fitted: Fitted, staging: Path) -> Self:
@@ -119,7 +127,8 @@ class Case:
         if output:
             require_same_shape(known.volumes[0].source, output.source)
         tomogram = replace(known.measured(), stated_wedge=listing.wedge)
-        return cls(tomogram, recipe_for(fitted.checkpoint.card), output, fitted.subtomos)
+        recipe = recipe_for(fitted.checkpoint.card)
+        return cls(tomogram, recipe, output, fitted.subtomos, listing.confidence())
 
     @property
     def mask(self) -> SpecimenMask:

@@ -26,6 +26,7 @@ _SPECTRUM_BOX = (128, 48, 192)
 _SPECTRUM_PIXELS = 192
 _SPECTRUM_DECADES = 4
 _PREVIEW_EDGE = 160
+_TINTED_BELOW, _TINTS = 0.5, 8
 _LOW_PASS_ANGSTROM = 25.0  # on each side of a voxel
 
 
@@ -69,14 +70,17 @@ def draw(case: Case, model: Model, detail: Detail) -> dict[str, Any]:
         "after": _slices(after, box, places, binning, voxels)[0],
         "mask": _slices(case.mask.read, box, places, binning, voxels)[0],
     }
+    overlays = {"mask": _outline, "doubt": _tint}
+    if case.confidence:
+        kinds["doubt"] = _slices(case.confidence.read, box, places, binning, voxels)[0]
     planes: list[dict[str, Any]] = [
         {"name": name, "axis": "zyx"[axis], "places": places[axis]}
         for axis, name in enumerate(PLANES)
     ]
     for kind, stacks in kinds.items():
-        levels = stacks if kind == "mask" else _contrasted(stacks)
+        levels = stacks if kind in overlays else _contrasted(stacks)
         for plane, stack in zip(planes, levels, strict=True):
-            plane[kind] = [_outline(s) if kind == "mask" else _jpeg(s) for s in stack]
+            plane[kind] = [overlays.get(kind, _jpeg)(one) for one in stack]
             plane["height"], plane["width"] = stack.shape[1:]
     return {
         "planes": planes,
@@ -173,6 +177,14 @@ def _outline(mask: Tensor) -> str:
     image = Image.fromarray(_bytes(edge[0] / 255))
     image.putpalette([0, 0, 0, 213, 94, 0])
     return _address(image, "png", transparency=bytes([0, 230]), bits=1)
+
+
+def _tint(confidence: Tensor) -> str:
+    """Clear from `_TINTED_BELOW` up, and ever more orange below it, in a few steps."""
+    doubt = (1 - confidence / _TINTED_BELOW).clamp(0, 1)
+    image = Image.fromarray(_bytes((doubt * (_TINTS - 1)).round() / 255))
+    image.putpalette([230, 159, 0] * _TINTS)
+    return _address(image, "png", transparency=bytes(range(0, 20 * _TINTS, 20)), bits=4)
 
 
 def _bytes(levels: Tensor) -> Any:

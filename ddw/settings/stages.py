@@ -247,6 +247,9 @@ class Output(Folders):
     separate_halves: bool = option(
         False, "Also restore each half by itself. Their FSC is not a gold standard."
     )
+    confidence_map: bool = option(
+        False, "Also write a map from 0 to 1 that is low where the result is likely to be wrong."
+    )
     check_result: bool = option(
         True, "Fail, and add _REJECTED to its name, if a result disagrees with its input."
     )

@@ -28,6 +28,7 @@ def good(specimen, tmp_path_factory):
         num_epochs=22,
         mw_angle=60,
         seed=0,
+        confidence_map=True,
         report=False,
         verbose=False,
     )

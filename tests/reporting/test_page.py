@@ -57,9 +57,12 @@ def test_the_controls_change_the_picture(page):
     assert plane.locator(".mask").is_visible()
     page.uncheck(".show-mask")
     assert plane.locator(".mask").is_hidden()
-    low_passed = frame.screenshot()
+    plain = frame.screenshot()
+    page.check(".show-doubt")
+    assert plane.locator(".doubt").is_visible()
+    page.uncheck(".show-doubt")
     page.check(".show-raw")
-    assert frame.screenshot() != low_passed
+    assert frame.screenshot() != plain
     assert page.evaluate("[...document.images].every((image) => image.naturalWidth > 0)")
 
 

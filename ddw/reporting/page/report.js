@@ -40,9 +40,11 @@ function startViewer(viewer) {
   };
   split.addEventListener("input", () => moveSplit(split.value));
   moveSplit(split.value);
-  viewer.querySelector(".show-mask").addEventListener("change", (event) => {
-    for (const mask of viewer.querySelectorAll(".mask")) mask.hidden = !event.target.checked;
-  });
+  for (const layer of ["mask", "doubt"]) {
+    viewer.querySelector(`.show-${layer}`)?.addEventListener("change", (event) => {
+      for (const image of viewer.querySelectorAll(`.${layer}`)) image.hidden = !event.target.checked;
+    });
+  }
   for (const figure of viewer.querySelectorAll(".plane")) startPlane(figure, viewer, moveSplit);
 }
 

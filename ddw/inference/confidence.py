@@ -1,0 +1,112 @@
+"""The confidence map: V / (V + E), for a result's variance V and its expected squared error E.
+
+E is a weighted sum of three local powers of the network's answers to m + a d and m − a d, which
+hold the same specimen under other noise. `benchmarks.confidence` fits the weights on lamellae.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ddw import heartbeat
+from ddw.distributed.memory import return_freed_memory
+from ddw.distributed.world import World
+from ddw.inference.evidence import answers
+from ddw.inference.inputs import InputReader, read_standardized
+from ddw.inference.restorer import OnProgress, Restorer
+from ddw.physics.beads import erase_from_halves
+from ddw.physics.placing import HOST
+from ddw.physics.scale import Scale
+from ddw.physics.wedge import Wedge, filtered_by_plane
+from ddw.tomograms.tomogram import Tomogram
+from ddw.volumes.volume import cut, offsets
+
+WEIGHTS = (10.0, 9.0, 0.4)  # of what noise changes, what was predicted, and all that is shown
+_MIX = 0.6
+_REACH_ANGSTROM, _MOST_REACH = 30.0, 4
+_SAMPLE_EDGE, _SAMPLES_ACROSS = 64, 3
+_FEWEST_ROWS = 48
+
+
+def confidence_slabs(
+    restorer: Restorer,
+    tomogram: Tomogram,
+    scales: Sequence[Scale],
+    world: World,
+    on_progress: OnProgress,
+) -> Iterator[tuple[int, Tensor]]:
+    """This rank's (first row, slab)s of the map."""
+    variance = result_variance(restorer, tomogram, scales)
+    # This holds about three times as many volumes at once as restoring does.
+    rows = max(len(restorer.slab_rows(tomogram.shape, world.size)[0]) // 3, _FEWEST_ROWS)
+    slabs = cut(tomogram.shape[1], rows)
+
+    def errors(part: range) -> tuple[range, Tensor]:
+        powers = local_powers(restorer, tomogram, scales, part)
+        return part, torch.tensordot(torch.tensor(WEIGHTS), powers, 1)
+
+    for part, error in world.loader(slabs, errors, 0):
+        yield part.start, variance / error.add_(variance)
+        on_progress(part.stop / tomogram.shape[1])
+        return_freed_memory()
+
+
+def local_powers(
+    restorer: Restorer, tomogram: Tomogram, scales: Sequence[Scale], rows: range
+) -> Tensor:
+    """(3, z, rows, x), in the order of `WEIGHTS`."""
+    shape, wedge = tomogram.shape, tomogram.wedge or restorer.model.card.wedge
+    reach = min(max(round(_REACH_ANGSTROM / tomogram.angstrom_per_voxel), 1), _MOST_REACH)
+    wide = range(max(rows.start - 6 * reach, 0), min(rows.stop + 6 * reach, shape[1]))
+
+    def answer(mix: float) -> Tensor:
+        reader = InputReader(tomogram, restorer.recipe, scales, wedge, True, HOST, mix)
+        inputs, _ = reader.read(restorer.source_box(shape, wide))
+        return torch.stack([restorer.network_output(one, shape, wide) for one in inputs]).mean(0)
+
+    first = answer(_MIX)
+    shown = answer(-_MIX).lerp_(first, 0.5)
+    powers = torch.empty(3, shape[0], len(rows), shape[2])
+    changed = first.sub_(shown)
+    parts = changed, _predicted(shown, wedge), shown.sub_(_smoothed(shown, 2 * reach))
+    for power, part in zip(powers, parts, strict=True):
+        power.copy_(_smoothed(part.square_(), reach)[:, offsets(rows, wide)])
+    return powers
+
+
+@torch.no_grad()
+def result_variance(restorer: Restorer, tomogram: Tomogram, scales: Sequence[Scale]) -> float:
+    """From a grid of blocks at half depth. The emptier half of them is left out."""
+    model, variances = restorer.model, []
+    edges = [restorer.recipe.test_edge(min(_SAMPLE_EDGE, length)) for length in tomogram.shape]
+    places = [(index + 0.5) / _SAMPLES_ACROSS for index in range(_SAMPLES_ACROSS)]
+    for shares in itertools.product([0.5], places, places):
+        spans = zip(shares, tomogram.shape, edges, strict=True)
+        corner = [max(int(share * (length - edge)), 0) for share, length, edge in spans]
+        box = [range(at, at + edge) for at, edge in zip(corner, edges, strict=True)]
+        halves = read_standardized(tomogram, scales, box)
+        beads = [bead.seen_from(corner) for bead in tomogram.statistics.beads]
+        erase_from_halves(halves, beads, tomogram.wedge)
+        shown = restorer.recipe.shown(halves.to(model.device), tomogram.wedge or model.card.wedge)
+        variances.append(float(answers(model, shown).mean(0).var()))
+    fuller = sorted(variances)[len(variances) // 2 :]
+    return max(sum(fuller) / len(fuller), 1e-30)
+
+
+def _predicted(slab: Tensor, wedge: Wedge | None) -> Tensor:
+    if wedge is None:
+        return torch.zeros_like(slab)
+    return filtered_by_plane(slab, 1 - wedge.mask((slab.shape[0], 1, slab.shape[2])))
+
+
+def _smoothed(volume: Tensor, reach: int) -> Tensor:
+    """Twice the mean over `reach` voxels on each side, along each axis."""
+    for axis in (0, 0, 1, 1, 2, 2):
+        lines = volume.movedim(axis, -1)
+        volume = functional.avg_pool1d(lines, 2 * reach + 1, 1, reach, count_include_pad=False)
+        volume = volume.movedim(-1, axis)
+        heartbeat.beat()
+    return volume
