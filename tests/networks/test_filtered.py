@@ -20,3 +20,16 @@ def test_a_wanted_box_gets_the_mean_of_whole_answers_under_each_mirror(axis, spa
     whole = torch.stack([network(tiles.flip(view)).flip(view) for view in Recipe.views]).mean(0)
     error = (network(tiles, Recipe.views, wanted) - whole).narrow(axis + 1, span.start, len(span))
     assert error.abs().max() < 2e-5 * whole.std()
+
+
+@torch.no_grad()
+def test_an_answer_depends_on_nothing_beyond_the_reach():
+    torch.manual_seed(0)
+    network, volume = FilteredNet(4).double().eval(), torch.randn(1, 16, 16, 160).double()
+    network.kernels.copy_(torch.rand_like(network.kernels) / 100)
+    for place in range(72, 80):  # every position within the stride
+        changed = volume.clone()
+        changed[..., place] += 100
+        moved = (network(changed) - network(volume)).abs().amax((0, 1, 2))
+        reached = (moved > 1e-6 * moved.max()).nonzero() - place
+        assert FilteredNet.stride < reached.abs().max() <= FilteredNet.reach

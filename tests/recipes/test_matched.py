@@ -1,0 +1,63 @@
+"""What the matched recipe shows its network."""
+
+import numpy as np
+import pytest
+import torch
+
+from ddw.physics.fourier import filtered, from_spectrum, radii, spectrum
+from ddw.physics.wedge import Wedge
+from ddw.recipes.matched import Matched
+from ddw.recipes.model import Model, ModelCard
+from ddw.subtomos.dataset import Subtomo
+
+BOX, STORED = (24,) * 3, (32,) * 3
+
+
+def calibrated(wedge, signal, prior):
+    generator, mask = torch.Generator().manual_seed(0), wedge.mask(STORED)
+    gain = signal * torch.exp(-((radii(STORED) / 0.25) ** 2))
+    subtomos = []
+    for _ in range(16):
+        white = torch.randn(3, *STORED, generator=generator)
+        halves = filtered(white[0], gain * mask) + filtered(white[1:], mask)
+        subtomos.append(Subtomo(halves, None, wedge, None))
+    card = ModelCard(
+        recipe="matched", network={"width": 4}, subtomo_size=BOX[0], voxel_size=10, prior=prior
+    )
+    recipe = Matched(card)
+    means = torch.stack([recipe.measure(one) for one in subtomos]).double().mean(0)
+    row = torch.cat([torch.tensor([len(subtomos)]), means])
+    recipe.calibrate(row[None], Model(card, recipe.network()), 0, fresh=True)
+    return recipe, subtomos
+
+
+def drawn(recipe, subtomos, progress, count=64):
+    rngs = [np.random.default_rng(seed) for seed in range(count)]
+    return recipe.examples([subtomos[index % 16] for index in range(count)], rngs, progress)
+
+
+def test_an_inputs_noise_says_nothing_of_its_targets():
+    examples = drawn(*calibrated(Wedge(-60, 60), signal=0, prior=False), progress=0.5)
+    inputs, targets, weights = spectrum(examples.inputs), examples.targets, examples.weights
+    shared = (weights * (inputs * targets.conj()).real).sum()
+    assert shared.abs() < 0.02 * (weights * inputs.abs().square()).sum()
+
+
+@pytest.mark.parametrize("wedge", [Wedge(-60, 60), Wedge(-30, 66)])
+def test_the_prior_hides_the_tomograms_own_wedge_and_asks_for_it(wedge):
+    recipe, subtomos = calibrated(wedge, signal=1.0, prior=True)
+    examples, wider = drawn(recipe, subtomos, 0.0), Wedge(wedge.tilt_min - 15, wedge.tilt_max + 15)
+    hidden, seen = (wider.mask(BOX) == 0) & (radii(BOX) > 0.15), wedge.mask(BOX) == 1
+    inputs, targets = (one.abs().square() for one in (spectrum(examples.inputs), examples.targets))
+    assert inputs[:, hidden].mean() < 0.15 * inputs[:, seen].mean()
+    assert targets[:, hidden].mean() > 0.2 * targets[:, seen & (radii(BOX) > 0.15)].mean()
+    assert (examples.weights[:, hidden] > 0).all()
+    assert from_spectrum(examples.targets, BOX).isfinite().all()
+
+
+def test_validation_never_meets_the_prior():
+    recipe, subtomos = calibrated(Wedge(-60, 60), signal=1.0, prior=True)
+    recipe._prior.draw = None
+    assert drawn(recipe, subtomos, 1.0, 16).inputs.isfinite().all()
+    with pytest.raises(TypeError):
+        drawn(recipe, subtomos, 0.9, 16)
