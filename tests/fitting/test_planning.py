@@ -1,5 +1,6 @@
 """From options to a plan, and which fit answers a command, without a fit."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -124,3 +125,8 @@ def test_what_cannot_be_planned_is_refused(options, cause):
 def test_a_fit_answers_each_command_that_has_the_same_effect(change, same):
     first = {"recipe": "tuned", "num_epochs": 2, "batch_size": 4}
     assert request(**first | change).is_answered_by(record(**first)) == same
+
+
+def test_a_fit_on_other_subtomos_answers_no_command():
+    asked = request()
+    assert not replace(asked, folder=replace(asked.folder, identity="b")).is_answered_by(record())

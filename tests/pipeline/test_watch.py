@@ -3,6 +3,7 @@ import shutil
 import signal
 import threading
 import time
+from types import SimpleNamespace
 
 import mrcfile
 import numpy as np
@@ -11,6 +12,7 @@ import pytest
 import ddw
 from ddw.errors import DdwError
 from ddw.pipeline.arrivals import Arrivals
+from ddw.pipeline.selection import are_enough
 from ddw.settings.workflows import RunSettings
 from tests.pipeline.projects import TINY_FIT, Lab, add_pair
 from tests.support import finish, started, wait_until
@@ -93,6 +95,34 @@ def test_a_tomogram_that_is_written_again_is_taken_again(small, tmp_path):
     shutil.copy(small / "odd.mrc", tmp_path / "TS_1_odd.mrc")
     assert not arrivals.is_unchanged("TS_1")
     assert arrivals.wait() == ["TS_1"]
+
+
+@pytest.mark.parametrize(("ends_in_zeros", "seconds"), [(False, 30), (True, 300)])
+def test_a_pair_is_taken_once_it_has_rested(small, tmp_path, monkeypatch, ends_in_zeros, seconds):
+    add_pair(small, tmp_path, 1)
+    with mrcfile.open(tmp_path / "TS_1_odd.mrc", "r+") as half:
+        half.data[12:] *= not ends_in_zeros
+    pauses = []
+    clock = SimpleNamespace(monotonic=lambda: sum(pauses), sleep=pauses.append)
+    monkeypatch.setattr("ddw.pipeline.arrivals.time", clock)
+    arrivals = Arrivals(RunSettings(even=tmp_path, project_dir=tmp_path / "p", watch=True))
+    assert (arrivals.wait(), sum(pauses)) == (["TS_1"], seconds)
+
+
+@pytest.mark.parametrize(
+    ("options", "needed"),
+    [
+        ({"fit_on": 3}, 3),
+        ({"fit_only": "TS_2"}, 2),
+        ({"fit_only": "TS_*", "fit_on": 3}, 3),
+        ({"mask_files": ["TS_1_mask.mrc", "TS_4_mask.mrc"]}, 4),
+    ],
+)
+def test_the_fit_waits_for_the_tomograms_that_it_is_to_use(options, needed):
+    settings = RunSettings(even="halves", project_dir="p", watch=True, **options)
+    tomogram = SimpleNamespace(wedge=True, files=[])
+    entries = [SimpleNamespace(name=f"TS_{number}", tomogram=tomogram) for number in range(1, 6)]
+    assert [are_enough(entries[:count], settings) for count in range(6)].index(True) == needed
 
 
 def test_what_cannot_be_watched_is_refused(tmp_path):

@@ -89,3 +89,12 @@ def test_a_wedge_that_is_not_filled_is_said_beside_good_denoising():
     verdict = judge(fit(), {"a": tomogram(wedge=0.05)}, [])
     assert verdict.kind == "fit_longer"
     assert "do not rely on what was filled in" in verdict.reason
+
+
+def test_a_fit_that_has_not_ended_is_not_yet_fine():
+    assert judge(fit(finished=False), {"a": GOOD}, []).kind == "fit_longer"
+
+
+def test_a_result_that_could_not_be_measured_says_so():
+    verdict = judge(fit(), {"a": Assessment(why_no_filling="it has no halves")}, [])
+    assert verdict.headline == "Not checked against the data"

@@ -49,6 +49,21 @@ def test_a_lease_of_another_node_is_taken_only_once_its_heartbeat_is_old(tmp_pat
     assert not list(tmp_path.iterdir())
 
 
+def test_a_wait_says_for_whom_how_long_and_what_to_do(tmp_path, capsys, monkeypatch):
+    held, said = Lease(tmp_path / "lease"), []
+    assert held.try_acquire()
+
+    def release_once_told(_):
+        said.append(capsys.readouterr().err)
+        if said[-1]:
+            held.release()
+
+    monkeypatch.setattr("ddw.storage.lease.time.sleep", release_once_told)
+    with leased(held.folder, "the project"):
+        for fact in (str(os.getpid()), "the project", "within 90 s", f"remove {held.folder}"):
+            assert fact in said[-1]
+
+
 def test_a_write_that_fails_leaves_the_old_file_and_nothing_else(tmp_path):
     write_file(tmp_path / "file", b"old")
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
