@@ -1,129 +1,149 @@
-"""How well the report's estimates follow the truth, and which fits it flags.
+"""How well the report follows the truth, and which fits it flags.
 
-    python -m benchmarks.trust FOLDER [--seed 21]
-
-Fits that FOLDER already holds are measured again without being refitted.
+Fits that the work folder already holds are measured again without being refitted.
 """
 
-import argparse
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import mrcfile
 import numpy as np
 import torch
+import typer
 from scipy.stats import spearmanr
+from torch import Tensor
 
 import ddw
-from benchmarks.scores import scores
 from ddw.checkpoints.checkpoint import read_checkpoint, weights_of
 from ddw.formatting import table
-from ddw.inference.evidence import AGREEING, SHELLS, shell_frequencies
+from ddw.physics.fourier import multiplicity, radii, spectrum
+from ddw.physics.wedge import Wedge
 from ddw.recipes.registry import new_model
+from ddw.returns import Report
 
 PHANTOMS = ((0.5, 60), (0.1, 60), (3.0, 54), (0.5, 45))  # SNR and largest tilt
-EPOCHS = (1, 4, 16)
-VOXEL_SIZE = 12.5
+STEPS = [500]
+BLURS = np.arange(0, 4.1, 0.25)  # voxels
 
-Report = dict[str, Any]
+app = typer.Typer(help=__doc__)
 
 
-def restore(data: Path, project: Path, tilt: float, **options: Any) -> Report:
+@dataclass(frozen=True)
+class Truth:
+    """Of a folder with truth.mrc and angles.tlt."""
+
+    spectrum: Tensor
+    missing: Tensor
+    radius: Tensor
+    counts: Tensor
+
+    @classmethod
+    def of(cls, data: Path) -> "Truth":
+        volume, tilts = _read(data / "truth.mrc"), np.loadtxt(data / "angles.tlt")
+        missing = 1 - Wedge(tilts.min(), tilts.max()).mask(volume.shape)
+        return cls(spectrum(volume), missing, radii(volume.shape), multiplicity(volume.shape[-1]))
+
+    def correlation(self, other: Tensor, region: Tensor | int = 1) -> float:
+        first, second = (
+            torch.view_as_real(one * (self.counts.sqrt() * region)).flatten().double()
+            for one in (self.spectrum, other)
+        )
+        return float(torch.cosine_similarity(first, second, 0))
+
+    def best_blur(self, volume: Tensor) -> float:
+        given = spectrum(volume)
+        gains = (torch.exp(-2 * (np.pi * sigma * self.radius) ** 2) for sigma in BLURS)
+        return max(self.correlation(given * gain) for gain in gains)
+
+
+def restore(data: Path, project: Path, **options: Any) -> Report:
     halves = data / "even.mrc", data / "odd.mrc"
-    options |= {"tilt_range": [-tilt, tilt], "report": False, "verbose": False}
-    ddw.run(*halves, project_dir=project, **options)
+    ddw.run(*halves, project_dir=project, report=False, verbose=False, **options)
     return ddw.report(project_dir=project, verbose=False)
 
 
-def wedge_curve(truth: np.ndarray, volume: np.ndarray, tilt: float) -> np.ndarray:
-    """The true correlation in the missing wedge, in the report's shells."""
-    first, second = (np.fft.fftn(v - v.mean(dtype=float)) for v in (truth, volume))
-    kz, ky, kx = np.meshgrid(*map(np.fft.fftfreq, truth.shape), indexing="ij")
-    missing = abs(kz) > np.tan(np.radians(tilt)) * abs(kx)
-    shell = (2 * SHELLS * np.sqrt(kz**2 + ky**2 + kx**2)).astype(int)[missing]
-    cross, one, other = (
-        np.bincount(shell, (a * b.conj()).real[missing])[1:SHELLS]
-        for a, b in ((first, second), (first, first), (second, second))
-    )
-    return cross / np.sqrt(one * other)
-
-
-def resolution(curve: np.ndarray) -> float | None:
-    """In Å: where a curve first falls through the report's limit."""
-    frequencies = shell_frequencies()
-    for shell in range(1, len(curve)):
-        if curve[shell] < AGREEING <= curve[shell - 1]:
-            pair = [shell, shell - 1]
-            return VOXEL_SIZE / float(np.interp(AGREEING, curve[pair], np.take(frequencies, pair)))
-    return None
-
-
-def ranking(folder: Path, seed: int) -> None:
-    rows = [("SNR", "tilts", "steps", "score", "cc_wedge", "down to", "truly", "verdict")]
-    pairs, errors = [], []
-    for index, (snr, tilt) in enumerate(PHANTOMS):
-        data = folder / f"phantom{index}"
-        if not data.exists():
-            ddw.simulate(data, snr=snr, tilts=[-tilt, tilt, 3], seed=seed + index, verbose=False)
-        truth = mrcfile.read(data / "truth.mrc")
-        for epochs in EPOCHS:
-            report = restore(data, data / f"epochs{epochs}", tilt, num_epochs=epochs, seed=seed)
+@app.command()
+def ranking(
+    work: Path,
+    data: Annotated[
+        list[Path] | None,
+        typer.Argument(help="Folders like those of `ddw simulate`. Default: four phantoms."),
+    ] = None,
+    steps: Annotated[list[int], typer.Option(help="Of the fits after one of one epoch.")] = STEPS,
+    seed: int = 21,
+) -> None:
+    """The wedge score and the verdict of short and long fits, beside their true scores."""
+    rows = [("data", "steps", "verdict", "cc", "blur", "cc_wedge", "score", "error", "unseen")]
+    pairs = []
+    for folder in data or [_phantom(work, index, seed) for index in range(len(PHANTOMS))]:
+        truth = Truth.of(folder)
+        blur = truth.best_blur(_read(folder / "even.mrc") + _read(folder / "odd.mrc"))
+        for report in _fits(folder, work, steps, seed):
             (tomogram,) = report["tomograms"]
-            volume, wedge = mrcfile.read(tomogram["output"]), tomogram["wedge"]
-            curve = wedge_curve(truth, volume, tilt)
-            pairs.append((wedge["score"], scores(truth, volume, -tilt, tilt)["cc_wedge"]))
-            errors.append(np.array(wedge["by_shell"], float) - curve)
-            limits = wedge["agrees_down_to_angstrom"], resolution(curve)
+            result, wedge = spectrum(_read(Path(tomogram["output"]))), tomogram["wedge"]
+            pairs.append((truth.correlation(result, truth.missing), wedge.get("score", 0.0)))
+            figures = truth.correlation(result), blur, *pairs[-1], wedge.get("score_error", 0.0)
             rows.append(
                 (
-                    *(f"{snr:g}", f"±{tilt}°", str(report["fit"]["steps"])),
-                    *(f"{value:.2f}" for value in pairs[-1]),
-                    *(f"{limit:.0f} Å" if limit else "none" for limit in limits),
-                    report["verdict"],
+                    *(folder.name, str(report["fit"]["steps"]), report["verdict"]),
+                    *(f"{figure:.3f}" for figure in figures),
+                    "yes" if wedge.get("on_unseen_data") else "no",
                 )
             )
-    estimated, true = np.array(pairs).T
-    orders = [values.reshape(len(PHANTOMS), -1).argsort() for values in (estimated, true)]
+            print(*rows[-1], flush=True)
+    true, estimated = np.array(pairs).T
+    errors = estimated - true
     print(table(rows))
     print(f"Spearman {spearmanr(estimated, true)[0]:.3f}")
-    print(f"In the right order for {(orders[0] == orders[1]).all(1).sum()} of {len(PHANTOMS)}")
-    print(f"score − cc_wedge: {_spread(estimated - true)}")
-    for frequency, error in zip(shell_frequencies(), np.array(errors).T, strict=True):
-        if len(known := error[~np.isnan(error)]):
-            print(f"{VOXEL_SIZE / frequency:4.0f} Å: {_spread(known)}, {len(known)} fits")
+    print(f"score − cc_wedge: {errors.mean():+.2f} ({errors.min():+.2f} to {errors.max():+.2f})")
 
 
-def faults(folder: Path, seed: int) -> Iterator[tuple[str, Report]]:
-    """Projects that must be flagged. It needs the fits of `ranking`."""
-    data, (_, tilt) = folder / "phantom0", PHANTOMS[0]
-    good = ddw.report(project_dir=data / f"epochs{EPOCHS[-1]}", verbose=False)
+@app.command()
+def faults(work: Path, seed: int = 21) -> None:
+    """Models and data that the report must flag, and two that it must not."""
+    for name, report in _faulty(work, seed):
+        score = report["tomograms"][0]["wedge"].get("score")
+        score = "none" if score is None else f"{score:.2f}"
+        print(f"{name}: {report['verdict']}, wedge score {score}. {report['reason']}", flush=True)
+
+
+def _fits(data: Path, work: Path, steps: list[int], seed: int) -> Iterator[Report]:
+    yield (first := restore(data, work / f"{data.name}-1", num_epochs=1, seed=seed))
+    for epochs in sorted({round(count / first["fit"]["steps"]) for count in steps} - {0, 1}):
+        yield restore(data, work / f"{data.name}-{epochs}", num_epochs=epochs, seed=seed)
+
+
+def _faulty(work: Path, seed: int) -> Iterator[tuple[str, Report]]:
+    data = _phantom(work, 0, seed)
+    *_, good = _fits(data, work, STEPS, seed)
+    yield "a good model", good
+    # The guard would withhold some of these results, and leave the report nothing to judge.
+    anyway = {"allow_uncorrelated": True, "check_result": False, "tilt_range": [-60, 60]}
     fitted = read_checkpoint(Path(good["fit"]["checkpoint"]))
-    for draw in range(seed, seed + 3):
-        torch.manual_seed(draw)
-        model = folder / f"untrained{draw}.ckpt"  # with a fitted one's record, to give no hint
-        model.write_bytes(replace(fitted, weights=weights_of(new_model(fitted.card))).to_bytes())
-        yield "untrained", restore(data, folder / f"untrained{draw}", tilt, model=model)
+    torch.manual_seed(seed)
+    untrained = work / "untrained.ckpt"  # with a fitted one's record, to give no hint
+    untrained.write_bytes(replace(fitted, weights=weights_of(new_model(fitted.card))).to_bytes())
+    yield "an untrained model", restore(data, work / "untrained", model=untrained, **anyway)
 
-    rng = np.random.default_rng(seed)
-    halves = {name: mrcfile.read(data / f"{name}.mrc") for name in ("even", "odd")}
-    noise = _written(folder / "noise", {n: rng.normal(size=h.shape) for n, h in halves.items()})
-    dark = _written(folder / "dark", {name: -half for name, half in halves.items()})
-    short = {"num_epochs": 4, "seed": seed, "allow_uncorrelated": True}
-    yield "fitted on pure noise", (on_noise := restore(noise, noise / "fit", tilt, **short))
+    even, odd = _read(data / "even.mrc"), _read(data / "odd.mrc")
+    noise = _written(work / "noise", even - odd, (even - odd).roll(80, 1))
+    dark = _written(work / "dark", -even, -odd)
+    on_noise = restore(noise, noise / "fit", num_epochs=4, seed=seed, **anyway)
+    yield "a fit on pure noise", on_noise
     model = on_noise["fit"]["checkpoint"]
-    yield "that model on the phantom", restore(data, noise / "reuse", tilt, model=model)
-    reuse = {"model": good["fit"]["checkpoint"], "allow_uncorrelated": True}
-    yield "a good model on pure noise", restore(noise, noise / "good", tilt, **reuse)
-    yield "a good model on inverted contrast", restore(dark, dark / "good", tilt, **reuse)
-    other = folder / "phantom3"
-    yield "a good model on another phantom", restore(other, other / "good", PHANTOMS[3][1], **reuse)
+    yield "that model on the phantom", restore(data, noise / "reuse", model=model, **anyway)
+    reuse = anyway | {"model": good["fit"]["checkpoint"]}
+    yield "the good model on pure noise", restore(noise, noise / "good", **reuse)
+    yield "the good model on inverted contrast", restore(dark, dark / "good", **reuse)
+    other = _phantom(work, 1, seed)
+    yield "the good model on a noisier phantom", restore(other, other / "good", **reuse)
 
-    few, noisy = {"project_dir": folder / "few", "verbose": False}, folder / "phantom1"
+    few: dict[str, Any] = {"project_dir": work / "few", "verbose": False}
     ddw.prepare_data(
-        tomo0_files=[noisy / "even.mrc"],
-        tomo1_files=[noisy / "odd.mrc"],
+        tomo0_files=[other / "even.mrc"],
+        tomo1_files=[other / "odd.mrc"],
         subtomo_size=16,
         max_subtomos=3,
         val_split="region",
@@ -131,31 +151,29 @@ def faults(folder: Path, seed: int) -> Iterator[tuple[str, Report]]:
         **few,
     )
     ddw.fit_model(num_epochs=1500, seed=seed, resume=True, **few)
-    yield "1,500 steps on two subtomograms", ddw.report(**few)
+    yield "1,500 epochs on two subtomograms", ddw.report(**few)
 
 
-def _written(folder: Path, halves: dict[str, np.ndarray]) -> Path:
+def _phantom(work: Path, index: int, seed: int) -> Path:
+    snr, tilt = PHANTOMS[index]
+    data = work / f"snr{snr:g}_tilt{tilt}"
+    if not data.exists():
+        ddw.simulate(data, snr=snr, tilts=[-tilt, tilt, 3], seed=seed + index, verbose=False)
+    return data
+
+
+def _read(path: Path) -> Tensor:
+    volume = torch.tensor(mrcfile.read(path))
+    return volume - volume.mean()
+
+
+def _written(folder: Path, even: Tensor, odd: Tensor) -> Path:
     if not folder.exists():
         folder.mkdir()
-        for name, half in halves.items():
-            mrcfile.write(folder / f"{name}.mrc", half.astype(np.float32), voxel_size=VOXEL_SIZE)
+        for name, half in (("even", even), ("odd", odd)):
+            mrcfile.write(folder / f"{name}.mrc", half.numpy(), voxel_size=12.5)
     return folder
 
 
-def _spread(errors: np.ndarray) -> str:
-    return f"{errors.mean():+.2f} ({errors.min():+.2f} to {errors.max():+.2f})"
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--seed", type=int, default=21)
-    args = parser.parse_args()
-    ranking(args.folder, args.seed)
-    for name, report in faults(args.folder, args.seed):
-        score = report["tomograms"][0]["wedge"].get("score")
-        print(f"{name}: {report['verdict']}" + ("" if score is None else f", score {score:.2f}"))
-
-
 if __name__ == "__main__":
-    main()
+    app()

@@ -7,11 +7,12 @@ With m the halves' mean and d half their difference, a = m + x d and b = m − d
 for any mix x. At 1 they are the halves themselves; at a small x, a is nearly their mean.
 
 Halves that are split by tilt hold one signal only near the tilt axis, so they are compared there.
+A sector that was hidden from the model has noise of its own, so all of it counts for any halves.
 """
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
@@ -33,6 +34,8 @@ AGREEING = 0.5  # the usual limit for a shell correlation against a noise-free r
 _SHELL_ANGSTROM = 320.0  # a shell is one cycle in this length wide, within these counts
 _FEWEST_SHELLS, _MOST_SHELLS = 16, 32
 _USUAL_REACH = 0.1  # cycles a voxel, for halves whose signal is too faint to show their own
+_FAINT_REACH = 2  # of the last informative frequency; past it, noise would swamp a sum
+_RAMP = 10  # voxels of a block's taper; a longer one would waste much of the little unseen data
 _CONES = 6  # about the tilt axis: back-projected noise depends on that angle as well
 # Quarter turns about the beam and about X, as (plane of `rot90`, R of `wedge_mask`). A turn about
 # the tilt axis would hide a second whole wedge, and so set a much harder task than the real one.
@@ -90,7 +93,7 @@ class Tally:
         Cutting out the region comes before the taper. The other way round, the taper would smear
         what the model was shown into the region, and copying the input would count as a match.
         """
-        window = taper(halves.shape[1:], halves.device)
+        window = taper(halves.shape[1:], halves.device, _RAMP)
         p, both = (spectrum(filtered(cubes, region) * window) for cubes in (predictions, halves))
         a, b = _mixed(both, mix), _mixed(both, -1 / mix)
         terms = [(x * y.conj()).real.mean(0).double() for x, y in ((p, b), (p, p), (a, b), (a, a))]
@@ -105,6 +108,17 @@ class Tally:
 
     def __add__(self, other: "Tally") -> "Tally":
         return Tally(*(own + vars(other)[name] for name, own in vars(self).items()))
+
+    def with_signal_of(self, part: "Tally", ratio: Tensor) -> "Tally":
+        """Takes the halves' sums from a `part` of the region, which is smaller by `ratio`."""
+        return replace(
+            self,
+            signal=ratio * part.signal,
+            total=ratio * part.total,
+            signal_variance=ratio**2 * part.signal_variance,
+            total_variance=ratio**2 * part.total_variance,
+            covariance=ratio**2 * part.covariance,
+        )
 
     @property
     def informative(self) -> Tensor:
@@ -185,13 +199,32 @@ class Filling:
     tally: Tally
 
     @property
+    def shells(self) -> Tensor:
+        """The informative shells, and finer ones if these hold signal together.
+
+        That is the signal which a model fills worst, so leaving it out would flatter faint data.
+        """
+        clear = self.tally.informative
+        place, last = torch.arange(len(clear)), (clear.cumsum(0)).argmax()
+        finer = (place > last) & (place + 2 <= _FAINT_REACH * (last + 2)) & clear.any()
+        return clear | (finer & (self.tally.signal[finer].sum() > 0))
+
+    @property
     def score(self) -> float:
-        return self.score_over(self.tally.informative)
+        return self.score_over(self.shells)
+
+    @property
+    def error(self) -> float:
+        """The standard error of the score, from the halves' noise and the choice of blocks."""
+        return self._share(self.tally.match_variance[self.shells].sum().sqrt(), self.shells)
 
     def score_over(self, shells: Tensor) -> float:
+        return self._share(self.tally.match[shells].sum(), shells)
+
+    def _share(self, match: Tensor, shells: Tensor) -> float:
         t = self.tally
         norm = math.sqrt(float(t.power.sum() * t.signal[shells].sum().clamp(min=0)))
-        return max(-1.0, min(float(t.match[shells].sum()) / norm, 1.0)) if norm else 0.0
+        return max(-1.0, min(float(match) / norm, 1.0)) if norm else 0.0
 
     def curve(self) -> list[float | None]:
         t = self.tally
@@ -233,6 +266,7 @@ def measure_filling(model: Model, sample: Blocks) -> Filling:
     """Turn each half, cut the wedge out of it anew, and let the model put that sector back."""
     assert sample.wedge is not None
     mix, shells, tallies = recipe_for(model.card).test_mix, shell_count(sample.voxel_size), []
+    parts, counts = [], torch.zeros(2, shells - 1, 1)
     for block in sample.blocks:
         for plane, rotation in _TURNS:
             halves = block.to(model.device)
@@ -240,9 +274,16 @@ def measure_filling(model: Model, sample: Blocks) -> Filling:
             kept = wedge_mask(tilts, halves.shape, halves.new_tensor(rotation).T)
             shown = filtered(_mixed(halves, mix), kept).rot90(1, plane)
             predictions = _as_recorded(answers(model, shown).rot90(-1, plane), sample.ctf)
-            hidden = sample.comparable(halves) & (kept == 0)
-            tallies.append(Tally.of(predictions, halves, mix, hidden.float(), shells))
-    return Filling(sum(tallies[1:], tallies[0]))
+            hidden = ((sample.wedge.mask(halves.shape, halves.device) == 1) & (kept == 0)).float()
+            tallies.append(Tally.of(predictions, halves, mix, hidden, shells))
+            if sample.reach < math.inf:
+                near = hidden * sample.comparable(halves)
+                parts.append(Tally.of(predictions, halves, mix, near, shells))
+                counts += torch.stack([_counts(one, halves, shells) for one in (hidden, near)])
+    tally = sum(tallies[1:], tallies[0])
+    if parts:
+        tally = tally.with_signal_of(sum(parts[1:], parts[0]), counts[0] / counts[1].clamp(min=1))
+    return Filling(tally)
 
 
 @torch.no_grad()
@@ -261,6 +302,13 @@ def _as_recorded(volumes: Tensor, ctf: Ctf | None) -> Tensor:
     if ctf is None:
         return volumes
     return filtered(volumes, ctf.remainder(radii(volumes.shape, volumes.device)))
+
+
+def _counts(region: Tensor, block: Tensor, shells: int) -> Tensor:
+    """How many coefficients each shell of a `Tally` has in the region."""
+    weights = (region * multiplicity(block.shape[-1], block.device)).flatten().cpu()
+    shell = _cells(block.shape[1:], shells) // _CONES
+    return torch.bincount(shell, weights, shells + 1)[1:shells, None]
 
 
 def _cells(shape: Sequence[int], shells: int) -> Tensor:

@@ -1,5 +1,6 @@
 """The one FFT layout, and filters in it."""
 
+import math
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -36,11 +37,17 @@ def radii(shape: Sequence[int], device: torch.device | None = None) -> Tensor:
     return frequencies(tuple(shape[-3:]), device).norm(dim=-1)
 
 
-def taper(shape: Sequence[int], device: torch.device | None = None) -> Tensor:
-    """Flat in the middle, and zero at the faces, whose jumps would leak into every direction."""
+def taper(
+    shape: Sequence[int], device: torch.device | None = None, ramp: float = math.inf
+) -> Tensor:
+    """Flat in the middle, and zero at the faces, whose jumps would leak into every direction.
+
+    It rises over a quarter of each edge, or over `ramp` voxels if those are fewer.
+    """
+    gains = (1 / math.sin(math.pi * ramp / n) ** 2 if 4 * ramp < n else 2 for n in shape)
     z, y, x = (
-        (2 * torch.hann_window(n + 2, periodic=False, device=device)[1:-1]).clamp(max=1)
-        for n in shape
+        (gain * torch.hann_window(n + 2, periodic=False, device=device)[1:-1]).clamp(max=1)
+        for n, gain in zip(shape, gains, strict=True)
     )
     return z[:, None, None] * y[:, None] * x
 

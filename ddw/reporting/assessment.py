@@ -26,7 +26,7 @@ _COMPARED_BLOCKS = 4
 _FEW_SUBTOMOS = 16
 _MANY_EPOCHS = 100
 _CLEARLY_BETTER = 0.05  # in the sum of the denoising and wedge scores
-_LEAST_FILLING = 0.15  # the wedge score of a model that has learned to fill anything
+_LEAST_FILLING = 0.1  # the wedge score of a model that has learned to fill anything
 
 _NO_HALVES = "this tomogram has no halves, so there is no independent data to compare with"
 
@@ -58,7 +58,7 @@ class Assessment:
     @property
     def fills_poorly(self) -> bool:
         test = self.filling
-        return bool(test and test.tally.shared and test.score < _LEAST_FILLING)
+        return bool(test and test.tally.shared and test.score + test.error < _LEAST_FILLING)
 
     @classmethod
     def impossible(cls, why: str) -> "Assessment":
@@ -171,7 +171,7 @@ class Assessor:
         if not (few and self.fitted.checkpoint.epoch >= _MANY_EPOCHS and case.footprint):
             return None
         filling = measure_filling(self.model, case.fitting_subtomos(count))
-        return filling.score_over(anywhere.tally.informative)
+        return filling.score_over(anywhere.shells)
 
     def _compared(self, anywhere: Blocks, unseen: Blocks) -> list[CheckpointScores]:
         held_out = bool(unseen.blocks and self.fitted.subtomos)

@@ -1,5 +1,6 @@
 """Where in a tomogram the model is tested."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ Box = tuple[range, ...]
 Fullness = Callable[[Box], float]  # how much specimen a box holds
 
 _MAX_CANDIDATES = 32  # along an axis
+_GROWTH = 8  # voxels at a time
 _FULL_ENOUGH = 0.7  # of the fullest box
 
 
@@ -64,6 +66,35 @@ def unseen_boxes(
         boxes = dict.fromkeys(_box(corner, [size] * 3, shape) for corner in val + anywhere)
         clear += [box for box in boxes if not footprint.touches(box, shape)]
     return _apart(_on_specimen(clear, fullness), count)
+
+
+def grown(
+    boxes: Sequence[Box],
+    shape: Sequence[int],
+    footprint: Footprint,
+    fullness: Fullness,
+    longest: int,
+    voxels: int,
+) -> list[Box]:
+    """Few boxes take in the unseen specimen around them, up to `voxels` in all."""
+    boxes = list(boxes)
+    least = _FULL_ENOUGH * max(map(fullness, boxes), default=0)
+    for _, index, axis, side in itertools.product(
+        range(longest // _GROWTH), range(len(boxes)), range(3), (0, 1)
+    ):
+        span, others = boxes[index][axis], boxes[:index] + boxes[index + 1 :]
+        wider = range(span.start - _GROWTH * (1 - side), span.stop + _GROWTH * side)
+        box = (*boxes[index][:axis], wider, *boxes[index][axis + 1 :])
+        if (
+            wider.start >= 0
+            and wider.stop <= shape[axis]
+            and len(wider) <= longest
+            and sum(math.prod(map(len, one)) for one in (box, *others)) <= voxels
+            and not (footprint.touches(box, shape) or any(_meet(box, one) for one in others))
+            and fullness(box) >= least
+        ):
+            boxes[index] = box
+    return boxes
 
 
 def _on_specimen(boxes: Sequence[Box], fullness: Fullness) -> list[Box]:

@@ -20,7 +20,7 @@ from ddw.physics.wedge import Wedge
 from ddw.project.results import Result
 from ddw.recipes.base import Recipe
 from ddw.recipes.registry import recipe_for
-from ddw.reporting.blocks import Box, Footprint, spread_boxes, unseen_boxes
+from ddw.reporting.blocks import Box, Footprint, grown, spread_boxes, unseen_boxes
 from ddw.reporting.fit import Fitted
 from ddw.returns import UsedFact
 from ddw.subtomos.folder import SubtomoFolder, SubtomoId
@@ -163,10 +163,10 @@ class Case:
         """It has no blocks if the fitting subtomograms leave no room."""
         if self.footprint is None:
             return self.anywhere(edge, count)
-        shape, depth = self.tomogram.shape, self.mask.depth
-        return self._sample(
-            unseen_boxes(shape, edge, count, self.footprint, depth, self.mask.fullness)
-        )
+        shape, fullness = self.tomogram.shape, self.mask.fullness
+        boxes = unseen_boxes(shape, edge, count, self.footprint, self.mask.depth, fullness)
+        longest = self.recipe.test_edge(2 * edge)
+        return self._sample(grown(boxes, shape, self.footprint, fullness, longest, count * edge**3))
 
     def fitting_subtomos(self, count: int) -> Blocks:
         assert self.footprint is not None

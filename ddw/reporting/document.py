@@ -148,19 +148,21 @@ def _wedge(found: Assessment, voxel_size: float) -> Json:
         return {"measured": False, "summary": f"Wedge filling was not measured: {why}."}
     voxels = filling.limit and 1 / filling.limit
     angstrom = voxels * voxel_size if voxels and voxel_size else None
+    score = f"{filling.score:.2f} ± {max(filling.error, 0.01):.2f}"
     summary = (
-        f"The filled wedge correlates at {filling.score:.2f} with the data, and does not clearly "
+        f"The filled wedge correlates at {score} with the data, and does not clearly "
         f"reach {AGREEING} at any resolution: take what was filled in as a guess."
     )
     if voxels:
         size = f"{angstrom:.0f} Å" if angstrom else f"{voxels:.1f} voxels"
-        summary = f"The filled wedge agrees with the data down to {size}."
+        summary = f"The filled wedge agrees with the data down to {size} (score {score})."
     if not found.filling_held_out:
         summary += " The fit may have seen the blocks of this test, which flatters it."
     return {
         "measured": True,
         "summary": summary,
         "score": filling.score,
+        "score_error": filling.error,
         "on_unseen_data": found.filling_held_out,
         "score_on_fitting_cubes": found.on_fitting_subtomos,
         "agrees_down_to_angstrom": angstrom,

@@ -9,6 +9,8 @@ from ddw.settings.stages import enlarged
 from ddw.surveying.inventory import Entry
 
 _SMALLEST_BOX = 16
+_SMALL_BOX = 32  # is never made smaller for the sake of validation
+_LEAST_AREA = 5  # stored edges squared; in less, validation would take half of the tomogram
 _STRIDE = 0.55  # of the stored edge, at most
 
 
@@ -27,9 +29,9 @@ def subtomo_options(
         min(lengths) for lengths in zip(*(entry.tomogram.shape for entry in entries), strict=True)
     ]
     sizes = range(_SMALLEST_BOX, defaults.subtomo_size + 1, 4)
-    box = box or max(
-        (size for size in sizes if enlarged(size) <= min(shape)), default=_SMALLEST_BOX
-    )
+    area = sum(math.prod(entry.tomogram.shape[1:]) for entry in entries)
+    room = min(*shape, max(math.sqrt(area / _LEAST_AREA), enlarged(_SMALL_BOX)))
+    box = box or max((size for size in sizes if enlarged(size) <= room), default=_SMALLEST_BOX)
     edge = enlarged(box)
     steps = [math.ceil((length - edge) / (_STRIDE * edge)) for length in shape]
     return {

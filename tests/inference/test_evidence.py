@@ -9,7 +9,7 @@ import torch
 
 from ddw.inference.evidence import Blocks, measure_denoising, measure_filling, shared_reach
 from ddw.physics.ctf import Ctf
-from ddw.physics.fourier import filtered, radii
+from ddw.physics.fourier import filtered, frequencies, radii
 from ddw.physics.wedge import Wedge
 from tests.specimens import recorded
 
@@ -157,3 +157,33 @@ def test_a_model_is_shown_nothing_of_the_sector_on_which_it_is_scored():
     assert len(shown) == 4
     for volume in shown:
         assert filtered(volume, (WEDGE.mask(volume.shape) == 0).float()).std() < 1e-5
+
+
+@pytest.mark.parametrize("by_tilt", [False, True])
+def test_the_wedge_score_counts_the_whole_hidden_sector_for_either_split(by_tilt):
+    """The guess is right only near the tilt axis, where halves that are split by tilt agree."""
+    signal = smooth(0)
+    k = frequencies(SHAPE)
+    near = (torch.hypot(k[..., 0], k[..., 2]) <= 0.1).float()
+    guess = answering(filtered(signal, near) + filtered(smooth(2), 1 - near))
+    streaks = filtered(smooth(3), (1 - near) * WEDGE.mask(SHAPE)) * by_tilt
+    (halves,) = sample_of(signal).blocks
+    sample = Blocks(
+        [halves + torch.stack([streaks, -streaks])], WEDGE, None, 0, 0.1 if by_tilt else math.inf
+    )
+    expected = measure_filling(guess, Blocks([signal.expand(2, *SHAPE)], WEDGE, None)).score
+    assert expected < 0.6
+    assert measure_filling(guess, sample).score == pytest.approx(expected, abs=0.07)
+
+
+def test_the_wedge_scores_error_is_its_scatter_between_recordings():
+    shape = (24, 28, 32)
+    useless = answering(smooth(2, shape))
+    found = [
+        measure_filling(
+            useless, Blocks([smooth(seed + 50, shape) + noise(seed, (2, *shape))], WEDGE, None)
+        )
+        for seed in range(10, 30)
+    ]
+    scores, errors = torch.tensor([(one.score, one.error) for one in found]).T
+    assert 0.6 < errors.mean() / scores.std() < 1.8

@@ -13,7 +13,7 @@ def tomogram(model=0.4, linear=0.3, wedge=0.3, signal=1.0, **more):
     tally, scores = SimpleNamespace(shared=signal), {"model": model, "linear_filter": linear}
     return Assessment(
         judged=SimpleNamespace(tally=tally, score=lambda name="model": scores[name]),
-        filling=SimpleNamespace(tally=tally, score=wedge),
+        filling=SimpleNamespace(tally=tally, score=wedge, error=0.03),
         **more,
     )
 
@@ -34,7 +34,8 @@ def fit(epochs=50, own=True, finished=True):
         (0.72, 0.8, 50, None, "fine", None),
         (0.72, 0.8, 5, None, "fit_longer", None),
         (0.5, 0.8, 50, None, "fit_longer", None),
-        (0.1, 0.1, 50, None, "fit_longer", None),
+        (0.05, 0.05, 50, None, "fit_longer", None),
+        (0.09, 0.09, 50, None, "fine", None),
         (0.8, 0.6, 50, None, "overfitted", "halfway"),
         (0.45, 0.55, 500, 0.8, "overfitted", "last"),
         (0.72, 0.75, 500, 0.8, "fine", None),
