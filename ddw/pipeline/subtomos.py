@@ -35,6 +35,8 @@ from ddw.surveying.inventory import Entry, Inventory
 from ddw.surveying.proposal import disk_bytes, spread_evenly, subtomo_options
 from ddw.volumes.source import open_source
 
+_FEW_SUBTOMOS = 6
+
 
 @dataclass(frozen=True)
 class Prepared:
@@ -178,6 +180,11 @@ class Preparation:
                 raise
         manifest = world.on_rank_zero(lambda: SubtomoFolder.open(project.subtomos).manifest)
         assert manifest is not None
+        if (count := len(manifest.subtomos["fitting"])) < _FEW_SUBTOMOS and world.is_rank_zero:
+            warn(
+                f"Only {count} subtomogram(s) are left for fitting, so the model may learn them by "
+                "heart. Fit on more or larger tomograms, or lower --subtomo-size."
+            )
         return {
             "fitted": [absolute(entry.tomogram.name) for entry in fitted],
             "manifest": manifest.model_dump(),

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import mrcfile
 import numpy as np
 import pytest
@@ -6,11 +8,13 @@ import torch
 import ddw
 from ddw.physics.projection import detector_width, project, reconstruct
 from ddw.preparing.masks import candidates_in_specimen, write_mask
-from ddw.preparing.selection import grid_corners
+from ddw.preparing.selection import grid_corners, split_corners
+from ddw.recipes.base import Defaults
 from ddw.settings.groups import Halves
 from ddw.settings.stages import Cutting
 from ddw.simulating.specimen import specimen
 from ddw.subtomos.manifest import read_manifest
+from ddw.surveying.proposal import subtomo_options
 from ddw.tomograms.opening import open_tomogram
 from tests.specimens import recorded, written
 
@@ -73,3 +77,24 @@ def test_validation_lies_on_a_specimen_that_leaves_the_corners_empty(tmp_path, m
     middles = [x + manifest.stored_edge / 2 for *_, x in manifest.subtomos["val"]]
     assert middles
     assert all(56 <= middle <= 136 for middle in middles)
+
+
+def test_a_small_tomogram_gets_subtomos_that_leave_most_of_it_to_the_fit(tmp_path):
+    shape = (64, 96, 128)
+    entries = [SimpleNamespace(tomogram=SimpleNamespace(shape=shape))]
+    options = subtomo_options(entries, Defaults(48, 256, 1), None)
+    cutting, used = Cutting(project_dir=tmp_path, **options), np.zeros(shape, bool)
+    split = split_corners(grid_corners(shape, cutting, ""), 256, cutting, 0)
+    for corner in split["fitting"]:
+        used[tuple(slice(at, at + cutting.stored_edge) for at in corner)] = True
+    assert len(split["val"])
+    assert used.mean() > 0.7
+
+
+@pytest.mark.slow
+def test_a_fit_on_a_handful_of_subtomos_gets_a_warning(phantom, tmp_path, capsys):
+    halves = [mrcfile.read(phantom / name)[:24, :24] for name in ("even.mrc", "odd.mrc")]
+    quick = {"mw_angle": 60, "width": 4, "num_epochs": 1, "report": False, "verbose": False}
+    ddw.run(*written(tmp_path, halves), project_dir=tmp_path / "p", **quick)
+    count = len(read_manifest(tmp_path / "p/subtomos").subtomos["fitting"])
+    assert f"Only {count} subtomogram(s) are left for fitting" in capsys.readouterr().err
