@@ -125,10 +125,14 @@ class ZarrSource:
     def _check_chunks(self) -> None:
         array, chunks = self.array, self._chunks()
         shards = getattr(array, "shards", None)  # their index has a checksum
+        if not all(0 < edge <= MAX_EDGE for edge in (*array.chunks, *(shards or ()))):
+            raise InputError(
+                f"{self.path} is damaged: its chunks are {shape_text(array.chunks)}. Copy it again."
+            )
         codecs = array.compressors if hasattr(array, "compressors") else [array.compressor]
         if not shards and codecs and type(codecs[-1]).__name__.startswith("Blosc"):
             for chunk in chunks:
-                _check_blosc(chunk)
+                _check_blosc(chunk, math.prod(array.chunks))
         edges = zip(array.shape, shards or array.chunks, strict=True)
         expected = math.prod(math.ceil(length / edge) for length, edge in edges)
         if (held := len(chunks)) < expected:
@@ -138,11 +142,12 @@ class ZarrSource:
             )
 
 
-def _check_blosc(chunk: Path) -> None:
+def _check_blosc(chunk: Path, voxels: int) -> None:
     """Blosc trusts the length in its header, and so would read past the end of the file."""
     with reading(chunk), chunk.open("rb") as stream:
         header, size = stream.read(16), stream.seek(0, os.SEEK_END)
-    if size < max(16, int.from_bytes(header[12:], "little")):
+    unpacked, packed = (int.from_bytes(header[at : at + 4], "little") for at in (4, 12))
+    if size < max(16, packed) or unpacked > 8 * voxels:
         raise InputError(f"{chunk} is damaged or cut short. Copy the volume again.")
     heartbeat.beat()
 
@@ -161,6 +166,8 @@ def _placement(image: Mapping[str, Any], path: Path) -> Placement:
                 scale, shift = scale * step["scale"][-3:], shift * step["scale"][-3:]
             elif step["type"] == "translation":
                 shift = shift + step["translation"][-3:]
+    if not np.isfinite(shift).all():
+        raise InputError(f"{path} is damaged: its position is not a number. Copy it again.")
     units = np.array([_ANGSTROMS.get(str(axis.get("unit")).lower(), 0.0) for axis in axes])
     order = [names.index(name) for name in "xyz"]
     return Placement(

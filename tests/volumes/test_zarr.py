@@ -136,9 +136,18 @@ def test_bad_arrays_are_named(array, message):
         ddw.inspect(np.ones((4, 4, 4)), array)
 
 
-def test_a_level_that_is_no_array_is_refused(tmp_path):
+@pytest.mark.parametrize(
+    ("name", "damage"),
+    [
+        ("0/.zarray", lambda _: b'{"zarr_format": 2}'),
+        ("0/.zarray", lambda old: json.dumps(json.loads(old) | {"chunks": [4, 0, 4]}).encode()),
+        ("0/0/0/0", lambda old: old[:7] + b"\x7f" + old[8:]),  # unpacks to 2 GiB
+        (".zattrs", lambda old: old.replace(b" 0.0,", b" NaN,")),
+    ],
+)
+def test_impossible_metadata_is_refused(tmp_path, name, damage):
     path = written(tmp_path / "a.zarr", np.ones((4, 4, 4), "f4"), Placement())
-    (path / "0/.zarray").write_text('{"zarr_format": 2}')
+    (path / name).write_bytes(damage((path / name).read_bytes()))
     with pytest.raises(InputError, match="is damaged"):
         open_source(path)
 
