@@ -20,10 +20,11 @@ lint: $(VENV)/.developer
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# make benchmark PEER='restore.sh {even} {odd} {out}'
-export PEER
+# make benchmark FOLDERS='lamella cell' TIME_LIMIT=4m PEER='other=restore.sh {even} {odd} {out}'
+export PEER RESULT
 benchmark: $(VENV)/.installed
-	$(BIN)/python -m benchmarks.quality $(if $(PEER),--peer "$$PEER")
+	$(BIN)/python -m benchmarks.quality $(FOLDERS) $(if $(TIME_LIMIT),--time-limit $(TIME_LIMIT)) \
+		$(if $(PEER),--peer "$$PEER") $(if $(RESULT),--result "$$RESULT")
 
 chaos: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.chaos --ranks 1 --kills 200

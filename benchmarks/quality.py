@@ -1,154 +1,180 @@
-"""Quality against fitting time: both recipes, the best blur, a ceiling, and perhaps a peer.
+"""Score a plain `ddw run` beside simple filters and other programs, and write Markdown tables.
 
-T is the time of the baseline fit by the paper recipe. Scores are means over the phantoms.
+    python -m benchmarks.quality LAMELLA CELL --time-limit 4m
+    python -m benchmarks.quality LAMELLA --peer 'other=restore.sh {even} {odd} {angles} {out}'
+    python -m benchmarks.quality LAMELLA CELL --no-fit --result 'other=results/{name}.mrc'
+
+benchmarks/samples.py says what a folder holds.
 """
 
+import os
 import shlex
 import subprocess
-import time
+import sys
+import tempfile
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
 import mrcfile
 import numpy as np
-import torch
 import typer
-from ddw.fitting.recipes import Tuned
-from matplotlib.figure import Figure
 
-from benchmarks.scores import best_blur
-from benchmarks.trial import PAPER, PAPER_EPOCHS, Phantom, fitted, fitting_seconds, refined, show
-from ddw.checkpoints.checkpoint import Checkpoint, read_checkpoint, weights_of
-from ddw.recipes.registry import new_model
+from benchmarks.samples import Sample
+from benchmarks.trial import Phantom, show
+from benchmarks.withheld import withhold
 
-SHARES = {"T/20": 1 / 20, "T/4": 1 / 4}
-Rows = dict[tuple[str, str], list[dict[str, float]]]
+Table = dict[str, dict[str, float]]  # method, column
+TIMES = ("seconds", "cpu_seconds")  # of the whole command, not only of its fit
 
 
 def main(
-    phantom: Annotated[
-        list[Path] | None, typer.Option(help="Default: simulated, seeds 101-103.")
+    folders: Annotated[
+        list[Path] | None,
+        typer.Argument(help="Default: three phantoms, and the real cell in $DDW_TEST_DATA."),
     ] = None,
+    time_limit: Annotated[str, typer.Option(help="Of each fit by ddw.")] = "4m",
+    fit: Annotated[bool, typer.Option(help="Run ddw.")] = True,
+    baselines: Annotated[bool, typer.Option(help="List the truth, mean and filters.")] = True,
     peer: Annotated[
-        str | None, typer.Option(help="A command that restores {even} and {odd} to {out}.")
+        list[str] | None,
+        typer.Option(help="NAME=COMMAND, which restores {even}, {odd} and {angles} to {out}."),
     ] = None,
-    paper_epochs: Annotated[
-        int, typer.Option(help="Stop the paper recipe early; T is scaled.")
-    ] = PAPER_EPOCHS,
-    out: Path = Path("benchmark-results"),
+    result: Annotated[
+        list[str] | None,
+        typer.Option(help="NAME=FILE, a finished volume. {name} stands for each folder's name."),
+    ] = None,
+    out: Annotated[Path, typer.Option(help="For quality.md and the volumes.")] = Path(
+        "benchmark-results"
+    ),
 ) -> None:
-    phantoms = [Phantom(folder) for folder in phantom or []]
-    phantoms = phantoms or [
-        Phantom.simulated(out / f"phantom-{s}", seed=s) for s in (101, 102, 103)
-    ]
-    out.mkdir(exist_ok=True)
-    rows: Rows = defaultdict(list)
+    peers, results = _named(peer or [], "--peer"), _named(result or [], "--result")
+    try:
+        samples = [Sample(folder) for folder in folders or _default_folders(out)]
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
+    if len({sample.name for sample in samples}) < len(samples):
+        raise typer.BadParameter("Give the folders different names.")
+    ready = {name: _files(pattern, samples) for name, pattern in results.items()}
+    out.mkdir(parents=True, exist_ok=True)
 
-    def add(method: str, budget: str, seconds: float, values: dict[str, float]) -> None:
-        rows[method, budget].append({"seconds": seconds} | values)
-        show(f"{method} {budget}", rows[method, budget][-1])
+    def volumes(sample: Sample) -> Iterator[tuple[str, np.ndarray, dict[str, float]]]:
+        for name, volume in (sample.baselines() if baselines else {}).items():
+            yield name, volume, {}
+        for name, files in ready.items():
+            if sample in files:
+                yield name, _read(files[sample], sample), {}
+        for name, command in peers.items():
+            yield name, *_run_peer(command, sample, out / f"{sample.name}-{name}.mrc")
+        if fit:
+            yield "`ddw run`", *_run_ddw(time_limit, sample, out / f"{sample.name}-ddw.mrc")
 
-    for one in phantoms:
-        add("mean of the halves", "", 0, one.score(one.mean()))
-        add("best Gaussian blur", "", 0, best_blur(one.read("truth"), one.mean(), *one.tilts))
-        with fitted([one], **PAPER, num_epochs=paper_epochs, save_model_every_n_epochs=3) as last:
-            baseline = fitting_seconds(last) * PAPER_EPOCHS / paper_epochs
-            for budget, share in (SHARES | {"T": 1}).items():
-                if (
-                    file := last.with_name(f"epoch={round(share * PAPER_EPOCHS) - 1}.ckpt")
-                ).exists():
-                    add(
-                        "paper",
-                        budget,
-                        fitting_seconds(file),
-                        one.score(refined(one, file, subtomo_overlap=12)),
-                    )
-        for budget, share in SHARES.items():
-            with fitted([one], time_limit=share * baseline) as last:
-                add("tuned", budget, fitting_seconds(last), one.score(refined(one, last)))
-                longest = read_checkpoint(last)
-        if peer:
-            add("peer", "", *_run_peer(peer, one, out / "peer.mrc"))
-    ceiling = _supervised(longest, phantoms[0].tilts, out)
-    for one in phantoms:
-        add("ceiling", "", 0, one.score(refined(one, ceiling)))
-    _write(rows, out)
+    tables: dict[str, Table] = defaultdict(dict)
+    for sample in samples:
+        for method, volume, times in volumes(sample):
+            tables[sample.name][method] = sample.score(volume) | times
+            show(f"{sample.name}: {method}", tables[sample.name][method])
+            (out / "quality.md").write_text(_markdown(tables), encoding="utf-8")
+    print(f"\n{_markdown(tables)}")
 
 
-def _run_peer(command: str, phantom: Phantom, output: Path) -> tuple[float, dict[str, float]]:
-    files = {name: phantom.folder.absolute() / f"{name}.mrc" for name in ("even", "odd")}
-    output.unlink(missing_ok=True)
-    began = time.monotonic()
-    subprocess.run(
-        [word.format(out=output.absolute(), **files) for word in shlex.split(command)], check=True
-    )
-    return time.monotonic() - began, phantom.score(mrcfile.read(output))
+def _default_folders(out: Path) -> list[Path]:
+    folders = [Phantom.simulated(out / f"phantom-{s}", seed=s).folder for s in (101, 102, 103)]
+    if data := os.environ.get("DDW_TEST_DATA"):
+        series, angles = Path(data, "cell/tilt_series_10A.mrc"), Path(data, "cell/angles.tlt")
+        folders.append(withhold(series, angles, out / "cell", limit=48, depth=208))
+    return folders
 
 
-def _supervised(like: Checkpoint, tilts: tuple[float, float], out: Path) -> Path:
-    """The same network and number of steps, fitted to the ground truth of other phantoms."""
-    pairs = []
-    for seed in (1, 2, 3):
-        other = Phantom.simulated(out / "teacher", seed=seed, tilts=[*tilts, 3])
-        pairs.append(
-            torch.tensor(np.stack([other.mean(), other.read("truth")]) / other.read("even").std())
-        )
-    torch.manual_seed(0)
-    plan, rng = like.fit.plan, np.random.default_rng(0)
-    model, recipe, size = (
-        new_model(like.card).placed(torch.device("cpu"), "auto"),
-        Tuned(plan),
-        plan.subtomo_size,
-    )
-    optimizers = recipe.optimizers(model)
-    for step in range(like.step):
-        crops = []
-        for pair in (pairs[index] for index in rng.integers(3, size=plan.global_batch)):
-            z, y, x = (
-                slice(start, start + size)
-                for start in rng.integers(np.subtract(pair.shape[1:], size))
-            )
-            crops.append(pair[:, z, y, x].flip([axis for axis in (1, 2, 3) if rng.random() < 0.5]))
-        inputs, targets = torch.stack(crops).unbind(1)
-        (model(inputs) - targets).square().mean().backward()
-        for optimizer, rate in zip(optimizers, recipe.rates(step, step / like.step), strict=True):
-            optimizer.param_groups[0]["lr"] = rate
-            optimizer.step()
-            optimizer.zero_grad()
-    (out / "ceiling.ckpt").write_bytes(
-        Checkpoint(like.card, weights_of(model), 1, 1, [], None).to_bytes()
-    )
-    return out / "ceiling.ckpt"
+def _named(words: list[str], flag: str) -> dict[str, str]:
+    pairs = {name: value for name, _, value in (word.partition("=") for word in words)}
+    if len(pairs) < len(words) or not all(pairs) or not all(pairs.values()):
+        raise typer.BadParameter(f"Write each {flag} as NAME=..., with a name of its own.")
+    return pairs
 
 
-def _write(rows: Rows, out: Path) -> None:
-    means = {
-        key: {name: np.mean([run[name] for run in runs]) for name in runs[0]}
-        for key, runs in rows.items()
+def _files(pattern: str, samples: list[Sample]) -> dict[Sample, Path]:
+    """The finished volume of each sample that has one."""
+    if len(samples) > 1 and "{name}" not in pattern:
+        raise typer.BadParameter(f"With several folders, put {{name}} in {pattern}.")
+    files = {sample: Path(pattern.replace("{name}", sample.name)) for sample in samples}
+    if not any(file.exists() for file in files.values()):
+        raise typer.BadParameter(f"There is no file {pattern}.")
+    return {sample: file for sample, file in files.items() if file.exists()}
+
+
+def _read(file: Path, sample: Sample) -> np.ndarray:
+    try:
+        volume = mrcfile.read(file).astype(np.float32)
+    except (OSError, ValueError) as error:
+        sys.exit(f"Cannot read {file} as an MRC file: {error}")
+    if volume.shape != sample.shape or not np.isfinite(volume).all():
+        sys.exit(f"{file} must have finite values and the shape of the halves, {sample.shape}.")
+    return volume
+
+
+def _timed(command: list[str]) -> dict[str, float]:
+    before = os.times()
+    try:
+        subprocess.run(command, check=True)
+    except (OSError, subprocess.CalledProcessError) as error:
+        sys.exit(f"{shlex.join(command)} failed: {error}")
+    _, _, user, system, elapsed = np.subtract(os.times(), before)
+    return dict(zip(TIMES, (elapsed, user + system), strict=True))
+
+
+def _run_peer(command: str, sample: Sample, file: Path) -> tuple[np.ndarray, dict[str, float]]:
+    inputs = {"{even}": "even.mrc", "{odd}": "odd.mrc", "{angles}": "angles.tlt"}
+    paths = {key: sample.folder / name for key, name in inputs.items()} | {"{out}": file.absolute()}
+    words = shlex.split(command)
+    for key, path in paths.items():
+        words = [word.replace(key, str(path)) for word in words]
+    file.unlink(missing_ok=True)
+    times = _timed(words)
+    return _read(file, sample), times
+
+
+def _run_ddw(time_limit: str, sample: Sample, file: Path) -> tuple[np.ndarray, dict[str, float]]:
+    # A new project each time, or ddw would hand back the result of an earlier run.
+    with tempfile.TemporaryDirectory(dir=file.parent) as project:
+        halves = [str(sample.folder / name) for name in ("even.mrc", "odd.mrc")]
+        options = ["--project-dir", project, "--time-limit", time_limit]
+        times = _timed([sys.executable, "-m", "ddw", "run", *halves, *options])
+        Path(project, "refined_tomograms/even+odd_refined.mrc").replace(file)
+    return _read(file, sample), times
+
+
+def _markdown(tables: dict[str, Table]) -> str:
+    """A table for each folder, and for folders of one kind the means of their common methods."""
+    kinds: dict[tuple[str, ...], dict[str, Table]] = defaultdict(dict)
+    for name, table in tables.items():
+        kinds[tuple(c for c in next(iter(table.values())) if c not in TIMES)][name] = table
+    sections = []
+    for columns, alike in kinds.items():
+        if len(alike) > 1:
+            sections.append(_section(f"Mean of {', '.join(alike)}", _means(alike), columns))
+        sections += [_section(name, table, columns) for name, table in alike.items()]
+    return "\n".join(sections)
+
+
+def _means(tables: dict[str, Table]) -> Table:
+    first, *_ = every = list(tables.values())
+    return {
+        method: {column: np.mean([table[method][column] for table in every]) for column in row}
+        for method, row in first.items()
+        if all(method in table for table in every)
     }
-    names = ["cc", "cc_measured", "cc_wedge", "fsc"]
-    lines = [f"| | fitting time | {' | '.join(names)} |", "|---" * 6 + "|"]
-    for (method, budget), mean in means.items():
-        seconds = f"{budget} {mean['seconds']:.0f} s" if mean["seconds"] else ""
-        lines.append(f"| {method} | {seconds} | {' | '.join(f'{mean[n]:.3f}' for n in names)} |")
-    (out / "quality.md").write_text("\n".join(lines) + "\n")
-    print(*lines, sep="\n")
 
-    figure = Figure(figsize=(11, 3.2), layout="constrained")
-    for axes, name in zip(figure.subplots(1, 4), names, strict=True):
-        for index, method in enumerate(dict.fromkeys(method for method, _ in means)):
-            seconds, values = zip(
-                *((m["seconds"], m[name]) for k, m in means.items() if k[0] == method), strict=True
-            )
-            if seconds[0]:
-                axes.semilogx(seconds, values, "o-", color=f"C{index}", label=method)
-            else:
-                axes.axhline(values[0], linestyle=":", color=f"C{index}", label=method)
-        axes.set(title=name, xlabel="fitting time (s)")
-        axes.minorticks_off()
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside right center")
-    figure.savefig(out / "quality.png", dpi=90)
+
+def _section(title: str, table: Table, columns: tuple[str, ...]) -> str:
+    columns += TIMES if any(TIMES[0] in row for row in table.values()) else ()
+    formats = {"resolution": "{:.0f} Å"} | dict.fromkeys(TIMES, "{:.0f}")
+    lines = [["", *(f"`{column}`" for column in columns)], ["---"] * (len(columns) + 1)]
+    for method, row in table.items():
+        cells = (formats.get(c, "{:.3f}").format(row[c]) if c in row else "" for c in columns)
+        lines.append([method, *cells])
+    return f"### {title}\n\n" + "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
 if __name__ == "__main__":
