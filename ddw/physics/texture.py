@@ -15,8 +15,8 @@ _COARSE = (330.0, 110.0)  # Å; the density of molecules, and not that of whole 
 _FINE = (100.0, 28.0)  # Å; the detail
 _FINEST = 0.36  # cycles a voxel; aliasing spreads finer detail
 _ALL_TEXTURE_FROM = 80.0  # Å; less of what is coarser is texture
-_USUAL = 0.5  # of the gathering of random specimens: below it, there is texture
-_MOST_TEXTURE = 0.75
+_USUAL = 0.4  # of the gathering of random specimens: below it, there is texture
+_MOST_TEXTURE = 0.88
 _OVERLAP = 2.0  # subtomograms to one observation
 
 
@@ -38,7 +38,7 @@ def gathering(volume: Tensor, difference: Tensor | None, voxel_size: float) -> T
 def texture_shares(measured: float, expected: float, frequencies: Tensor) -> Tensor:
     """At `frequencies` in 1/Å, from a tomogram's `gathering` and that of specimens like it."""
     ratio = abs(measured / expected) if expected else 1.0
-    share = float(np.clip(1 - ratio / _USUAL, 0, _MOST_TEXTURE))
+    share = float(np.clip(1 - (ratio / _USUAL) ** 2, 0, _MOST_TEXTURE))
     return share * (frequencies * _ALL_TEXTURE_FROM).clamp(max=1).square()
 
 

@@ -39,7 +39,7 @@ _HANDOVER = 0.2  # of a fit, over which the prior gives way
 _PRIOR_AT_END = 0.4  # of the examples, at real dose
 _TURNED = (0.1, 0.8)  # of the examples from the halves, at real dose and on clean data
 _USUAL_WEDGE = Wedge(-60, 60)
-_LARGEST_BOX = {"cpu": 48, "cuda": 80}
+_LARGEST_BOX = {"cpu": 64, "cuda": 80}
 _SPECIMENS = {"cpu": 400, "cuda": 4000}
 
 Example = tuple[Tensor, Tensor, Tensor]  # as in `Examples`
@@ -69,7 +69,7 @@ class _Weights:
 
 class Matched(CompactRecipe):
     name = "matched"
-    defaults = {"cpu": Defaults(48, 256, 1), "cuda": Defaults(64, 1024, 16)}
+    defaults = {"cpu": Defaults(56, 256, 1), "cuda": Defaults(64, 1024, 16)}
     takes_prior = True
     update_share = 0.06
     kernel_rate = 0.04
@@ -78,7 +78,7 @@ class Matched(CompactRecipe):
     level_share = 0.0
     base_network = {"width": 16}
     widths = {64: 60_000 * 48**3, 32: 8_000 * 48**3, 16: 0}
-    steps = {"cpu": 4000, "cuda": 16000}
+    steps = {"cpu": 3000, "cuda": 16000}
     voxels_per_step = {"cpu": 2**17, "cuda": 2**20}
 
     @classmethod
