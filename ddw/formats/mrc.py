@@ -138,6 +138,8 @@ class MrcFile:
         with reading(self.path), self.path.open("rb") as stream:
             status = os.fstat(stream.fileno())
             digest = hashlib.sha256(f"{status.st_size} {status.st_mtime_ns}".encode())
+            if self.dtype == np.uint8:  # results of bytes that were read as signed are out of date
+                digest.update(b"unsigned")
             for part in range(16):
                 stream.seek(status.st_size * part // 16)
                 digest.update(stream.read(4096))
