@@ -40,6 +40,7 @@ _PRIOR_AT_END = 0.4  # of the examples, at real dose
 _TURNED = (0.1, 0.8)  # of the examples from the halves, at real dose and on clean data
 _USUAL_WEDGE = Wedge(-60, 60)
 _LARGEST_BOX = {"cpu": 64, "cuda": 80}
+_SHRINKING_VOXELS, _SMALLEST_BOX_SHARE = (11.0, 20.0), 0.625  # Å
 _SPECIMENS = {"cpu": 400, "cuda": 4000}
 
 Example = tuple[Tensor, Tensor, Tensor]  # as in `Examples`
@@ -87,7 +88,10 @@ class Matched(CompactRecipe):
 
     @classmethod
     def default_box(cls, folder: SubtomoFolder, device_type: str) -> int:
-        return min(int(0.87 * folder.edge), _LARGEST_BOX[device_type])
+        """Coarse voxels give the same context in a smaller box, and so more steps."""
+        voxel_size = folder.manifest.tomograms[0].voxel_size if folder.manifest else 0
+        shrunk = np.interp(voxel_size, _SHRINKING_VOXELS, (1, _SMALLEST_BOX_SHARE))
+        return min(int(0.87 * folder.edge), int(shrunk * _LARGEST_BOX[device_type]))
 
     def network(self) -> nn.Module:
         return FilteredNet(**self.card.network)
