@@ -187,6 +187,14 @@ class Denoising:
         gain = float(self._gains[predictor][self.tally.informative].sum())
         return gain / self.tally.shared if self.tally.shared else 0.0
 
+    def against_the_filter(self, finest: float) -> float:
+        """The model's gain over the linear filter's, up to `finest` cycles a voxel."""
+        shells = self.tally.informative & (torch.tensor(self.tally.frequencies) <= finest)
+        model, linear = (
+            float(self._gains[one][shells].sum()) for one in ("model", "linear_filter")
+        )
+        return model / linear if linear > 0 else 0.0
+
     def curves(self) -> dict[str, list[float | None]]:
         signal = self.tally.signal.sum(1)
         return {name: self.tally.curve(gain / signal) for name, gain in self._gains.items()}

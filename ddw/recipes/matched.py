@@ -52,18 +52,16 @@ class _Weights:
 
     emphasis: Tensor  # keeps the strongest shells from taking all the effort
     noise_gain: Tensor | None  # turns d into a sample of the noise of m
-    noise_share: float  # the power of that sample over that of d
     clarity: float  # from 0 at real dose to 1 for clean data
 
     @classmethod
     def of(cls, signal: Signal, shape: tuple[int, ...], device: torch.device) -> Self:
         total = by_frequency(signal.power + signal.noise, shape)
         emphasis = (total + 0.1 * total.mean()) ** -0.5
-        ratio, noise = signal.true_noise(shape), by_frequency(signal.noise, shape)
+        ratio = signal.true_noise(shape)
         return cls(
             (emphasis / emphasis.mean()).to(device),
             None if (ratio == 1).all() else ratio.sqrt().to(device),
-            float((ratio * noise).sum() / noise.sum().clamp(min=1e-12)),
             _clarity(signal),
         )
 
@@ -80,7 +78,7 @@ class Matched(CompactRecipe):
     base_network = {"width": 16}
     widths = {64: 60_000 * 48**3, 32: 8_000 * 48**3, 16: 0}
     steps = {"cpu": 3000, "cuda": 16000}
-    voxels_per_step = {"cpu": 2**17, "cuda": 2**20}
+    voxels_per_step = {"cpu": 2**16, "cuda": 2**20}
 
     @classmethod
     def stride(cls, network: Arguments) -> int:
@@ -163,7 +161,7 @@ class Matched(CompactRecipe):
         weight = known * (weights.clarity * mask + (_WEDGE_WEIGHT + 1) * (1 - mask))
         return (
             shown,
-            mean - mask * difference * (weights.noise_share / _ADDED_NOISE),
+            mean - mask * difference / _ADDED_NOISE,
             weights.emphasis * weight,
         )
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from ddw.inference.evidence import (
+    SIGNIFICANT,
     Blocks,
     Denoising,
     Filling,
@@ -26,6 +27,8 @@ _COMPARED_BLOCKS = 4
 _FEW_SUBTOMOS = 16
 _MANY_EPOCHS = 100
 _CLEARLY_BETTER = 0.05  # in the sum of the denoising and wedge scores
+COARSE_ANGSTROM = 120.0
+_NEARLY = 0.9
 _LEAST_FILLING = 0.1  # the wedge score of a model that has learned to fill anything
 
 _NO_HALVES = "this tomogram has no halves, so there is no independent data to compare with"
@@ -48,6 +51,7 @@ class Assessment:
     judged: Denoising | None = None  # on unseen blocks if they hold signal, or else on any
     likely_cause: str = ""  # of a poor score
     near_the_axis: bool = False  # whether the halves could be compared only there
+    coarse_holds: bool = False  # whether both tests support what is coarser than `COARSE_ANGSTROM`
 
     @property
     def loses_to_a_filter(self) -> bool:
@@ -109,6 +113,7 @@ class Assessor:
             held_out,
             as_refined,
             near_the_axis=case.reach < math.inf,
+            coarse_holds=_coarse_holds(as_refined, filling, case.tomogram.angstrom_per_voxel),
         )
         if (found.loses_to_a_filter or found.fills_poorly) and not case.footprint:
             return replace(found, likely_cause=self._likely_cause(case, anywhere, found))
@@ -188,3 +193,9 @@ class Assessor:
             )
             for other, model in [(own, self.model), *self.others]
         ]
+
+
+def _coarse_holds(denoising: Denoising, filling: Filling | None, voxel_size: float) -> bool:
+    """In a thick cell most fine signal is texture, which a filter keeps and a model removes."""
+    fills = filling is None or filling.score > SIGNIFICANT * filling.error
+    return fills and denoising.against_the_filter(voxel_size / COARSE_ANGSTROM) >= _NEARLY

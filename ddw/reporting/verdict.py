@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 
-from ddw.reporting.assessment import Assessment
+from ddw.reporting.assessment import COARSE_ANGSTROM, Assessment
 from ddw.reporting.comparison import CheckpointScores
 from ddw.reporting.fit import Fitted
 from ddw.returns import VerdictKind
@@ -25,6 +25,11 @@ _NAMED = 3  # tomograms
 _NO_SIGNAL = (
     "The halves share no signal, so whatever the result shows was made up. Check the alignment of "
     "the tilt series, and that the files are halves of one tomogram."
+)
+_SMOOTHED = (
+    f"It is about as good as the filter down to {COARSE_ANGSTROM:g} Å, so use the larger "
+    "features. Finer signal went with the noise, as is usual in a thick cell; --strength 0.8 "
+    "mixes some back."
 )
 _OWN_FIT = "Fit on this tomogram too; --init-from the model keeps what it learned."
 _LONGER = "Raise --time-limit or --num-epochs; --init-from its checkpoint keeps what it learned."
@@ -52,7 +57,8 @@ def doubt(found: Assessment) -> str | None:
     if denoising and found.loses_to_a_filter:
         return (
             f"The model recovers {max(denoising.score(), 0):.0%} of the signal, and a linear "
-            f"filter {denoising.score('linear_filter'):.0%}. {found.likely_cause}"
+            f"filter {denoising.score('linear_filter'):.0%}. "
+            f"{found.likely_cause or _SMOOTHED * found.coarse_holds}"
         ).strip()
     if filling and found.fills_poorly:
         return (
@@ -109,6 +115,8 @@ def judge(
 def _is_near(found: Assessment) -> bool:
     """Whether it misses by so little that more fitting can be expected to mend it."""
     test = found.judged
+    if found.coarse_holds:
+        return True
     if found.loses_to_a_filter and found.fills_poorly:
         return False
     return bool(test and test.score() > test.score("linear_filter") / 2)

@@ -99,3 +99,10 @@ def test_a_fit_that_has_not_ended_is_not_yet_fine():
 def test_a_result_that_could_not_be_measured_says_so():
     verdict = judge(fit(), {"a": Assessment(why_no_filling="it has no halves")}, [])
     assert verdict.headline == "Not checked against the data"
+
+
+@pytest.mark.parametrize(("holds", "kind"), [(True, "fit_longer"), (False, "unsupported")])
+def test_a_model_that_keeps_only_the_coarse_signal_says_so(holds, kind):
+    verdict = judge(fit(), {"a": tomogram(0.3, 0.54, 0.05, coarse_holds=holds)}, [])
+    assert verdict.kind == kind
+    assert ("use the larger features" in verdict.reason) == holds
