@@ -33,11 +33,12 @@ from ddw.tomograms.tomogram import ASSUMED_VOXEL_SIZE
 
 _ADDED_NOISE = 0.6
 _WEDGE_WEIGHT = 2.0
+_TURNED_WEDGE_WEIGHT = 4.0
 _CLEAR_SHARES = (0.18, 0.35)  # of signal in the halves' mean, between which `clarity` rises
 _PRIOR_ALONE = 0.4  # of a fit at real dose
 _HANDOVER = 0.2  # of a fit, over which the prior gives way
 _PRIOR_AT_END = 0.4  # of the examples, at real dose
-_TURNED = (0.1, 0.8)  # of the examples from the halves, at real dose and on clean data
+_TURNED = (0.1, 0.95)  # of the examples from the halves, at real dose and on clean data
 _USUAL_WEDGE = Wedge(-60, 60)
 _LARGEST_BOX = {"cpu": 64, "cuda": 80}
 _SHRINKING_VOXELS, _SMALLEST_BOX_SHARE = (11.0, 20.0), 0.625  # Å
@@ -158,7 +159,7 @@ class Matched(CompactRecipe):
         # A filled wedge has no noise, which the network never meets in what was measured.
         fresh = spectrum(self._cropped(subtomo, rng)[1]) * (1 - known)
         shown = from_spectrum(mask * (mean + _ADDED_NOISE * difference + fresh), both.shape)
-        weight = known * (weights.clarity * mask + (_WEDGE_WEIGHT + 1) * (1 - mask))
+        weight = known * (weights.clarity * mask + _TURNED_WEDGE_WEIGHT * (1 - mask))
         return (
             shown,
             mean - mask * difference / _ADDED_NOISE,
