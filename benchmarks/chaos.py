@@ -58,7 +58,9 @@ class Chaos:
             self._check_files()
         for logs in ("broken", "unbroken"):
             fit = self._start(logs, epochs)
-            assert fit.wait(HANG_SECONDS + epochs) == 0, (self.folder / "output").read_text()
+            for goal in range(1, epochs + 1):
+                self._await_epoch(fit, logs, goal)
+            assert fit.wait(HANG_SECONDS) == 0, (self.folder / "output").read_text()
         first, second = (self.folder / logs / "version_0" for logs in ("broken", "unbroken"))
         ours, theirs = (
             read_checkpoint(v / f"checkpoints/epoch/epoch={epochs - 1}.ckpt").weights
@@ -97,8 +99,7 @@ class Chaos:
         ranks = launcher.children(recursive=True)
         moment = self.random.choice(["any", "update", "checkpoint"])
         # Counted in epochs, so that the kills move through the fit on a slow machine too.
-        goal = self._epochs_logged() + self.random.randrange(3)
-        _wait(lambda: self._epochs_logged() >= goal or fit.poll() is not None, HANG_SECONDS)
+        self._await_epoch(fit, "broken", self._epochs_logged("broken") + self.random.randrange(3))
         time.sleep(self.random.uniform(0, 0.15))
         drafts = {
             "update": "subtomos/.ddw/*/*/generation-*/.*partial",
@@ -118,9 +119,12 @@ class Chaos:
         self.slowest_end = max(self.slowest_end, time.monotonic() - began)
         self.moments[moment] += 1
 
-    def _epochs_logged(self) -> int:
+    def _await_epoch(self, fit: subprocess.Popen, logs: str, goal: int) -> None:
+        _wait(lambda: self._epochs_logged(logs) >= goal or fit.poll() is not None, HANG_SECONDS)
+
+    def _epochs_logged(self, logs: str) -> int:
         with suppress(OSError):
-            return (self.folder / "broken/version_0/metrics.csv").read_text().count("\n") - 2
+            return (self.folder / logs / "version_0/metrics.csv").read_text().count("\n") - 2
         return 0
 
     def _holds(self, pattern: str) -> bool:
