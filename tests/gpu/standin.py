@@ -18,7 +18,7 @@ from types import SimpleNamespace
 
 import torch
 from torch.utils import backend_registration
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 NAME = "standin"
 aten = torch.ops.aten
@@ -113,7 +113,8 @@ def _dispatch(operation, *args, **kwargs):
         lambda leaf: leaf.held if isinstance(leaf, OnDevice) else leaf, (args, kwargs)
     )
     with torch._C._AutoDispatchBelowADInplaceOrView():
-        results = operation(*args, **kwargs)
+        narrow = name.startswith("convolution") and args[0].dtype == torch.bfloat16
+        results = _in_float32(operation, args) if narrow else operation(*args, **kwargs)
 
     def placed(result):
         if not isinstance(result, torch.Tensor) or to_host:
@@ -124,6 +125,12 @@ def _dispatch(operation, *args, **kwargs):
     results = tree_map(placed, results)
     clock.computing += time.thread_time() - began
     return results
+
+
+def _in_float32(operation, args):
+    """On the CPU, torch gets the bfloat16 gradients of tiny volumes wrong."""
+    results = operation(*tree_map_only(torch.Tensor, torch.Tensor.float, args))
+    return tree_map_only(torch.Tensor, torch.Tensor.bfloat16, results)
 
 
 def _account(operation, name, args, kwargs, tensors, to_host):
