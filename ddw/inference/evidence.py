@@ -212,10 +212,7 @@ class Filling:
 
         That is the signal which a model fills worst, so leaving it out would flatter faint data.
         """
-        clear = self.tally.informative
-        place, last = torch.arange(len(clear)), (clear.cumsum(0)).argmax()
-        finer = (place > last) & (place + 2 <= _FAINT_REACH * (last + 2)) & clear.any()
-        return clear | (finer & (self.tally.signal[finer].sum() > 0))
+        return self.tally.informative | (self._finer & (self.tally.signal[self._finer].sum() > 0))
 
     @property
     def score(self) -> float:
@@ -224,10 +221,21 @@ class Filling:
     @property
     def error(self) -> float:
         """The standard error of the score, from the halves' noise and the choice of blocks."""
-        return self._share(self.tally.match_variance[self.shells].sum().sqrt(), self.shells)
+        t, shells = self.tally, self.shells
+        if not t.shared:
+            return 0.0
+        of_signal = t.signal_variance[shells | self._finer].sum().sqrt() / t.signal[shells].sum()
+        of_match = self._share(t.match_variance[shells].sum().sqrt(), shells)
+        return math.hypot(of_match, self.score * float(of_signal) / 2)
 
     def score_over(self, shells: Tensor) -> float:
         return self._share(self.tally.match[shells].sum(), shells)
+
+    @property
+    def _finer(self) -> Tensor:
+        clear = self.tally.informative
+        place, last = torch.arange(len(clear)), clear.cumsum(0).argmax()
+        return (place > last) & (place + 2 <= _FAINT_REACH * (last + 2)) & clear.any()
 
     def _share(self, match: Tensor, shells: Tensor) -> float:
         t = self.tally
