@@ -6,7 +6,6 @@ Times are CPU seconds of all threads, less those that stand for the device's own
 
 from tests.gpu import standin  # isort: skip
 
-import ctypes
 import sys
 import tempfile
 import time
@@ -41,13 +40,6 @@ def _imported(source: Path | None) -> Any:
     return import_module("ddw")
 
 
-def _keep_freed_memory() -> None:
-    """As torch does on a GPU. Returning the stand-in's memory would count as the host's work."""
-    trim_threshold, most_mappings = -1, -4  # the numbers of glibc's settings
-    ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
-    ctypes.CDLL(None).mallopt(most_mappings, 0)
-
-
 def _host_seconds() -> float:
     return time.process_time() - standin.clock.computing
 
@@ -78,7 +70,6 @@ def step(source: Path | None = None) -> None:
         if event == "open" and str(arguments[0]).endswith(".pt"):
             standin.count("file")
 
-    _keep_freed_memory()
     torch.Tensor.backward = marked
     sys.addaudithook(count_files)
     with tempfile.TemporaryDirectory() as folder:
