@@ -24,11 +24,12 @@ from ddw.physics.wedge import Wedge, filtered_by_plane
 from ddw.tomograms.tomogram import Tomogram
 from ddw.volumes.volume import cut, offsets
 
-WEIGHTS = (10.0, 9.0, 0.4)  # of what noise changes, what was predicted, and all that is shown
+WEIGHTS = (7.7, 11.0, 0.35)  # of what noise changes, what was predicted, and all that is shown
 _MIX = 0.6
-_REACH_ANGSTROM, _MOST_REACH = 30.0, 4
+_REACH_ANGSTROM, _MOST_REACH = 20.0, 3
+_REACHES, _BACKGROUND_REACH = (1, 2, 1), 3  # in those, for each power and for the local mean
 _SAMPLE_EDGE, _SAMPLES_ACROSS = 64, 3
-_FEWEST_ROWS = 48
+_FEWEST_ROWS = 96
 
 
 def confidence_slabs(
@@ -60,7 +61,8 @@ def local_powers(
     """(3, z, rows, x), in the order of `WEIGHTS`."""
     shape, wedge = tomogram.shape, tomogram.wedge or restorer.model.card.wedge
     reach = min(max(round(_REACH_ANGSTROM / tomogram.angstrom_per_voxel), 1), _MOST_REACH)
-    wide = range(max(rows.start - 6 * reach, 0), min(rows.stop + 6 * reach, shape[1]))
+    halo = 2 * (max(_REACHES) + _BACKGROUND_REACH) * reach
+    wide = range(max(rows.start - halo, 0), min(rows.stop + halo, shape[1]))
 
     def answer(mix: float) -> Tensor:
         reader = InputReader(tomogram, restorer.recipe, scales, wedge, True, HOST, mix)
@@ -71,9 +73,13 @@ def local_powers(
     shown = answer(-_MIX).lerp_(first, 0.5)
     powers = torch.empty(3, shape[0], len(rows), shape[2])
     changed = first.sub_(shown)
-    parts = changed, _predicted(shown, wedge), shown.sub_(_smoothed(shown, 2 * reach))
-    for power, part in zip(powers, parts, strict=True):
-        power.copy_(_smoothed(part.square_(), reach)[:, offsets(rows, wide)])
+    parts = (
+        changed,
+        _predicted(shown, wedge),
+        shown.sub_(_smoothed(shown, _BACKGROUND_REACH * reach)),
+    )
+    for power, part, times in zip(powers, parts, _REACHES, strict=True):
+        power.copy_(_smoothed(part.square_(), times * reach)[:, offsets(rows, wide)])
     return powers
 
 
