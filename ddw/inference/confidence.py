@@ -1,6 +1,6 @@
 """The confidence map: V / (V + E), for a result's variance V and its expected squared error E.
 
-E is a weighted sum of three local powers of the network's answers to m + a d and m − a d, which
+E is a weighted sum of three local powers. One compares the answers to m + a d and m − a d, which
 hold the same specimen under other noise. `benchmarks.confidence` fits the weights on lamellae.
 """
 
@@ -24,7 +24,7 @@ from ddw.physics.wedge import Wedge, filtered_by_plane
 from ddw.tomograms.tomogram import Tomogram
 from ddw.volumes.volume import cut, offsets
 
-WEIGHTS = (7.7, 11.0, 0.35)  # of what noise changes, what was predicted, and all that is shown
+WEIGHTS = (1.4, 14.0, 4.0)  # of what noise changes, what was predicted, and all that is shown
 _MIX = 0.6
 _REACH_ANGSTROM, _MOST_REACH = 20.0, 3
 _REACHES, _BACKGROUND_REACH = (1, 2, 1), 3  # in those, for each power and for the local mean
@@ -69,10 +69,8 @@ def local_powers(
         inputs, _ = reader.read(restorer.source_box(shape, wide))
         return torch.stack([restorer.network_output(one, shape, wide) for one in inputs]).mean(0)
 
-    first = answer(_MIX)
-    shown = answer(-_MIX).lerp_(first, 0.5)
+    changed, shown = answer(_MIX).sub_(answer(-_MIX)).div_(2), answer(0.0)
     powers = torch.empty(3, shape[0], len(rows), shape[2])
-    changed = first.sub_(shown)
     parts = (
         changed,
         _predicted(shown, wedge),
