@@ -39,7 +39,7 @@ def saved_step(lab):
 
 
 @pytest.mark.slow
-def test_a_dropped_login_saves_and_stops_and_the_report_shows_it(fresh):
+def test_a_dropped_login_saves_and_stops_and_the_report_shows_it(fresh, cold_start):
     page = fresh.project / "report.html"
     with running(fresh, ENDLESS, preexec_fn=lambda: signal.signal(1, signal.SIG_DFL)) as process:
         wait_until(lambda: page.exists() and " left</h1>" in page.read_text())

@@ -36,7 +36,7 @@ def test_a_half_in_other_units_gives_the_clean_result(
     even, odd = halves
     result = restored(tmp_path, [even, gain * odd + offset * even.std()])
     assert (result - clean).std() < 0.1 * clean.std()
-    assert result.mean() == pytest.approx(clean.mean(), abs=0.05 * clean.std())
+    assert result.mean() == pytest.approx(clean.mean(), abs=0.05 * float(clean.std()))
     assert "odd.mrc has another mean or deviation" in "".join(capsys.readouterr())
 
 
