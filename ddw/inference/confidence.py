@@ -15,9 +15,8 @@ from ddw import heartbeat
 from ddw.distributed.memory import return_freed_memory
 from ddw.distributed.world import World
 from ddw.inference.evidence import answers
-from ddw.inference.inputs import InputReader, read_standardized
+from ddw.inference.inputs import InputReader, read_without_beads
 from ddw.inference.restorer import OnProgress, Restorer
-from ddw.physics.beads import erase_from_halves
 from ddw.physics.placing import HOST
 from ddw.physics.scale import Scale
 from ddw.physics.wedge import Wedge, filtered_by_plane
@@ -91,9 +90,7 @@ def result_variance(restorer: Restorer, tomogram: Tomogram, scales: Sequence[Sca
         spans = zip(shares, tomogram.shape, edges, strict=True)
         corner = [max(int(share * (length - edge)), 0) for share, length, edge in spans]
         box = [range(at, at + edge) for at, edge in zip(corner, edges, strict=True)]
-        halves = read_standardized(tomogram, scales, box)
-        beads = [bead.seen_from(corner) for bead in tomogram.statistics.beads]
-        erase_from_halves(halves, beads, tomogram.wedge)
+        halves = read_without_beads(tomogram, scales, box)
         shown = restorer.recipe.shown(halves.to(model.device), tomogram.wedge or model.card.wedge)
         variances.append(float(answers(model, shown).mean(0).var()))
     fuller = sorted(variances)[len(variances) // 2 :]

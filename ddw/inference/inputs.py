@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ddw.events import note
-from ddw.physics.beads import CONTEXT_ROWS, Patch, erase_beads
+from ddw.physics.beads import CONTEXT_ROWS, Patch, erase_beads, erase_from_halves
 from ddw.physics.placing import HOST
 from ddw.physics.scale import Scale
 from ddw.physics.wedge import Wedge
@@ -25,6 +25,14 @@ def read_standardized(
     """(volumes, z, y, x)."""
     count = len(tomogram.volumes)
     return torch.stack([scales[i].standardize(tomogram.read(i, box, device)) for i in range(count)])
+
+
+def read_without_beads(tomogram: Tomogram, scales: Sequence[Scale], box: Sequence[range]) -> Tensor:
+    """And without their streaks, whose power would outweigh the specimen's."""
+    block, corner = read_standardized(tomogram, scales, box), [span.start for span in box]
+    beads = [bead.seen_from(corner) for bead in tomogram.statistics.beads]
+    erase_from_halves(block, beads, tomogram.wedge)
+    return block
 
 
 @dataclass(frozen=True)

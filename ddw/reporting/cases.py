@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 
 from ddw.inference.evidence import Blocks, shared_reach
-from ddw.inference.inputs import read_standardized
-from ddw.physics.beads import erase_from_halves
+from ddw.inference.inputs import read_standardized, read_without_beads
 from ddw.physics.ctf import Ctf
 from ddw.physics.view import View
 from ddw.physics.wedge import Wedge
@@ -185,11 +184,7 @@ class Case:
         return Blocks(blocks, tomogram.wedge, tomogram.ctf, tomogram.voxel_size, self.reach)
 
     def _without_beads(self, box: Box) -> Tensor:
-        """And without their streaks, whose power would outweigh the specimen's."""
-        block, corner = self.standardized(box), [span.start for span in box]
-        beads = [bead.seen_from(corner) for bead in self.tomogram.statistics.beads]
-        erase_from_halves(block, beads, self.tomogram.wedge)
-        return block
+        return read_without_beads(self.tomogram, self.recipe.scales(self.tomogram.statistics), box)
 
     def _holds(self, subtomos: SubtomoFolder, number: int, corner: Sequence[int]) -> bool:
         stored = torch.stack([subtomos.read(SubtomoId("fitting", number), half) for half in (0, 1)])
