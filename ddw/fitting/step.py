@@ -88,6 +88,7 @@ class Stepper:
         for optimizer, rate in zip(self.optimizers, rates, strict=True):
             optimizer.param_groups[0]["lr"] = rate
             self.scaler.unscale_(optimizer)
+        self._module.recipe.adjust_gradients()
         overflowed = False
         if limit := self._module.recipe.gradient_limit:
             norm = torch.nn.utils.clip_grad_norm_(self._module.parameters(), limit, foreach=True)

@@ -28,6 +28,7 @@ def step_seconds(model: Model, edge: int, wedge: Wedge, batch: int) -> float:
         with torch.enable_grad():
             loss = recipe.losses(model, [subtomo] * batch, [rng] * batch).mean()
             loss.backward()
+        recipe.adjust_gradients()
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()

@@ -20,14 +20,6 @@ class Region:
             [range(s.start - s.start % stride, s.stop + -s.stop % stride) for s in box], shape
         )
 
-    def mirrored(self, axes: Sequence[int]) -> "Region":
-        """As `flip(axes)` of (batch, z, y, x) leaves it."""
-        box = [
-            range(length - span.stop, length - span.start) if axis in axes else span
-            for axis, span, length in zip((1, 2, 3), self.box, self.shape, strict=True)
-        ]
-        return Region(box, self.shape)
-
     def cropped(self, values: Tensor, held: int | None, margin: int) -> Tensor:
         """A view of values at any resolution, which cover the margin `held` or else the tile."""
         outer, inner = self._with_margin(held), self._with_margin(margin)

@@ -9,13 +9,15 @@ from torch.nn import functional
 
 from ddw.networks.blocks import Convolution, Residual, without_nyquist
 from ddw.networks.cropping import Region
-from ddw.networks.folding import added_to_each_cell, folded, unfolded
+from ddw.networks.folding import folded, in_each_cell, unfolded
+from ddw.networks.mirrors import BLOCK
 from ddw.physics.fourier import VOLUME_AXES, smooth_size
 
 FILTER_REACH = 5  # voxels
 # How many voxels around the wanted ones each level's input must cover, from fine to coarse.
 _ENCODER_MARGINS = (48, 40, 32)
 _DECODER_MARGINS = (8, 16, 32)
+_INITIAL_GAIN = 1.7  # over torch's, whose kernels shrink the features in each layer
 
 
 class FilteredNet(nn.Module):
@@ -25,6 +27,7 @@ class FilteredNet(nn.Module):
     so an output voxel depends only on the input within `reach`. `kernels` are two fixed filters:
     one evens out the U-Net's input, and the other gives a linear estimate that passes around it.
     That estimate is all that an unfitted network gives, and a fit learns how much of it to keep.
+    On the way up, coarse features gate the fine ones: context decides which detail is believed.
     """
 
     stride = 8
@@ -34,13 +37,17 @@ class FilteredNet(nn.Module):
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        widths = [width, 2 * width, 4 * width]
+        widths = [times * width + -times * width % BLOCK for times in (1, 2, 4)]
+        width = widths[0]
         self.floats_per_voxel = 10 + width // 2  # held at once during inference
         self.stem = Convolution(8, width)
         self.encoders = nn.ModuleList(Residual(one, functional.silu) for one in widths)
         self.downs = nn.ModuleList(nn.Conv3d(a, b, 2, stride=2) for a, b in pairwise(widths))
         self.ups = nn.ModuleList(nn.Conv3d(b, a, 1) for a, b in pairwise(widths))
+        self.gates = nn.ModuleList(nn.Conv3d(b, a, 1) for a, b in pairwise(widths))
         self.decoders = nn.ModuleList(Residual(one, functional.silu) for one in widths[:-1])
+        for kernel in (one for one in self.parameters() if one.ndim > 1):
+            kernel.data *= _INITIAL_GAIN
         self.head = nn.Conv3d(width, 8, 1)
         self.head.weight.data *= 0.1
         self.head.bias.data *= 0  # type: ignore[union-attr]
@@ -51,16 +58,12 @@ class FilteredNet(nn.Module):
         self._gains: tuple[object, Tensor] | None = None
         self.to(memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
 
-    def forward(
-        self,
-        volumes: Tensor,
-        views: Sequence[Sequence[int]] = ((),),
-        wanted: Sequence[range] | None = None,
-    ) -> Tensor:
-        """The mean answer under the mirrorings `views`. It holds only within the box `wanted`.
+    def convolutions(self) -> list[Tensor]:
+        """Their kernels and biases."""
+        return [parameter for parameter in self.parameters() if parameter is not self.bypass]
 
-        The filters are the same in a mirror, so they serve all views at once.
-        """
+    def forward(self, volumes: Tensor, wanted: Sequence[range] | None = None) -> Tensor:
+        """The answer holds only within the box `wanted`."""
         _, z, y, x = volumes.shape
         # In a fit the filters wrap around the box, which costs a third of padding it.
         margin = 0 if self.training else 1
@@ -70,11 +73,7 @@ class FilteredNet(nn.Module):
         del spectra
         region = Region.on_grid(wanted or [range(z), range(y), range(x)], (z, y, x), self.stride)
         shown = region.cropped(shown, None, _ENCODER_MARGINS[0])
-        answers = [
-            _mirrored(self._unet(_mirrored(shown, view), region.mirrored(view)), view)
-            for view in views
-        ]
-        added = sum(answers[1:], answers[0]) * (self.gain / len(views))
+        added = self._unet(shown, region) * self.gain
         # No target has power at Nyquist, so a fit can do without the cost of this filter.
         if self.training and not wanted:
             return added.addcmul(linear, self.bypass)
@@ -90,8 +89,11 @@ class FilteredNet(nn.Module):
             features = self.encoders[level + 1](down(region.cropped(features, held, needed)))
         for level in reversed(range(len(skips))):
             needed, held = _DECODER_MARGINS[level : level + 2]
-            coarse = self.ups[level](region.cropped(features, held, needed))
-            features = self.decoders[level](added_to_each_cell(skips.pop(), coarse))
+            features = region.cropped(features, held, needed)
+            gate = in_each_cell(2 * self.gates[level](features).sigmoid())
+            features = in_each_cell(self.ups[level](features)).addcmul_(skips.pop(), gate)
+            del gate
+            features = self.decoders[level](features)
         return unfolded(self.head(features)).float()
 
     def _gains_at(self, size: list[int]) -> Tensor:
@@ -109,7 +111,3 @@ class FilteredNet(nn.Module):
             ]
             self._gains = key, torch.stack(gains)
         return self._gains[1]
-
-
-def _mirrored(volumes: Tensor, axes: Sequence[int]) -> Tensor:
-    return volumes.flip(tuple(axes)) if axes else volumes

@@ -17,5 +17,5 @@ def unfolded(features: Tensor) -> Tensor:
     return cells.reshape(batch, 2 * z, 2 * y, 2 * x)
 
 
-def added_to_each_cell(fine: Tensor, coarse: Tensor) -> Tensor:
-    return functional.interpolate(coarse, scale_factor=2).add_(fine)
+def in_each_cell(coarse: Tensor) -> Tensor:
+    return functional.interpolate(coarse, scale_factor=2)

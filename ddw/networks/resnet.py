@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ddw.networks.blocks import Convolution, Residual, without_nyquist
-from ddw.networks.folding import added_to_each_cell, folded, unfolded
+from ddw.networks.folding import folded, in_each_cell, unfolded
 from ddw.physics.outliers import near_outliers
 
 _LEAKY = partial(functional.leaky_relu, negative_slope=0.1)
@@ -43,7 +43,7 @@ class TunedNet(nn.Module):
     def forward(self, volumes: Tensor) -> Tensor:
         untouched = near_outliers(volumes)
         features = self.encoder(self.stem(folded(volumes.masked_fill(untouched, 0))))
-        features = added_to_each_cell(features, self.up(self.coarse(self.down(features))))
+        features = in_each_cell(self.up(self.coarse(self.down(features)))).add_(features)
         output = without_nyquist(unfolded(self.head(self.decoder(features))).float())
         if self.bypass is not None:
             output = output.addcmul(volumes, self.bypass, value=_BYPASS_PACE)

@@ -145,6 +145,9 @@ class Recipe(ABC):
         errors = as_recorded(spectrum(model(batch.inputs)), subtomos) - batch.targets
         return mean_power(errors, batch.weights, self.box)
 
+    def adjust_gradients(self) -> None:  # noqa: B027
+        """Those of the calibrated model, once the ranks have averaged them."""
+
     def filled(self, model: Model, subtomo: Subtomo) -> Tensor:
         """The wedge update of a prepared subtomogram v: M v + (1 − M) f(v)."""
         halves = subtomo.halves

@@ -13,7 +13,6 @@ from ddw.settings.stages import FitSettings
 from ddw.volumes.tiling import Halos
 
 _WARM_UP_STEPS = 15
-_WEIGHT_DECAY = 0.05
 _LARGEST_BATCH = 4
 
 
@@ -25,6 +24,7 @@ class CompactRecipe(Recipe):
     gradient_limit = 1.0
     kernel_rate: ClassVar[float]
     bias_rate: ClassVar[float]
+    weight_decay: ClassVar[float] = 0.05
     momentum: ClassVar[float]
     level_share: ClassVar[float]  # of the fit, before the rates begin to fall
     base_network: ClassVar[Arguments]
@@ -70,7 +70,7 @@ class CompactRecipe(Recipe):
         kernels = [p for p in model.parameters() if p.ndim > 1]
         biases = [p for p in model.parameters() if p.ndim == 1]
         dtype = torch.bfloat16 if model.dtype == torch.bfloat16 else torch.float32
-        muon = Muon(kernels, self.kernel_rate, _WEIGHT_DECAY, self.momentum, dtype)
+        muon = Muon(kernels, self.kernel_rate, self.weight_decay, self.momentum, dtype)
         together: Arguments = {"foreach": not adam.get("fused")}
         return [muon, torch.optim.Adam(biases, **together | adam)]
 

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from ddw.networks.filtered import FILTER_REACH, FilteredNet
+from ddw.networks.mirrors import SharedWeights
 from ddw.physics.fourier import filtered, from_spectrum, spectrum
 from ddw.physics.placing import constants
 from ddw.physics.signal import Signal, by_frequency, measure_halves
@@ -26,7 +27,7 @@ from ddw.recipes.base import Arguments, Defaults, Examples, Generators
 from ddw.recipes.compact import CompactRecipe
 from ddw.recipes.model import Model
 from ddw.recipes.prior import Prior, Reference
-from ddw.recipes.turning import posed, upright
+from ddw.recipes.turning import mirrors, posed, upright
 from ddw.subtomos.dataset import Subtomo
 from ddw.subtomos.folder import SubtomoFolder
 from ddw.tomograms.tomogram import ASSUMED_VOXEL_SIZE
@@ -70,10 +71,16 @@ class _Weights:
 class Matched(CompactRecipe):
     name = "matched"
     defaults = {"cpu": Defaults(56, 256, 1), "cuda": Defaults(64, 1024, 16)}
+    techniques = (
+        *CompactRecipe.techniques,
+        "weights shared between mirror images (Cohen and Welling, 2016)",
+    )
     takes_prior = True
+    views = ((),)  # the shared weights give the same answer in each
     update_share = 0.06
     kernel_rate = 0.04
     bias_rate = 0.02
+    weight_decay = 0.01
     momentum = 0.7
     level_share = 0.0
     base_network = {"width": 16}
@@ -96,7 +103,7 @@ class Matched(CompactRecipe):
         return FilteredNet(**self.card.network)
 
     def answer(self, model: Model, tiles: Tensor, wanted: Sequence[range]) -> Tensor:
-        output: Tensor = model(tiles, self.views, wanted)
+        output: Tensor = model(tiles, wanted)
         return output
 
     def measure(self, subtomo: Subtomo) -> Tensor:
@@ -116,7 +123,9 @@ class Matched(CompactRecipe):
         pooled = pooled.with_texture(texture)
         signals = [Signal.of(row[3:], float(row[0])).with_texture(texture) for row in means]
         shape, device = (self.box,) * 3, model.device
+        self._shared = SharedWeights(model.unet.convolutions(), mirrors(self.card.wedge))
         if fresh:
+            self._shared.share_values()
             model.unet.kernels[:, 0].copy_(_kernels(pooled))
             model.unet.gain.fill_((0.7 * by_frequency(pooled.power, shape).mean()).sqrt())
         self._masks: dict[Wedge, Tensor] = {}
@@ -130,6 +139,9 @@ class Matched(CompactRecipe):
     def examples(self, subtomos: Sequence[Subtomo], rngs: Generators, progress: float) -> Examples:
         examples = [self._example(*one, progress) for one in zip(subtomos, rngs, strict=True)]
         return Examples(*map(torch.stack, zip(*examples, strict=True)))
+
+    def adjust_gradients(self) -> None:
+        self._shared.share_gradients()
 
     def _example(self, subtomo: Subtomo, rng: np.random.Generator, progress: float) -> Example:
         """The prior comes first and then gives way. Validation is on the real halves alone."""

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ddw.networks.mirrors import Mirror
 from ddw.physics.placing import constants
 from ddw.physics.rotation import permuted, random_rotation, rotated
 from ddw.physics.wedge import Wedge, wedge_mask
@@ -14,14 +15,19 @@ from ddw.subtomos.dataset import Subtomo
 _SYMMETRIC_DEGREES = 2.0
 
 
+def mirrors(wedge: Wedge | None) -> list[Mirror]:
+    """These and their combinations leave the wedge as it is. None stands for any wedge."""
+    if wedge and abs(sum(wedge.limits)) <= _SYMMETRIC_DEGREES:
+        return [(0,), (1,), (2,)]
+    return [(1,), (0, 2)]
+
+
 def upright(volumes: Tensor, box: int, wedge: Wedge, rng: np.random.Generator) -> Tensor:
     """A box from anywhere in (n, z, y, x), mirrored in a way that keeps the wedge."""
     corner = rng.integers(0, volumes.shape[-1] - box + 1, 3).tolist()
     z, y, x = (slice(start, start + box) for start in corner)
-    flips = (rng.random(3) < 0.5).tolist()
-    if abs(sum(wedge.limits)) > _SYMMETRIC_DEGREES:
-        flips[2] = flips[0]
-    return volumes[:, z, y, x].flip([axis + 1 for axis in range(3) if flips[axis]])
+    drawn = [mirror for mirror in mirrors(wedge) if rng.random() < 0.5]
+    return volumes[:, z, y, x].flip([axis + 1 for mirror in drawn for axis in mirror])
 
 
 def posed(

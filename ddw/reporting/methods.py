@@ -23,6 +23,8 @@ _WORKS = {
     "image denoising. CVPR, 2021.",
     "Jordan et al., 2024": "Jordan et al. Muon: An optimizer for hidden layers in neural networks. "
     "2024.",
+    "Cohen and Welling, 2016": "Cohen and Welling. Group equivariant convolutional networks. "
+    "ICML, 2016.",
 }
 _CHOICES = {
     "fill_wedge": "the missing wedge was left empty, so the result is only denoised",

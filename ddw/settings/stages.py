@@ -169,7 +169,8 @@ class Budget(Seeded):
     init_from: Location | None = option(None, "Start a new fit from this checkpoint's weights.")
     width: Positive | None = option(
         None,
-        "Channels of the network's first level; not for the paper recipe. Default: by the budget.",
+        "Channels of the network's first level; not for the paper recipe. The matched recipe "
+        "rounds it up to a multiple of 8. Default: by the budget.",
         le=512,
         multiple_of=2,
     )

@@ -130,6 +130,26 @@ def test_a_stopped_fit_resumes_to_the_same_bits(
     assert metrics(tmp_path / "logs/version_0") == metrics(Path(models[recipe]).parents[2])
 
 
+@pytest.mark.parametrize(
+    ("tilts", "kept", "others"),
+    [
+        ([-60, 60], [(1,), (2,), (3,), (1, 2, 3)], []),
+        ([-48, 66], [(2,), (1, 3), (1, 2, 3)], [(1,), (3,)]),
+    ],
+)
+def test_a_matched_fit_answers_alike_in_the_mirrors_that_keep_its_wedge(run, tilts, kept, others):
+    model = read_checkpoint(Path(run("matched", tilt_range=tilts))).model().eval()
+    volume = torch.randn(1, 16, 24, 32, generator=torch.Generator().manual_seed(0))
+    model.unet.bypass.data.zero_()
+
+    @torch.no_grad()
+    def change(axes):
+        return (model(volume.flip(axes)).flip(axes) - model(volume)).std() / model(volume).std()
+
+    assert all(change(axes) < 1e-3 for axes in kept)
+    assert all(change(axes) > 0.1 for axes in others)
+
+
 def test_many_subtomos_are_filled_in_turns_within_an_epoch(run, many_subtomos, monkeypatch):
     written, write = defaultdict(set), wedge_update.write_subtomo
 
