@@ -17,7 +17,7 @@ _LARGEST_BATCH = 4
 
 
 class CompactRecipe(Recipe):
-    techniques = (
+    techniques: ClassVar[tuple[str, ...]] = (
         "recorrupted inputs (Pang et al., 2021)",
         "the Muon optimizer (Jordan et al., 2024)",
     )
