@@ -36,10 +36,12 @@ _ADDED_NOISE = 0.6
 _WEDGE_WEIGHT = 2.0
 _TURNED_WEDGE_WEIGHT = 4.0
 _CLEAR_SHARES = (0.18, 0.35)  # of signal in the halves' mean, between which `clarity` rises
-_PRIOR_ALONE = 0.4  # of a fit at real dose
+_PRIOR_ALONE = 0.15  # of a fit at real dose
 _HANDOVER = 0.2  # of a fit, over which the prior gives way
-_PRIOR_AT_END = 0.4  # of the examples, at real dose
-_TURNED = (0.1, 0.95)  # of the examples from the halves, at real dose and on clean data
+_PRIOR_AT_END = 0.3  # of the examples, at real dose
+# Of the examples from the halves, at real dose and on clean data. With few turned ones, a long fit
+# learns the noise of the upright ones by heart.
+_TURNED = (0.6, 0.95)
 _USUAL_WEDGE = Wedge(-60, 60)
 _LARGEST_BOX = {"cpu": 64, "cuda": 80}
 _SHRINKING_VOXELS, _SMALLEST_BOX_SHARE = (11.0, 20.0), 0.625  # Å
@@ -152,7 +154,7 @@ class Matched(CompactRecipe):
         )
         if self._prior and rng.random() < simulated and progress < 1:
             return self._simulated(self._prior.draw(subtomo, rng, progress), subtomo, rng)
-        turned = max(_TURNED[0] * (1 if self._prior else 2), _TURNED[1] * clarity)
+        turned = max(_TURNED[0], _TURNED[1] * clarity)
         return self._turned(subtomo, rng) if rng.random() < turned else self._upright(subtomo, rng)
 
     def _upright(self, subtomo: Subtomo, rng: np.random.Generator) -> Example:
