@@ -65,7 +65,7 @@ def check(folders: list[Path]) -> None:
         error, detail = _squared_error(folder, result), result - ndimage.gaussian_filter(result, 5)
         maps = {"confidence": own} | {
             f"local contrast over {sigma} voxels": -ndimage.gaussian_filter(detail**2, sigma)
-            for sigma in (2, 3, 5, 8)
+            for sigma in (1, 1.5, 2, 3, 5, 8)
         }
         for name, values in maps.items():
             fifths = np.array_split(error.ravel()[values.argsort(axis=None)], 5)
