@@ -28,8 +28,12 @@ def read_standardized(
 
 
 def read_without_beads(tomogram: Tomogram, scales: Sequence[Scale], box: Sequence[range]) -> Tensor:
-    """And without their streaks, whose power would outweigh the specimen's."""
-    block, corner = read_standardized(tomogram, scales, box), [span.start for span in box]
+    return without_beads(read_standardized(tomogram, scales, box), tomogram, box)
+
+
+def without_beads(block: Tensor, tomogram: Tomogram, box: Sequence[range]) -> Tensor:
+    """In place, and without their streaks, whose power would outweigh the specimen's."""
+    corner = [span.start for span in box]
     beads = [bead.seen_from(corner) for bead in tomogram.statistics.beads]
     erase_from_halves(block, beads, tomogram.wedge)
     return block

@@ -61,6 +61,8 @@ def run(settings: RunSettings, world: World) -> list[str]:
         inventory = take_inventory(settings, settings.staging_dir, world)
         leave_out(inventory, settings)
         _check_names(inventory.entries, settings)
+        if settings.report:
+            inventory.keep_slices()
     with world.holding(lambda: leased(project.run_lease, str(project.root))):
         earlier = world.on_rank_zero(
             lambda: None if settings.model else EarlierRun.of(project, settings)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Self
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ddw.inference.evidence import Blocks, shared_reach
-from ddw.inference.inputs import read_standardized, read_without_beads
+from ddw.inference.inputs import read_standardized, without_beads
 from ddw.physics.ctf import Ctf
 from ddw.physics.view import View
 from ddw.physics.wedge import Wedge
@@ -30,8 +30,9 @@ from ddw.tomograms.mask import SpecimenMask
 from ddw.tomograms.opening import blank_values
 from ddw.tomograms.tomogram import Tomogram
 from ddw.tomograms.viewing import seen_through
+from ddw.volumes.slicing import Detail
 from ddw.volumes.source import open_source
-from ddw.volumes.volume import AXIS_NAMES, Axes, Volume
+from ddw.volumes.volume import AXIS_NAMES, Axes, Volume, read_together
 
 _SAME_VOXELS = 0.99  # the correlation of a subtomogram with the place that it was cut from
 _REACH_EDGE, _REACH_BLOCKS = 64, 16
@@ -105,9 +106,17 @@ class Case:
     output: Volume | None
     subtomos: SubtomoFolder | None
     confidence: Volume | None = None
+    _blocks: dict[Box, Tensor] = field(default_factory=dict)  # that were read, without beads
 
     @classmethod
-    def open(cls, listing: Listing, known: Tomogram | None, fitted: Fitted, staging: Path) -> Self:
+    def open(
+        cls,
+        listing: Listing,
+        known: Tomogram | None,
+        fitted: Fitted,
+        staging: Path,
+        detail: Detail | None = None,
+    ) -> Self:
         """`known` is the tomogram's record, if an earlier stage has made it."""
         if known is None or known.view != listing.view:
             sources = [open_source(file, staging) for file in listing.files]
@@ -119,7 +128,7 @@ class Case:
                 voxel_size=listing.voxel_size,
                 blank_values=blank_values(sources),
             )
-            known = seen_through(known, listing.view, staging)
+            known = replace(seen_through(known, listing.view, staging), detail=detail)
         output = (
             Volume(open_source(listing.result.output), listing.axes) if listing.result else None
         )
@@ -153,7 +162,7 @@ class Case:
         """How far from the tilt axis the halves can be compared."""
         shape, wedge = self.tomogram.shape, self.tomogram.wedge
         boxes = self._spread(min(_REACH_EDGE, *shape), _REACH_BLOCKS)
-        return shared_reach(list(map(self._without_beads, boxes)), wedge) if wedge else math.inf
+        return shared_reach(self._without_beads(boxes), wedge) if wedge else math.inf
 
     def anywhere(self, edge: int, count: int) -> Blocks:
         return self._sample(self._spread(edge, count))
@@ -180,11 +189,14 @@ class Case:
         return spread_boxes(self.tomogram.shape, edge, count, self.mask.depth, self.mask.fullness)
 
     def _sample(self, boxes: Sequence[Box]) -> Blocks:
-        tomogram, blocks = self.tomogram, list(map(self._without_beads, boxes))
+        tomogram, blocks = self.tomogram, self._without_beads(boxes)
         return Blocks(blocks, tomogram.wedge, tomogram.ctf, tomogram.voxel_size, self.reach)
 
-    def _without_beads(self, box: Box) -> Tensor:
-        return read_without_beads(self.tomogram, self.recipe.scales(self.tomogram.statistics), box)
+    def _without_beads(self, boxes: Sequence[Box]) -> list[Tensor]:
+        new = [box for box in boxes if box not in self._blocks]
+        for box, block in read_together(new, self.standardized):
+            self._blocks[box] = without_beads(block, self.tomogram, box)
+        return [self._blocks[box] for box in boxes]
 
     def _holds(self, subtomos: SubtomoFolder, number: int, corner: Sequence[int]) -> bool:
         stored = torch.stack([subtomos.read(SubtomoId("fitting", number), half) for half in (0, 1)])

@@ -2,9 +2,7 @@
 
 import base64
 import io
-import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,7 +14,8 @@ from ddw.inference.evidence import answers
 from ddw.recipes.model import Model
 from ddw.reporting.blocks import Box, central_box
 from ddw.reporting.cases import Case
-from ddw.volumes.volume import SLAB_VOXELS, cut
+from ddw.volumes.slicing import Detail, Slicer
+from ddw.volumes.volume import SLAB_VOXELS, slabs
 
 PLANES = ("XY", "XZ", "YZ")  # across z, y and x
 
@@ -27,21 +26,6 @@ _SPECTRUM_PIXELS = 192
 _SPECTRUM_DECADES = 4
 _PREVIEW_EDGE = 160
 _TINTED_BELOW, _TINTS = 0.5, 8
-_LOW_PASS_ANGSTROM = 25.0  # on each side of a voxel
-
-
-@dataclass(frozen=True)
-class Detail:
-    """How many slices of each plane there are, and how many pixels along their longest edge."""
-
-    slices: int
-    pixels: int
-
-    @classmethod
-    def for_count(cls, tomograms: int) -> "Detail":
-        """Less for each of many, so that a hundred make a page of about 20 MB."""
-        steps = ((2, 15, 512), (8, 7, 384), (30, 5, 256), (120, 3, 192), (math.inf, 1, 160))
-        return next(cls(slices, pixels) for most, slices, pixels in steps if tomograms <= most)
 
 
 def draw(case: Case, model: Model, detail: Detail) -> dict[str, Any]:
@@ -59,22 +43,26 @@ def draw(case: Case, model: Model, detail: Detail) -> dict[str, Any]:
             [tomogram.read_recorded(i, part) for i in range(len(tomogram.volumes))]
         ).mean(0)
 
-    binning = math.ceil(max(map(len, box)) / detail.pixels)
-    places = [_places(span, detail.slices) for span in box]
+    shape = [len(span) for span in box]
+    plain, both = Slicer(shape, detail), tomogram.slicer(shape, detail)
     voxels = SLAB_VOXELS * (4 if any(v.source.compressed for v in tomogram.volumes) else 1) // 2
-    reach = max(round(_LOW_PASS_ANGSTROM / tomogram.angstrom_per_voxel), 1)
-    raw, thick = _slices(before, box, places, binning, voxels, (0, reach))
+
+    def sliced(read: Reader) -> list[Tensor]:
+        return [stack[0] for stack in _slices(read, box, plain, voxels)]
+
+    kept = tomogram.statistics.slices if case.output and tomogram.detail == detail else ()
+    inputs = kept or _slices(before, box, both, voxels)
     kinds = {
-        "before": raw,
-        "smooth": [_blurred(stack, reach / binning) for stack in thick],
-        "after": _slices(after, box, places, binning, voxels)[0],
-        "mask": _slices(case.mask.read, box, places, binning, voxels)[0],
+        "before": [stack[0].float() for stack in inputs],
+        "smooth": [_blurred(stack[1].float(), both.reaches[1] / both.binning) for stack in inputs],
+        "after": sliced(after),
+        "mask": sliced(case.mask.read),
     }
     overlays = {"mask": _outline, "doubt": _tint}
     if case.confidence:
-        kinds["doubt"] = _slices(case.confidence.read, box, places, binning, voxels)[0]
+        kinds["doubt"] = sliced(case.confidence.read)
     planes: list[dict[str, Any]] = [
-        {"name": name, "axis": "zyx"[axis], "places": places[axis]}
+        {"name": name, "axis": "zyx"[axis], "places": [box[axis][at] for at in plain.places(axis)]}
         for axis, name in enumerate(PLANES)
     ]
     for kind, stacks in kinds.items():
@@ -84,7 +72,7 @@ def draw(case: Case, model: Model, detail: Detail) -> dict[str, Any]:
             plane["height"], plane["width"] = stack.shape[1:]
     return {
         "planes": planes,
-        "binning": binning,
+        "binning": plain.binning,
         "whole": case.output is not None,
         "spectra": _spectra(before, after, box),
     }
@@ -102,34 +90,15 @@ def _preview(case: Case, model: Model, box: Box) -> Reader:
     return read
 
 
-def _places(span: range, count: int) -> list[int]:
-    return sorted({span[(2 * index + 1) * len(span) // (2 * count)] for index in range(count)})
-
-
-def _slices(
-    read: Reader,
-    box: Box,
-    places: Sequence[list[int]],
-    binning: int,
-    voxels: int,
-    reaches: Sequence[int] = (0,),
-) -> list[list[Tensor]]:
-    """For each plane, a (slices, rows, columns) stack. Only one slab of Y is held at a time.
-
-    There is one such list for each of `reaches`, over which a slice is averaged on both sides.
-    """
-    z, y, x = ([at - span.start for at in own] for own, span in zip(places, box, strict=True))
-    step = binning * max(1, voxels // (len(box[0]) * len(box[2]) * binning))
-    parts: list[tuple[list[Tensor], ...]] = [([], [], []) for _ in reaches]
-    for rows in cut(len(box[1]), step):
-        slab = read((box[0], box[1][rows.start : rows.stop], box[2]))
-        within = z, [row - rows.start for row in y if row in rows], x
-        for reach, planes in zip(reaches, parts, strict=True):
-            for axis, own in enumerate(within):
-                layers = slab.movedim(axis, 0)
-                if means := [layers[max(at - reach, 0) : at + reach + 1].mean(0) for at in own]:
-                    planes[axis].append(_binned(torch.stack(means), binning))
-    return [[torch.cat(xy, dim=1), torch.cat(xz), torch.cat(yz, dim=2)] for xy, xz, yz in parts]
+def _slices(read: Reader, box: Box, slicer: Slicer, voxels: int) -> list[Tensor]:
+    """Only one slab of Y is held at a time."""
+    return slicer.joined(
+        piece
+        for rows in slabs(slicer.shape, voxels)
+        for piece in slicer.pieces(
+            read((box[0], box[1][rows.start : rows.stop], box[2])), 1, rows.start
+        )
+    )
 
 
 def _blurred(stack: Tensor, pixels: float) -> Tensor:
@@ -137,10 +106,6 @@ def _blurred(stack: Tensor, pixels: float) -> Tensor:
     for _ in range(round(pixels**2 / 2)):
         stack = functional.avg_pool2d(stack, 3, 1, 1, count_include_pad=False)
     return stack
-
-
-def _binned(stack: Tensor, binning: int) -> Tensor:
-    return functional.avg_pool2d(stack, binning, ceil_mode=True)
 
 
 def _contrasted(stacks: Sequence[Tensor]) -> list[Tensor]:

@@ -20,7 +20,7 @@ from ddw.reporting.comparison import OtherCheckpoint, find_other_checkpoints, po
 from ddw.reporting.disagreement import write_disagreement
 from ddw.reporting.document import Section, compose
 from ddw.reporting.fit import Fitted, find_fit, read_config
-from ddw.reporting.pictures import Detail, draw
+from ddw.reporting.pictures import draw
 from ddw.reporting.rendering import render
 from ddw.reporting.verdict import judge
 from ddw.returns import Report
@@ -28,6 +28,7 @@ from ddw.settings.workflows import ReportSettings
 from ddw.storage.atomic import check_space, write_file
 from ddw.storage.remote import absolute
 from ddw.tomograms.tomogram import Tomogram
+from ddw.volumes.slicing import Detail
 
 _SUMMARIZED = 3  # with more tomograms than this, the terminal gets only the verdict
 
@@ -90,7 +91,9 @@ class _Examiner:
     def _examined(self, listing: Listing, with_others: bool) -> Section:
         project, model = Project(Path(self.settings.project_dir)), self.assessor.model
         known = self.known.get(tuple(listing.files))
-        case = Case.open(listing, known, self.assessor.fitted, self.settings.staging_dir)
+        case = Case.open(
+            listing, known, self.assessor.fitted, self.settings.staging_dir, self.detail
+        )
         tomogram = case.tomogram
         entry = Section(
             listing,

@@ -18,6 +18,7 @@ from ddw.surveying.discovery import Found, discover
 from ddw.surveying.listed import discover_listed
 from ddw.tomograms.opening import open_tomogram
 from ddw.tomograms.tomogram import Tomogram
+from ddw.volumes.slicing import Detail
 
 # What is left of TS_1.mrc.mdoc, TS_1_CTF.txt or TS_1_st.tlt beyond the name, without the suffix.
 _ENDINGS = re.compile(
@@ -57,6 +58,13 @@ class Inventory:
         for name, why in faults.items() if world.is_rank_zero else ():
             warn(f"Skipping {name}: {why}")
         return [entry for entry in read.values() if isinstance(entry, Entry)]
+
+    def keep_slices(self) -> None:
+        """For a report on all the entries, in the pass that will measure each."""
+        detail = Detail.for_count(len(self.entries))
+        self.entries[:] = [
+            replace(e, tomogram=replace(e.tomogram, detail=detail)) for e in self.entries
+        ]
 
     def require_any(self) -> None:
         if not self.entries:

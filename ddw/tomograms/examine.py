@@ -12,7 +12,7 @@ from ddw.physics.agreement import Agreement
 from ddw.physics.coverage import Coverage, find_coverage, mean_power_spectrum
 from ddw.tomograms.blank import blank_voxels
 from ddw.volumes.source import VoxelSource
-from ddw.volumes.volume import AXIS_NAMES, SAMPLE_EDGE, sample_boxes
+from ddw.volumes.volume import AXIS_NAMES, SAMPLE_EDGE, Axes, Volume, read_together, sample_ranges
 
 SIGNIFICANT = 4.0  # standard errors
 
@@ -117,13 +117,15 @@ def require_same_shape(first: VoxelSource, second: VoxelSource) -> None:
 def _standardized_blocks(
     files: Sequence[VoxelSource], blank_values: Sequence[float], depth: float = 0.5
 ) -> list[Tensor]:
+    def read(box: Sequence[range]) -> Tensor:
+        return torch.stack([Volume(file, Axes()).read(box) for file in files])
+
     blocks = []
-    for box in sample_boxes(files[0].shape, depth=depth):
-        halves = [file.read(box) for file in files]
-        for half, value in zip(halves, blank_values, strict=False):
+    for _, halves in read_together(sample_ranges(files[0].shape, depth=depth), read):
+        for half, value in zip(halves.numpy(), blank_values, strict=False):
             if not (blank := blank_voxels(half, value)).all():
                 half[blank] = half[~blank].mean(dtype=float)
-        block = torch.stack(list(map(torch.from_numpy, halves))).double()
+        block = halves.double()
         deviation, mean = torch.std_mean(block, (1, 2, 3), keepdim=True)
         if deviation.min() > 0:
             blocks.append(((block - mean) / deviation).float())

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import zip_longest
 
 import numpy as np
 import torch
@@ -26,13 +27,15 @@ from ddw.tomograms.gold import find_beads
 from ddw.tomograms.mask import SpecimenMask
 from ddw.tomograms.noise import NoiseModel
 from ddw.tomograms.scan import Scan, cell_edge, scan
-from ddw.volumes.volume import Axes, Volume, sample_boxes
+from ddw.volumes.slicing import Detail, Slicer
+from ddw.volumes.volume import Axes, Volume, sample_ranges
 
 ASSUMED_VOXEL_SIZE = 10.0  # Å
 
 # Halves whose means or deviations differ by more were scaled apart after their reconstruction.
 _MOST_OFFSET = 0.02  # deviations
 _MOST_GAIN = 1.25
+_LOW_PASS_ANGSTROM = 25.0  # on each side of a smooth slice
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,7 @@ class Statistics:
     second_half: Scale | None  # standardizes it to the units of the first, if theirs differ
     bulk_scales: tuple[Scale, ...] = ()  # of each half, with its `bulk_deviation`
     plain_scales: tuple[Scale, ...] = ()  # of each half, with its standard deviation
+    slices: tuple[Tensor, ...] = ()  # of the halves' mean, standardized, if a `detail` was asked
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,7 @@ class Tomogram:
     blank_values: tuple[float, ...] = ()  # of each volume's blank regions, if it has any
     sources: Mapping[str, str] = field(default_factory=dict)  # where each fact came from
     view: View = field(default_factory=View)  # what `volumes` show of `files`
+    detail: Detail | None = None  # of the slices that its pass keeps, which saves a report its own
     _statistics: Statistics | None = None
 
     @property
@@ -104,11 +109,18 @@ class Tomogram:
         if self._statistics:
             return self
         world, edge = world or World(), cell_edge(self.shape, self.angstrom_per_voxel)
+        slicer = self.slicer(self.shape, self.detail) if self.detail else None
         scans = [
-            scan(volume, edge, self.blank_values[index] if self.blank_values else None, world)
-            for index, volume in enumerate(self.volumes)
+            scan(volume, edge, blank, world, slicer)
+            for volume, blank in zip_longest(self.volumes, self.blank_values)
         ]
         return world.on_rank_zero(lambda: self._with_statistics(scans, edge))
+
+    def slicer(self, shape: Sequence[int], detail: Detail) -> Slicer:
+        """For plain and smooth slices of a part with this shape."""
+        return Slicer(
+            shape, detail, (0, max(round(_LOW_PASS_ANGSTROM / self.angstrom_per_voxel), 1))
+        )
 
     def half(self, index: int) -> "Tomogram":
         """One half as a tomogram by itself, in the units in which it is stored."""
@@ -178,6 +190,10 @@ class Tomogram:
             None if self.single else _reliability(*cells),
             second_half,
             plain_scales=tuple(map(Scale, means)),
+            slices=tuple(
+                ((own + other / units.deviation) / first.moments.deviation).half()
+                for own, other in zip(first.slices, last.slices, strict=True)
+            ),
         )
         centred = replace(self, _statistics=found)
         gain = centred._ctf_gain() if self.ctf else 1.0
@@ -193,8 +209,7 @@ class Tomogram:
 
     def _ctf_gain(self) -> float:
         """How much the CTF's inverse widens the bulk of the values."""
-        boxes = [[range(s.start, s.stop) for s in box] for box in sample_boxes(self.shape, 96)]
-        mean = self.statistics.moments[0].mean
+        boxes, mean = sample_ranges(self.shape, 96), self.statistics.moments[0].mean
         before, after = (
             bulk_deviation(np.stack([read(0, box) for box in boxes]) - mean)
             for read in (self.read_recorded, self.read)

@@ -1,8 +1,10 @@
 """A source of voxels seen in the one axis order: the beam along z, the tilt axis along y."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Literal
 
 import torch
@@ -57,6 +59,23 @@ class Volume:
         padded[slices(held, whole)] = values
         reflect_ends(padded, whole, box, self.shape)
         return padded[slices(box, whole)]
+
+
+def read_together(
+    boxes: Iterable[tuple[range, ...]], read: Callable[[tuple[range, ...]], Tensor]
+) -> Iterator[tuple[tuple[range, ...], Tensor]]:
+    """Each box and its voxels. Boxes on the same rows take one read: files give whole rows."""
+    columns = defaultdict(list)
+    for z, y, x in boxes:
+        columns[z, y].append(x)
+    for (z, y), spans in columns.items():
+        whole = reduce(hull, spans)
+        if len(z) * len(y) * len(whole) > 2 * SLAB_VOXELS:
+            yield from (((z, y, x), read((z, y, x))) for x in spans)
+        else:
+            rows = read((z, y, whole))
+            yield from (((z, y, x), rows[..., offsets(x, whole)].clone()) for x in spans)
+            del rows
 
 
 def reflect_ends(
@@ -123,3 +142,9 @@ def sample_boxes(
             starts = [int((length - size) * depth)]
         spans.append([slice(start, start + size) for start in starts])
     return itertools.product(*spans)
+
+
+def sample_ranges(
+    shape: Sequence[int], edge: int = SAMPLE_EDGE, depth: float = 0.5
+) -> list[tuple[range, ...]]:
+    return [tuple(range(s.start, s.stop) for s in box) for box in sample_boxes(shape, edge, depth)]

@@ -2,6 +2,7 @@ import json
 import shutil
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import patch
 
 import mrcfile
 import numpy as np
@@ -196,19 +197,12 @@ def test_the_disagreement_map_is_half_the_difference_in_the_files_axes(
     assert mrcfile.read(path).mean() == pytest.approx((first - second).abs().mean() / 2, rel=0.25)
 
 
-def test_slices_do_not_depend_on_the_size_of_the_slabs():
-    volume, heights = torch.rand(10, 31, 20), []
-
-    def read(box):
-        heights.append(len(box[1]))
-        return volume[np.ix_(*box)]
-
-    places = [[2, 7], [0, 30], [11]]
-    (stacks,) = pictures._slices(read, tuple(map(range, volume.shape)), places, 2, voxels=800)
-    assert max(heights) == 4
-    for axis, stack in enumerate(stacks):
-        whole = volume.movedim(axis, 0)[places[axis]]
-        assert torch.allclose(stack, torch.nn.functional.avg_pool2d(whole, 2, ceil_mode=True))
+def test_the_pictures_cost_no_pass_over_the_halves(good, good_report, phantom, tmp_path):
+    with patch.object(pictures, "_slices", wraps=pictures._slices) as sliced:
+        reused(good_report["fit"]["checkpoint"], tmp_path, *halves(phantom))
+        report(tmp_path)
+    read = [type(call.args[0].__self__).__name__ for call in sliced.call_args_list]
+    assert read == ["Volume", "SpecimenMask"] * 2
 
 
 def test_bad_input_names_the_option(good, subtomos, tmp_path):
