@@ -53,7 +53,10 @@ def fit_model(settings: FitSettings, world: World) -> str:
             schedule.plan, resumed or request.start, state.step * world.size + world.rank
         )
         module = FitModule(
-            model.placed(world.device, settings.precision), recipe, schedule.plan.adam
+            model.placed(world.device, settings.precision),
+            recipe,
+            schedule.plan.adam,
+            settings.cuda_graphs,
         )
         device_batch = settings.batch_size or recipe.default_batch(recipe.box, world.device.type)
         fit = Fit(

@@ -7,7 +7,9 @@ must be ours.
 import logging
 import math
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,7 +21,9 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ddw.distributed.world import World, average_in_float64
+from ddw.fitting.replay import Replayed
 from ddw.fitting.schedule import Draw
+from ddw.networks.muon import Muon
 from ddw.recipes.base import Arguments, Recipe
 from ddw.recipes.model import Model
 from ddw.subtomos.dataset import Subtomo
@@ -38,20 +42,50 @@ class Batch:
 
 
 class FitModule(LightningModule):
-    def __init__(self, model: Model, recipe: Recipe, adam: Arguments) -> None:
+    """With `graphs`, a GPU replays the network's passes and Muon's as CUDA graphs."""
+
+    def __init__(self, model: Model, recipe: Recipe, adam: Arguments, graphs: bool = False) -> None:
         super().__init__()
         self.model, self.recipe, self.adam = model, recipe, adam
+        # In float16, a pass asks whether it has overflowed.
+        suited = recipe.replayable and model.device.type == "cuda" and model.dtype != torch.float16
+        self._replayed = Replayed(self._loss_and_gradients) if graphs and suited else None
+        self.weights = dict(model.named_parameters())
 
     def forward(self, batch: Batch, part: slice, progress: float) -> Tensor:
         """The sum of the losses of a part of the batch."""
         rngs = [draw.generator() for draw in batch.draws[part]]
-        return (
-            self.recipe.losses(self.model, batch.subtomos[part], rngs, progress).sum()
-            * batch.weight
-        )
+        task = self.recipe.task(batch.subtomos[part], rngs, progress)
+        if self._replayed is None:
+            return self.recipe.losses_on(self.model, *task).sum() * batch.weight
+        return _KnownGradients.apply(self._replayed(task), *self.weights.values()) * batch.weight
+
+    def _loss_and_gradients(self, task: Sequence[Tensor]) -> list[Tensor]:
+        """Through views of the weights, which DDP's hooks and streams know nothing of."""
+        views = {name: one.detach().requires_grad_() for name, one in self.weights.items()}
+        network = partial(torch.func.functional_call, self.model, views)
+        loss = self.recipe.losses_on(network, *task).sum()
+        return [loss.detach(), *torch.autograd.grad(loss, list(views.values()))]
 
     def configure_optimizers(self) -> Any:
-        return self.recipe.optimizers(self.model, self.adam)
+        optimizers = self.recipe.optimizers(self.model, self.adam)
+        for optimizer in optimizers:
+            if self._replayed and isinstance(optimizer, Muon):
+                optimizer.directions = Replayed(optimizer.directions)
+        return optimizers
+
+
+class _KnownGradients(torch.autograd.Function):
+    """Joins a loss to the weights by gradients that were computed with it, so DDP averages them."""
+
+    @staticmethod
+    def forward(context: Any, known: Sequence[Tensor], *weights: Tensor) -> Tensor:
+        loss, *context.gradients = known
+        return loss.clone()
+
+    @staticmethod
+    def backward(context: Any, *factors: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *torch._foreach_mul(context.gradients, factors[0])
 
 
 class Stepper:
@@ -91,7 +125,9 @@ class Stepper:
         self._module.recipe.adjust_gradients()
         overflowed = False
         if limit := self._module.recipe.gradient_limit:
-            norm = torch.nn.utils.clip_grad_norm_(self._module.parameters(), limit, foreach=True)
+            norm = torch.nn.utils.clip_grad_norm_(
+                self._module.weights.values(), limit, foreach=True
+            )
             overflowed = self.scaler.is_enabled() and not norm.isfinite()  # clipping has spread it
         for optimizer in self.optimizers:
             if not overflowed:

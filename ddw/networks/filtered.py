@@ -55,7 +55,7 @@ class FilteredNet(nn.Module):
         kernels = functional.pad(torch.ones(2, 1, 1, 1, 1), (FILTER_REACH,) * 6)
         self.register_buffer("kernels", kernels)
         self.register_buffer("gain", torch.ones(()))
-        self._gains: tuple[object, Tensor] | None = None
+        self._gains: dict[bool, tuple[object, Tensor]] = {}
         self.to(memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
 
     def convolutions(self) -> list[Tensor]:
@@ -97,9 +97,12 @@ class FilteredNet(nn.Module):
         return unfolded(self.head(features)).float()
 
     def _gains_at(self, size: list[int]) -> Tensor:
-        """The kernels' spectra, which are real. Those of the last size are kept."""
+        """The kernels' spectra, which are real. Those of the last size are kept.
+
+        A fit has its own, which a CUDA graph goes on reading.
+        """
         key = size, self.kernels.device, self.kernels._version
-        if self._gains is None or self._gains[0] != key:
+        if self.training not in self._gains or self._gains[self.training][0] != key:
             ends = [
                 side for length in reversed(size) for side in (0, length - 2 * FILTER_REACH - 1)
             ]
@@ -109,5 +112,5 @@ class FilteredNet(nn.Module):
                 ).real
                 for kernel in self.kernels[:, 0]
             ]
-            self._gains = key, torch.stack(gains)
-        return self._gains[1]
+            self._gains[self.training] = key, torch.stack(gains)
+        return self._gains[self.training][1]

@@ -3,7 +3,8 @@
 `torch.optim.Muon` takes only matrices and always works in bfloat16, which most CPUs emulate.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -25,11 +26,12 @@ class Muon(torch.optim.Optimizer):
         dtype: torch.dtype,
     ) -> None:
         super().__init__(kernels, {"lr": lr, "weight_decay": weight_decay, "momentum": momentum})
-        self._dtype = dtype
+        self.directions: Callable[[Sequence[Tensor]], Sequence[Tensor]] = partial(
+            _directions, dtype=dtype
+        )
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
-        """Kernels of one shape go through each operation together: a GPU waits for every call."""
         for group in self.param_groups:
             kernels = group["params"]
             for kernel in kernels:
@@ -40,12 +42,18 @@ class Muon(torch.optim.Optimizer):
             torch._foreach_lerp_(velocities, gradients, 1 - group["momentum"])
             torch._foreach_lerp_(gradients, velocities, group["momentum"])
             torch._foreach_mul_(kernels, 1 - group["lr"] * group["weight_decay"])
-            for shape in dict.fromkeys(kernel.shape for kernel in kernels):
-                alike = [kernel for kernel in kernels if kernel.shape == shape]
-                ahead = torch.stack([kernel.grad.movedim(1, -1) for kernel in alike])
-                updates = orthogonalized(ahead.flatten(2), self._dtype).to(ahead.dtype)
-                steps = updates.view(ahead.shape).movedim(-1, 2).unbind()
-                torch._foreach_add_(alike, steps, alpha=-group["lr"])
+            torch._foreach_add_(kernels, list(self.directions(gradients)), alpha=-group["lr"])
+
+
+def _directions(gradients: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    """Kernels of one shape go through each operation together: a GPU waits for every call."""
+    found: dict[int, Tensor] = {}
+    for shape in dict.fromkeys(one.shape for one in gradients):
+        alike = [index for index, one in enumerate(gradients) if one.shape == shape]
+        ahead = torch.stack([gradients[index].movedim(1, -1) for index in alike])
+        updates = orthogonalized(ahead.flatten(2), dtype).to(ahead.dtype)
+        found |= zip(alike, updates.view(ahead.shape).movedim(-1, 2).unbind(), strict=True)
+    return [found[index] for index in range(len(gradients))]
 
 
 def orthogonalized(matrices: Tensor, dtype: torch.dtype) -> Tensor:

@@ -61,6 +61,7 @@ class Recipe(ABC):
     update_share: ClassVar[float] = 0.14  # of a fit, for wedge updates that are spaced by steps
     techniques: ClassVar[tuple[str, ...]] = ()  # that the report's methods paragraph cites
     takes_prior: ClassVar[bool] = False
+    replayable: ClassVar[bool] = False  # whether its network can be captured as a CUDA graph
     gradient_limit: ClassVar[float | None] = None
     scales_each_tomogram: ClassVar[bool] = True  # False: by the statistics of all its inputs
     erases_beads: ClassVar[bool] = True
@@ -141,9 +142,24 @@ class Recipe(ABC):
         self, model: Model, subtomos: Sequence[Subtomo], rngs: Generators, progress: float = 1.0
     ) -> Tensor:
         """For each subtomogram, the mean over frequencies of weight · |output − target|²."""
+        return self.losses_on(model, *self.task(subtomos, rngs, progress))
+
+    def task(self, subtomos: Sequence[Subtomo], rngs: Generators, progress: float) -> list[Tensor]:
+        """The arguments of `losses_on`. All that is random about a step is in them."""
         batch = self.examples(subtomos, rngs, progress)
-        errors = as_recorded(spectrum(model(batch.inputs)), subtomos) - batch.targets
-        return mean_power(errors, batch.weights, self.box)
+        return [batch.inputs, batch.targets, batch.weights, *_remainders(subtomos, batch.targets)]
+
+    def losses_on(
+        self,
+        model: Callable[[Tensor], Tensor],
+        inputs: Tensor,
+        targets: Tensor,
+        weights: Tensor,
+        remainders: Tensor | None = None,
+    ) -> Tensor:
+        outputs = spectrum(model(inputs))
+        recorded = outputs if remainders is None else outputs * remainders
+        return mean_power(recorded - targets, weights, self.box)
 
     def adjust_gradients(self) -> None:  # noqa: B027
         """Those of the calibrated model, once the ranks have averaged them."""
@@ -205,10 +221,17 @@ class Recipe(ABC):
 
 def as_recorded(volumes: Tensor, subtomos: Sequence[Subtomo]) -> Tensor:
     """Spectra of CTF-free volumes, as each subtomogram would show them."""
+    remainders = _remainders(subtomos, volumes)
+    return volumes * remainders[0] if remainders else volumes
+
+
+def _remainders(subtomos: Sequence[Subtomo], spectra: Tensor) -> list[Tensor]:
+    """The batch of what is left of each CTF, if there is any."""
     if not any(subtomo.ctf for subtomo in subtomos):
-        return volumes
-    gains = [_remainder(subtomo.ctf, volumes.shape[1], volumes.device) for subtomo in subtomos]
-    return volumes * torch.stack(gains)
+        return []
+    return [
+        torch.stack([_remainder(one.ctf, spectra.shape[1], spectra.device) for one in subtomos])
+    ]
 
 
 @lru_cache(maxsize=128)

@@ -22,6 +22,7 @@ class CompactRecipe(Recipe):
         "the Muon optimizer (Jordan et al., 2024)",
     )
     gradient_limit = 1.0
+    replayable = True
     kernel_rate: ClassVar[float]
     bias_rate: ClassVar[float]
     weight_decay: ClassVar[float] = 0.05

@@ -113,6 +113,7 @@ class Computing(Devices):
     distributed_backend: Annotated[Literal["nccl", "gloo"], Word] = option(
         "nccl", "How GPUs exchange gradients. CPU processes always use gloo."
     )
+    cuda_graphs: bool = option(True, "Replay a fit's steps as CUDA graphs, to keep a GPU busy.")
 
 
 class Wedges(Settings):

@@ -7,6 +7,8 @@ import sys
 import threading
 import traceback
 from collections import Counter
+from contextlib import redirect_stderr, redirect_stdout
+from io import StringIO
 from itertools import pairwise
 from pathlib import Path
 from unittest.mock import patch
@@ -41,7 +43,9 @@ def costs(work):
 
 
 def by_kind(ledger):
-    kinds = {kind: Counter() for kind in ("operation", "upload", "wait", "read", "read ahead")}
+    kinds = {
+        kind: Counter() for kind in ("operation", "upload", "wait", "read", "read ahead", "replay")
+    }
     for (kind, line), times in ledger.items():
         kinds[kind][line] = times
     return kinds
@@ -95,6 +99,36 @@ def steps_of(recipe, folder):
         )
     between = [by_kind(after - before) for before, after in pairwise(ledgers)]
     return {"between": between, "within": within, "shapes": len(shapes)}
+
+
+def graphs(folder, phantom):
+    """Fits with a CTF, a smaller last batch, and wedge updates at another size than the box."""
+    options = TINY_SUBTOMOS | {"subtomo_extraction_strides": [8, 12, 16], "max_subtomos": 9}
+    ddw.prepare_data(**halves_in(phantom), **options, defocus_um=2, project_dir=folder)
+    options = {"project_dir": folder, "gpu": 0, "width": 4, "seed": 0, "verbose": True}
+    options |= {"num_epochs": 2, "batch_size": 2, "update_subtomo_missing_wedges_every_n_epochs": 1}
+
+    def fitted(**more):
+        before, said = standin.ledger.copy(), StringIO()
+        with redirect_stderr(said), redirect_stdout(said):
+            weights = read_checkpoint(Path(ddw.fit_model(**options | more))).weights
+        replays = by_kind(standin.ledger - before)["replay"].total()
+        return torch.cat([one.flatten() for one in weights.values()]), replays, said.getvalue()
+
+    def compared(**more):
+        weights, replays, said = fitted(**more)
+        return {"error": float((weights - plain).abs().max()), "replays": replays, "said": said}
+
+    def waiting(graph, *arguments):
+        standin.count("wait")
+
+    plain, replays, _ = fitted(cuda_graphs=False)
+    found = {"off": replays, "on": compared()}
+    with patch.object(standin.Graph, "record", waiting):
+        found["refused"] = compared()
+    with patch.object(standin.Graph, "forget_results", lambda graph: graph._calls.clear()):
+        found["stale"] = compared()
+    return found
 
 
 def slabs(folder, phantom):
@@ -165,7 +199,7 @@ if __name__ == "__main__":
     home, phantom, *names = sys.argv[1:]
     sys.addaudithook(count_reads)
     results = {}
-    for scenario in (rules, steps, slabs, run, paper):
+    for scenario in (rules, steps, graphs, slabs, run, paper):
         try:
             if scenario.__name__ in (names or [scenario.__name__]):
                 results[scenario.__name__] = scenario(Path(home, scenario.__name__), Path(phantom))

@@ -9,9 +9,11 @@ NCCL, cuDNN, streams, memory or speed.
 import ast
 import os
 import sys
+import threading
 import time
+import weakref
 from collections import Counter
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from importlib.machinery import PathFinder, SourceFileLoader
 from types import SimpleNamespace
@@ -24,6 +26,7 @@ NAME = "standin"
 aten = torch.ops.aten
 ledger = Counter()  # of (kind, source line)
 clock = SimpleNamespace(computing=0.0)  # CPU seconds that stand for the device's own work
+capture = threading.local()  # its `graph` is the one that this thread is capturing
 
 # The host must know their answer, or the size of their answer.
 _WAITING = {"_local_scalar_dense", "nonzero", "equal", "masked_select", "_unique2", "bincount"}
@@ -32,10 +35,45 @@ _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 _NO_KERNEL = ("empty", "new_empty", "_unsafe_view", "_local_scalar", "lift_fresh", "_has_compat")
 
 
+class Graph:
+    """As a CUDA graph, it repeats operations on the same memory and with the same numbers."""
+
+    def __init__(self):
+        self._calls, self._made, self._borrowed = [], {}, []
+
+    def record(self, operation, tensors, args, kwargs, results):
+        self._borrowed += [weakref.ref(one) for one in tensors if id(one.held) not in self._made]
+        results = [one for one in tree_leaves(results) if isinstance(one, torch.Tensor)]
+        self._made |= {id(one): one for one in results}
+        given = {one.held.untyped_storage().data_ptr() for one in tensors}
+        fresh = [one for one in results if one.untyped_storage().data_ptr() not in given]
+        if fresh or operation._schema.is_mutable:
+            self._calls.append((operation, args, kwargs, fresh))
+
+    def forget_results(self):
+        """A real capture computes nothing."""
+        for *_, results in self._calls:
+            for result in results:
+                result.untyped_storage().fill_(255)
+
+    def replay(self):
+        count("operation")
+        count("replay")
+        began = time.thread_time()
+        assert all(one() is not None for one in self._borrowed), "the graph reads freed memory"
+        with torch.no_grad():
+            for operation, args, kwargs, kept in self._calls:
+                results = tree_leaves(_computed(operation, args, kwargs))
+                for old, new in zip(kept, (r for r in results if r is not None), strict=False):
+                    old.copy_(new)
+        clock.computing += time.thread_time() - began
+
+
 class Backend(backend_registration._DummyBackendModule):
     """What ddw finds in place of `torch.cuda`: H100s, as many as CUDA_VISIBLE_DEVICES names."""
 
     DeferredCudaCallError = torch.cuda.DeferredCudaCallError
+    CUDAGraph = Graph
 
     def _cards(self):
         return os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")
@@ -57,6 +95,24 @@ class Backend(backend_registration._DummyBackendModule):
 
     def synchronize(self, device=None):
         count("wait")
+
+    def Stream(self):
+        return SimpleNamespace(wait_stream=lambda other: None)
+
+    current_stream = Stream
+
+    def stream(self, stream):
+        return nullcontext()
+
+    @contextmanager
+    def graph(self, graph, stream, capture_error_mode):
+        self.synchronize()
+        capture.graph = graph
+        try:
+            yield
+        finally:
+            capture.graph = None
+        graph.forget_results()
 
     def set_device(self, device):
         pass
@@ -93,6 +149,8 @@ class OnDevice(torch.Tensor):
 
 
 def count(kind):
+    if kind in ("wait", "upload") and getattr(capture, "graph", None):
+        raise RuntimeError("operation not permitted when stream is capturing")
     frame = sys._getframe()
     while frame and not frame.f_globals.get("__name__", "").startswith("ddw."):
         frame = frame.f_back
@@ -112,9 +170,10 @@ def _dispatch(operation, *args, **kwargs):
     args, kwargs = tree_map(
         lambda leaf: leaf.held if isinstance(leaf, OnDevice) else leaf, (args, kwargs)
     )
-    with torch._C._AutoDispatchBelowADInplaceOrView():
-        narrow = name.startswith("convolution") and args[0].dtype == torch.bfloat16
-        results = _in_float32(operation, args) if narrow else operation(*args, **kwargs)
+    results = _computed(operation, args, kwargs)
+    if graph := getattr(capture, "graph", None):
+        on_device = [one for one in tensors if isinstance(one, OnDevice)]
+        graph.record(operation, on_device, args, kwargs, results)
 
     def placed(result):
         if not isinstance(result, torch.Tensor) or to_host:
@@ -125,6 +184,14 @@ def _dispatch(operation, *args, **kwargs):
     results = tree_map(placed, results)
     clock.computing += time.thread_time() - began
     return results
+
+
+def _computed(operation, args, kwargs):
+    name = operation.overloadpacket.__name__
+    with torch._C._AutoDispatchBelowADInplaceOrView():
+        narrow = name.startswith("convolution") and args[0].dtype == torch.bfloat16
+        results = _in_float32(operation, args) if narrow else operation(*args, **kwargs)
+    return tree_map_only(torch.Tensor, lambda one: one.resolve_conj().resolve_neg(), results)
 
 
 def _in_float32(operation, args):

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from contextlib import ExitStack
 from pathlib import Path
+from statistics import median
 
 import pytest
 
@@ -13,7 +14,7 @@ from tests.launchers import srun_tasks
 from tests.support import assert_same_model, finish, started, tiny_fit, with_hook
 
 pytestmark = pytest.mark.slow
-MOST_OPERATIONS = 900  # in a step; a GPU needs some 10 µs of the host for each
+MOST_OPERATIONS = 300  # in a step; a GPU needs some 10 µs of the host for each
 
 
 @pytest.fixture(scope="module")
@@ -46,19 +47,36 @@ def test_the_standin_counts_uploads_and_waits_and_refuses_to_mix(outcome):
 
 @pytest.mark.parametrize("recipe", [NAMES[0], "tuned"])
 def test_an_ordinary_step_has_no_wait_no_read_and_no_upload(outcome, recipe):
-    """The first step fills caches. After the last ones no epoch ends and nothing new is read."""
+    """Three steps fill caches and make graphs. After the last two, nothing ends or is read."""
     fit = outcome("steps")[recipe]
-    for step in fit["within"][1:]:
+    for step in fit["within"][3:]:
         assert step["wait"] == step["read"] == {}
     for step in fit["between"][-2:]:
         assert step["wait"] == step["read"] == step["read ahead"] == step["upload"] == {}
-    assert all(100 < sum(step["operation"].values()) <= MOST_OPERATIONS for step in fit["within"])
+    replayed = [sum(one["operation"].values()) for one in fit["within"] if len(one["replay"])]
+    assert 50 < median(replayed) <= MOST_OPERATIONS
     assert fit["shapes"] == 1
 
 
 def test_a_step_does_not_read_even_the_subtomos_that_it_is_the_first_to_use(outcome):
     first = outcome("steps")[NAMES[0]]["between"][:2]
     assert [step["read"] for step in first] == [{}, {}]
+
+
+def test_graphs_change_no_weight(outcome):
+    found = outcome("graphs")
+    assert found["off"] == 0
+    assert found["on"]["replays"] >= 8
+    assert found["on"]["error"] == 0
+    assert "graph" not in found["on"]["said"].replace("/graphs", "")
+
+
+@pytest.mark.parametrize(("fault", "reason"), [("refused", "capturing"), ("stale", "differs")])
+def test_a_fit_goes_on_unharmed_without_a_graph_that_fails(outcome, fault, reason):
+    found = outcome("graphs")[fault]
+    assert found["error"] == 0
+    assert reason in found["said"]
+    assert found["replays"] <= 2
 
 
 def test_slabs_are_prepared_on_the_device_unless_it_has_no_room(outcome):
