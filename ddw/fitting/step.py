@@ -159,7 +159,7 @@ class _RepeatableDDP(DDPStrategy):
 
     def setup_module(self, module: nn.Module) -> DistributedDataParallel:
         distributed = super().setup_module(module)
-        if self.root_device.type == "cpu":
+        if self.root_device.type == "cpu" and self.world_size > 2:  # two add up alike in any order
             distributed.register_comm_hook(None, average_in_float64)
         return distributed
 

@@ -136,6 +136,8 @@ class Manifest(Record):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        if self.subtomos.keys() != set(SPLITS):
+            raise ValueError("a split is missing")
         used = {place[0] for split in SPLITS for place in self.subtomos[split]}
         if not (used <= set(range(len(self.tomograms))) and all(t.files for t in self.tomograms)):
             raise ValueError("a subtomogram has no tomogram")

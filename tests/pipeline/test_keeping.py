@@ -116,6 +116,7 @@ DAMAGE = {
     "options": with_values(fitting={"width": "wide"}),
     "manifest": with_values(manifest={"tomograms": 3}),
     "tomograms": with_values(fitted=[]),
+    "split": lambda content: content.replace(b'"val": [', b'"fitting": ['),
 }
 
 
