@@ -104,6 +104,14 @@ def results(bench: Bench) -> Findings:
         for name, (volume, limit) in trials.items():
             found[f"{recipe}, {name}: difference"] = error = difference(volume, reference)
             passed = passed and error < limit
+    if bench.gpus:
+        options = bench.on(1) | {"precision": "auto", "num_epochs": 6}
+        plain, replayed = (
+            restored(pair, bench.tiny_fit(NAMES[0], cuda_graphs=graphs, **options))
+            for graphs in (False, True)
+        )
+        found["fit with CUDA graphs: difference"] = error = difference(replayed, plain)
+        passed = passed and error < _SAME_IN_16_BITS
     return {"passed": passed} | found
 
 
@@ -147,7 +155,9 @@ def busy(bench: Bench) -> Findings:
             raise Interrupted("That is enough.")
         return take(stepper, *arguments)
 
-    with patch.object(Stepper, "step", watched), suppress(Interrupted):
+    graph = torch.cuda.CUDAGraph
+    counted = patch.object(graph, "replay", autospec=True, side_effect=graph.replay)
+    with patch.object(Stepper, "step", watched), counted as replays, suppress(Interrupted):
         bench.fit(**bench.on(1), **({} if bench.gpus else {"width": 8}))
     step = (starts[warm_up + timed] - starts[warm_up]) / timed
     kind = DeviceType.CUDA if bench.gpus else DeviceType.CPU
@@ -156,6 +166,7 @@ def busy(bench: Bench) -> Findings:
     return {
         "passed": working > 0,
         "ms a step": 1e3 * step,
+        "graphs replayed a step": replays.call_count / len(starts),
         "kernels a step": len(kernels) / profiled,
         "busy share": working / profiled / step,
         "peak GiB on the GPU": torch.cuda.max_memory_allocated() / GIB if bench.gpus else 0,

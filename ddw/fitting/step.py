@@ -49,16 +49,18 @@ class FitModule(LightningModule):
         self.model, self.recipe, self.adam = model, recipe, adam
         # In float16, a pass asks whether it has overflowed.
         suited = recipe.replayable and model.device.type == "cuda" and model.dtype != torch.float16
+        suited &= type(recipe).losses is Recipe.losses  # a graph would pass over another loss
         self._replayed = Replayed(self._loss_and_gradients) if graphs and suited else None
         self.weights = dict(model.named_parameters())
 
     def forward(self, batch: Batch, part: slice, progress: float) -> Tensor:
         """The sum of the losses of a part of the batch."""
         rngs = [draw.generator() for draw in batch.draws[part]]
-        task = self.recipe.task(batch.subtomos[part], rngs, progress)
+        subtomos = batch.subtomos[part]
         if self._replayed is None:
-            return self.recipe.losses_on(self.model, *task).sum() * batch.weight
-        return _KnownGradients.apply(self._replayed(task), *self.weights.values()) * batch.weight
+            return self.recipe.losses(self.model, subtomos, rngs, progress).sum() * batch.weight
+        known = self._replayed(self.recipe.task(subtomos, rngs, progress))
+        return _KnownGradients.apply(known, *self.weights.values()) * batch.weight
 
     def _loss_and_gradients(self, task: Sequence[Tensor]) -> list[Tensor]:
         """Through views of the weights, which DDP's hooks and streams know nothing of."""

@@ -22,6 +22,8 @@ from ddw.fitting.step import Stepper
 from ddw.inference.inputs import InputReader
 from ddw.physics.fourier import filtered
 from ddw.physics.wedge import Wedge
+from ddw.recipes.base import Recipe
+from ddw.recipes.compact import CompactRecipe
 from ddw.recipes.model import ModelCard
 from ddw.recipes.registry import NAMES, new_model
 from ddw.settings.stages import UnetParams
@@ -128,6 +130,8 @@ def graphs(folder, phantom):
         found["refused"] = compared()
     with patch.object(standin.Graph, "forget_results", lambda graph: graph._calls.clear()):
         found["stale"] = compared()
+    with patch.object(CompactRecipe, "losses", lambda *given: -Recipe.losses(*given), create=True):
+        found["another loss"] = compared()
     return found
 
 

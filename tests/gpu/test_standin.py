@@ -79,6 +79,10 @@ def test_a_fit_goes_on_unharmed_without_a_graph_that_fails(outcome, fault, reaso
     assert found["replays"] <= 2
 
 
+def test_a_recipes_own_loss_is_used_on_a_gpu_too(outcome):
+    assert outcome("graphs")["another loss"]["error"] > 0
+
+
 def test_slabs_are_prepared_on_the_device_unless_it_has_no_room(outcome):
     found = outcome("slabs")
     preparing = {"ddw.physics.streaks", "ddw.physics.fourier", "ddw.volumes.volume"}
