@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 from ddw.checkpoints.checkpoint import Checkpoint, model_from, read_checkpoint
+from ddw.checkpoints.finding import checkpoint_at
 from ddw.checkpoints.plan import Plan
 from ddw.checkpoints.state import FitState, SavedFit
 from ddw.checkpoints.versions import Version, checkpoint_name
@@ -91,7 +92,8 @@ def _request(settings: FitSettings, world: World, stack: ExitStack) -> Request:
 
 
 def _start(settings: FitSettings) -> Checkpoint | None:
-    location = settings.resume_from_checkpoint or settings.init_from
+    start = settings.init_from and checkpoint_at(settings.init_from, settings.staging_dir)
+    location = settings.resume_from_checkpoint or start
     return read_checkpoint(fetched(location, settings.staging_dir)) if location else None
 
 

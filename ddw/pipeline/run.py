@@ -10,6 +10,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from ddw.checkpoints.finding import checkpoint_at
 from ddw.distributed.world import World
 from ddw.errors import InputError, StorageError
 from ddw.events import note, warn
@@ -26,7 +27,7 @@ from ddw.project.progress import open_progress
 from ddw.project.reports import warn_if_outdated
 from ddw.project.results import forget_results
 from ddw.project.run_record import Options, RunRecord
-from ddw.refining.choices import check_choices, checkpoint_at
+from ddw.refining.choices import check_choices
 from ddw.refining.naming import companion_names, output_names, result_name
 from ddw.refining.refinement import Outcome
 from ddw.refining.stage import raise_failures, refine_all

@@ -1,17 +1,13 @@
 """What refining takes from the checkpoint, and what from the settings."""
 
-import os
-from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 
 from ddw.checkpoints.checkpoint import Checkpoint, read_checkpoint
-from ddw.checkpoints.versions import Version, newest_finished, versions
-from ddw.errors import InputError, SettingsError
+from ddw.checkpoints.finding import checkpoint_at
+from ddw.checkpoints.versions import newest_finished
+from ddw.errors import SettingsError
 from ddw.events import note, warn
 from ddw.physics.scale import Scale
-from ddw.project.layout import Project
-from ddw.project.run_record import RunRecord
 from ddw.recipes.model import Model, ModelCard
 from ddw.recipes.registry import recipe_for
 from ddw.settings.groups import flag
@@ -30,24 +26,6 @@ def load_checkpoint(settings: Refining) -> tuple[str, Checkpoint]:
     location = checkpoint_at(location, settings.staging_dir)
     checkpoint = read_checkpoint(fetched(location, settings.staging_dir))
     return absolute(location), checkpoint.for_inference()
-
-
-def checkpoint_at(location: str, staging: Path) -> str:
-    """A checkpoint itself, or the last one of a project, of its logs, or of one fit in them."""
-    folder = Path(location).absolute()
-    if not os.path.isdir(location):
-        return location
-    project, record = Project(folder), None
-    with suppress(InputError):
-        record = RunRecord.read(project.run_record)
-    logdir = absolute(record.logdir, folder) if record and record.logdir else str(project.logs)
-    logs, here = Destination.at(logdir, staging), Destination(folder)
-    own = [Version(logs / record.version)] if record and record.version else []
-    for version in [*own, Version(here), *versions(here).values(), *versions(logs).values()]:
-        if (final := version.final_checkpoint()) and final.retrieve():
-            note(f"Using the fit in {version.folder}.")
-            return str(final)
-    raise InputError(f"{location} holds no finished fit. Wait for it to end, or name a checkpoint.")
 
 
 def check_choices(tomogram: Tomogram, settings: Output) -> None:

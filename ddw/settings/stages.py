@@ -166,7 +166,7 @@ class Budget(Seeded):
     prior: bool | None = option(
         None, "Also fit on random simulated specimens. Default: yes, with the matched recipe."
     )
-    init_from: Location | None = option(None, "Start a new fit from this checkpoint's weights.")
+    init_from: Location | None = option(None, "Start a new fit from this checkpoint or project.")
     width: Positive | None = option(
         None,
         "Channels of the network's first level; not for the paper recipe. The matched recipe "

@@ -3,6 +3,7 @@
 import hashlib
 import math
 import os
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -44,6 +45,7 @@ class ZarrSource:
         require_extra("zarr", str(path))
         import zarr
 
+        warnings.filterwarnings("ignore", module=r"zarr\.")  # a fault gets our own message
         with reading(path):
             if not set(os.listdir(path)) & set(_METADATA):
                 raise InputError(f"{path} holds no Zarr metadata. Copy it again, with .z* files.")

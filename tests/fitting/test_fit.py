@@ -245,8 +245,10 @@ def test_a_time_limit_ends_the_fit_decayed_and_counts_across_resumes(run, monkey
     assert checkpoint.optimizers[0]["param_groups"][0]["lr"] < 0.05 * Tuned.kernel_rate
 
 
-def test_a_new_fit_starts_from_another_ones_weights(run, models, tmp_path):
-    run(init_from=models["tuned"], num_epochs=1, width=None)
+@pytest.mark.parametrize("folder", [False, True])
+def test_a_new_fit_starts_from_another_ones_weights(run, models, tmp_path, folder):
+    start = Path(models["tuned"])
+    run(init_from=start.parents[2] if folder else start, num_epochs=1, width=None)
     assert (
         metrics(tmp_path / "logs/version_0")[0]["val_loss"]
         < metrics(Path(models["tuned"]).parents[2])[0]["val_loss"]
