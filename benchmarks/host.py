@@ -6,6 +6,7 @@ Times are CPU seconds of all threads, less those that stand for the device's own
 
 from tests.gpu import standin  # isort: skip
 
+import os
 import sys
 import tempfile
 import time
@@ -35,6 +36,8 @@ class _ForTrainer(CPUAccelerator):
 
 
 def _imported(source: Path | None) -> Any:
+    os.environ["OMP_NUM_THREADS"] = "1"  # the work of further threads would count as the host's
+    torch.set_num_threads(1)
     sys.path[:0] = [str(source)] if source else []
     AcceleratorRegistry.register(standin.NAME, _ForTrainer)
     return import_module("ddw")

@@ -14,7 +14,8 @@ from tests.launchers import srun_tasks
 from tests.support import assert_same_model, finish, started, tiny_fit, with_hook
 
 pytestmark = pytest.mark.slow
-MOST_OPERATIONS = 300  # in a step; a GPU needs some 10 µs of the host for each
+# In a step of four examples, which take up to 80 each. A GPU needs some 10 µs of the host for each.
+MOST_OPERATIONS = 450
 
 
 @pytest.fixture(scope="module")
