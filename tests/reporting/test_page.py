@@ -40,6 +40,10 @@ def test_a_files_name_stays_text(page):
     assert page.locator("b").all_inner_texts() == ["XY", "XZ", "YZ"]
 
 
+def test_the_rise_of_a_priors_loss_is_explained(page):
+    assert "A rise early in the fitting loss is normal" in page.inner_text("body")
+
+
 def test_the_controls_change_the_picture(page):
     plane = page.locator(".plane").first
     frame, seen = plane.locator(".frame"), []
