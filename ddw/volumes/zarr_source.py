@@ -154,6 +154,7 @@ def _check_blosc(chunk: Path, voxels: int) -> None:
     heartbeat.beat()
 
 
+@np.errstate(all="ignore")  # what is not finite is refused or dropped below
 def _placement(image: Mapping[str, Any], path: Path) -> Placement:
     """Before OME-Zarr 0.4, axes have no units and levels have no scale."""
     axes = [{"name": a} if isinstance(a, str) else a for a in image.get("axes", "zyx")][-3:]
@@ -168,9 +169,9 @@ def _placement(image: Mapping[str, Any], path: Path) -> Placement:
                 scale, shift = scale * step["scale"][-3:], shift * step["scale"][-3:]
             elif step["type"] == "translation":
                 shift = shift + step["translation"][-3:]
-    if not np.isfinite(shift).all():
-        raise InputError(f"{path} is damaged: its position is not a number. Copy it again.")
     units = np.array([_ANGSTROMS.get(str(axis.get("unit")).lower(), 0.0) for axis in axes])
+    if not np.isfinite(shift * units).all():
+        raise InputError(f"{path} is damaged: its position is not a number. Copy it again.")
     order = [names.index(name) for name in "xyz"]
     return Placement(
         tuple(size if 0 < size < math.inf else 0.0 for size in (scale * units)[order].tolist()),

@@ -152,6 +152,17 @@ def test_impossible_metadata_is_refused(tmp_path, name, damage):
         open_source(path)
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize(("kind", "value"), [("scale", np.inf), ("translation", 1e308)])
+def test_a_position_past_all_numbers_gets_one_message(tmp_path, values, kind, value):
+    group = zarr.open_group(microscopy_image(tmp_path / "a.zarr", values, zarr_format=2))
+    (image,) = group.attrs["multiscales"]
+    image["datasets"][0]["coordinateTransformations"] = [{"type": kind, kind: [value] * 5}]
+    group.attrs["multiscales"] = [image]
+    with pytest.raises(InputError, match="its position is not a number"):
+        open_source(tmp_path / "a.zarr")
+
+
 def test_a_chunk_that_is_cut_short_is_refused(tmp_path):
     values = np.random.default_rng(0).normal(size=(16, 16, 16)).astype("f4")
     chunk = written(tmp_path / "a.zarr", values, Placement()) / "0/0/0/0"
