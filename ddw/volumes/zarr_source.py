@@ -170,12 +170,13 @@ def _placement(image: Mapping[str, Any], path: Path) -> Placement:
             elif step["type"] == "translation":
                 shift = shift + step["translation"][-3:]
     units = np.array([_ANGSTROMS.get(str(axis.get("unit")).lower(), 0.0) for axis in axes])
-    if not np.isfinite(shift * units).all():
+    origin = shift * units
+    if not np.isfinite(origin).all():
         raise InputError(f"{path} is damaged: its position is not a number. Copy it again.")
     order = [names.index(name) for name in "xyz"]
     return Placement(
         tuple(size if 0 < size < math.inf else 0.0 for size in (scale * units)[order].tolist()),
-        tuple((shift * units)[order].tolist()),
+        tuple(origin[order].tolist()),
         axis_map=tuple("xyz".index(name) + 1 for name in names[::-1]),
     )
 
