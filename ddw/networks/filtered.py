@@ -9,14 +9,14 @@ from torch.nn import functional
 
 from ddw.networks.blocks import Convolution, Residual, without_nyquist
 from ddw.networks.cropping import Region
-from ddw.networks.folding import folded, in_each_cell, unfolded
+from ddw.networks.folding import folded, in_each_cell, interpolated, unfolded
 from ddw.networks.mirrors import BLOCK
 from ddw.physics.fourier import VOLUME_AXES, smooth_size
 
 FILTER_REACH = 5  # voxels
 # How many voxels around the wanted ones each level's input must cover, from fine to coarse.
-_ENCODER_MARGINS = (48, 40, 32)
-_DECODER_MARGINS = (8, 16, 32)
+_ENCODER_MARGINS = (56, 48, 40)
+_DECODER_MARGINS = (16, 24, 40)
 _INITIAL_GAIN = 1.7  # over torch's, whose kernels shrink the features in each layer
 
 
@@ -24,10 +24,11 @@ class FilteredNet(nn.Module):
     """(batch, z, y, x) to the same, for edges that are multiples of `stride`.
 
     It works at a half, a quarter and an eighth of the resolution, and has no normalization layers,
-    so an output voxel depends only on the input within `reach`. `kernels` are two fixed filters:
+    so a cell of `stride` depends only on the input within `reach`. `kernels` are two fixed filters:
     one evens out the U-Net's input, and the other gives a linear estimate that passes around it.
     That estimate is all that an unfitted network gives, and a fit learns how much of it to keep.
     On the way up, coarse features gate the fine ones: context decides which detail is believed.
+    The finest level has all its depth after that gate, where depth gains the most.
     """
 
     stride = 8
@@ -41,14 +42,14 @@ class FilteredNet(nn.Module):
         width = widths[0]
         self.floats_per_voxel = 10 + width // 2  # held at once during inference
         self.stem = Convolution(8, width)
-        self.encoders = nn.ModuleList(Residual(one, functional.silu) for one in widths)
+        self.encoders = nn.ModuleList(_blocks(one, 1) for one in widths[1:])
         self.downs = nn.ModuleList(nn.Conv3d(a, b, 2, stride=2) for a, b in pairwise(widths))
         self.ups = nn.ModuleList(nn.Conv3d(b, a, 1) for a, b in pairwise(widths))
         self.gates = nn.ModuleList(nn.Conv3d(b, a, 1) for a, b in pairwise(widths))
-        self.decoders = nn.ModuleList(Residual(one, functional.silu) for one in widths[:-1])
+        self.decoders = nn.ModuleList([_blocks(width, 2), _blocks(widths[1], 1)])
         for kernel in (one for one in self.parameters() if one.ndim > 1):
             kernel.data *= _INITIAL_GAIN
-        self.head = nn.Conv3d(width, 8, 1)
+        self.head = Convolution(width, 8)
         self.head.weight.data *= 0.1
         self.head.bias.data *= 0  # type: ignore[union-attr]
         self.bypass = nn.Parameter(torch.ones(1))
@@ -82,16 +83,17 @@ class FilteredNet(nn.Module):
         return output
 
     def _unet(self, volumes: Tensor, region: Region) -> Tensor:
-        features, skips = self.encoders[0](self.stem(folded(volumes))), []
+        features, skips = self.stem(folded(volumes)), []
         for level, down in enumerate(self.downs):
             held, needed = _ENCODER_MARGINS[level : level + 2]
             skips.append(region.cropped(features, held, _DECODER_MARGINS[level]))
-            features = self.encoders[level + 1](down(region.cropped(features, held, needed)))
+            features = self.encoders[level](down(region.cropped(features, held, needed)))
         for level in reversed(range(len(skips))):
             needed, held = _DECODER_MARGINS[level : level + 2]
             features = region.cropped(features, held, needed)
             gate = in_each_cell(2 * self.gates[level](features).sigmoid())
-            features = in_each_cell(self.ups[level](features)).addcmul_(skips.pop(), gate)
+            enlarged = in_each_cell if level else interpolated  # smooth where it matters most
+            features = enlarged(self.ups[level](features)).addcmul_(skips.pop(), gate)
             del gate
             features = self.decoders[level](features)
         return unfolded(self.head(features)).float()
@@ -114,3 +116,7 @@ class FilteredNet(nn.Module):
             ]
             self._gains[self.training] = key, torch.stack(gains)
         return self._gains[self.training][1]
+
+
+def _blocks(width: int, count: int) -> nn.Module:
+    return nn.Sequential(*(Residual(width, functional.silu) for _ in range(count)))

@@ -19,3 +19,7 @@ def unfolded(features: Tensor) -> Tensor:
 
 def in_each_cell(coarse: Tensor) -> Tensor:
     return functional.interpolate(coarse, scale_factor=2)
+
+
+def interpolated(coarse: Tensor) -> Tensor:
+    return functional.interpolate(coarse, scale_factor=2, mode="trilinear")

@@ -35,7 +35,7 @@ class Specimens:
         """Density from 0, that of ice, to about 1."""
         density = self._posed(self._molecules[rng.integers(len(self._molecules))], rng)
         if rng.random() < 0.75:
-            density = self._with_membrane(density, rng)
+            density = self.with_membrane(density, rng)
         if rng.random() < 0.12:
             radius = rng.uniform(25, 125)
             distance = self._distance_to_line(rng) - (radius if radius > 50 else 0)
@@ -46,7 +46,7 @@ class Specimens:
             density = density * (6 * self._posed(self._regions, rng) + rng.uniform(-2, 5)).sigmoid()
         return density
 
-    def _with_membrane(self, density: Tensor, rng: np.random.Generator) -> Tensor:
+    def with_membrane(self, density: Tensor, rng: np.random.Generator) -> Tensor:
         if rng.random() < 0.2:
             distance = self._posed(self._folds[rng.integers(len(self._folds))], rng)
         else:

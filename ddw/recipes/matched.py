@@ -38,7 +38,8 @@ _TURNED_WEDGE_WEIGHT = 4.0
 _CLEAR_SHARES = (0.18, 0.35)  # of signal in the halves' mean, between which `clarity` rises
 _PRIOR_ALONE = 0.15  # of a fit at real dose
 _HANDOVER = 0.2  # of a fit, over which the prior gives way
-_PRIOR_AT_END = 0.3  # of the examples, at real dose
+_PRIOR_FADES = 0.6  # of a fit; from here on, the real halves take out what the prior invents
+_PRIOR_SHARES = (0.5, 0.15)  # of the examples at real dose, until then and at the end
 # Of the examples from the halves, at real dose and on clean data. With few turned ones, a long fit
 # learns the noise of the upright ones by heart.
 _TURNED = (0.6, 0.95)
@@ -149,8 +150,9 @@ class Matched(CompactRecipe):
         """The prior comes first and then gives way. Validation is on the real halves alone."""
         clarity = self._weights[subtomo.tomogram].clarity
         alone = _PRIOR_ALONE * (1 - clarity)
+        middle, end = (share * (1 - clarity) for share in _PRIOR_SHARES)
         simulated = np.interp(
-            progress, (alone, alone + _HANDOVER), (1, _PRIOR_AT_END * (1 - clarity))
+            progress, (alone, alone + _HANDOVER, _PRIOR_FADES, 1), (1, middle, middle, end)
         )
         if self._prior and rng.random() < simulated and progress < 1:
             return self._simulated(self._prior.draw(subtomo, rng, progress), subtomo, rng)

@@ -20,6 +20,9 @@ _LAYERS = 8
 _IN_USE = 24  # specimens at any time; each serves for several examples, since making one is slow
 _REFERENCE_SPECIMENS = 32
 _CONTRAST_SPREAD = 0.25  # of the logarithm
+# Membranes take the longest to learn, so this first share of the specimens has one more. A fit that
+# ends on such specimens draws false wisps in a real cell.
+_RICH_SHARE = 0.6
 
 
 class Reference:
@@ -83,7 +86,10 @@ class Prior:
         gain, rng = self._gains[tomogram], np.random.default_rng((self._seed, 6, number, tomogram))
         if wedge not in self._masks:
             self._masks[wedge] = wedge.mask(self._shape, gain.device)
-        whole = spectrum(self._specimens.draw(rng)) * gain
+        density = self._specimens.draw(rng)
+        if number * len(self._gains) < _RICH_SHARE * self._count:
+            density = self._specimens.with_membrane(density, rng)
+        whole = spectrum(density) * gain
         both = from_spectrum(torch.stack([whole * self._masks[wedge], whole]), self._shape)
         inner = slice(_MARGIN // 2, -_MARGIN // 2)
         return both[:, inner, inner, inner]
