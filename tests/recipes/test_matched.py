@@ -1,13 +1,17 @@
 """What the matched recipe shows its network."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
 
 from ddw.physics.fourier import filtered, from_spectrum, radii, spectrum
+from ddw.physics.specimens import Specimens
 from ddw.physics.wedge import Wedge
 from ddw.recipes.matched import Matched
 from ddw.recipes.model import Model, ModelCard
+from ddw.recipes.prior import Prior
 from ddw.subtomos.dataset import Subtomo
 
 BOX, STORED = (24,) * 3, (32,) * 3
@@ -36,6 +40,10 @@ def drawn(recipe, subtomos, progress, count=64):
     return recipe.examples([subtomos[index % 16] for index in range(count)], rngs, progress)
 
 
+def watched(kind, method):
+    return mock.patch.object(kind, method, autospec=True, side_effect=getattr(kind, method))
+
+
 def test_an_inputs_noise_says_nothing_of_its_targets():
     examples = drawn(*calibrated(Wedge(-60, 60), signal=0, prior=False), progress=0.5)
     inputs, targets, weights = spectrum(examples.inputs), examples.targets, examples.weights
@@ -61,3 +69,23 @@ def test_validation_never_meets_the_prior():
     assert drawn(recipe, subtomos, 1.0, 16).inputs.isfinite().all()
     with pytest.raises(TypeError):
         drawn(recipe, subtomos, 0.9, 16)
+
+
+def test_a_fit_ends_on_the_real_halves_and_on_few_membranes():
+    recipe, subtomos = calibrated(Wedge(-60, 60), signal=0.3, prior=True)
+
+    def shares(progress):
+        """Of the examples that are simulated, and of membranes to specimens."""
+        with (
+            watched(Prior, "draw") as simulated,
+            watched(Specimens, "draw") as specimens,
+            watched(Specimens, "with_membrane") as membranes,
+        ):
+            drawn(recipe, subtomos, progress, 128)
+        return simulated.call_count / 128, membranes.call_count / specimens.call_count
+
+    start, middle, end = map(shares, (0.0, 0.5, 0.99))
+    assert start[0] == 1
+    assert 0.35 < middle[0] < 0.65
+    assert end[0] < 0.25
+    assert end[1] <= 1 < middle[1]
