@@ -98,9 +98,10 @@ def test_the_log_folder_is_as_deepdewedges_scripts_expect(run, tmp_path):
     assert events.Tags()["images"]
 
 
-def test_a_short_tuned_fit_beats_its_input_and_is_found_by_refine(phantom, tmp_path):
-    ddw.prepare_data(**halves_in(phantom), **TINY_SUBTOMOS, project_dir=tmp_path)
-    ddw.fit_model(project_dir=tmp_path, num_epochs=40, width=16, seed=0)
+def test_a_short_default_fit_beats_its_input_and_is_found_by_refine(phantom, tmp_path):
+    larger = {"subtomo_size": 22, "val_fraction": 0}
+    ddw.prepare_data(**halves_in(phantom), **TINY_SUBTOMOS | larger, project_dir=tmp_path)
+    ddw.fit_model(project_dir=tmp_path, subtomo_size=24, num_epochs=40, width=16, seed=0)
     (restored,) = ddw.refine_tomogram(**halves_in(phantom), project_dir=tmp_path, return_tomos=True)
     truth, even, odd = (mrcfile.read(phantom / f"{name}.mrc") for name in ("truth", "even", "odd"))
     assert correlation(restored, truth) > correlation(even + odd, truth) + 0.15
