@@ -92,7 +92,8 @@ class FilteredNet(nn.Module):
             needed, held = _DECODER_MARGINS[level : level + 2]
             features = region.cropped(features, held, needed)
             gate = in_each_cell(2 * self.gates[level](features).sigmoid())
-            enlarged = in_each_cell if level else interpolated  # smooth where it matters most
+            # Interpolating the coarsest features too would pass `reach`.
+            enlarged = in_each_cell if level else interpolated
             features = enlarged(self.ups[level](features)).addcmul_(skips.pop(), gate)
             del gate
             features = self.decoders[level](features)

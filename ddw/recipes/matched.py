@@ -26,7 +26,7 @@ from ddw.physics.wedge import Wedge
 from ddw.recipes.base import Arguments, Defaults, Examples, Generators
 from ddw.recipes.compact import CompactRecipe
 from ddw.recipes.model import Model
-from ddw.recipes.prior import Prior, Reference
+from ddw.recipes.prior import PRIOR_FADES, Prior, Reference
 from ddw.recipes.turning import mirrors, posed, upright
 from ddw.subtomos.dataset import Subtomo
 from ddw.subtomos.folder import SubtomoFolder
@@ -38,8 +38,7 @@ _TURNED_WEDGE_WEIGHT = 4.0
 _CLEAR_SHARES = (0.18, 0.35)  # of signal in the halves' mean, between which `clarity` rises
 _PRIOR_ALONE = 0.15  # of a fit at real dose
 _HANDOVER = 0.2  # of a fit, over which the prior gives way
-_PRIOR_FADES = 0.6  # of a fit; from here on, the real halves take out what the prior invents
-_PRIOR_SHARES = (0.5, 0.15)  # of the examples at real dose, until then and at the end
+_PRIOR_SHARES = (0.5, 0.15)  # of the examples at real dose, until it fades and at the end
 # Of the examples from the halves, at real dose and on clean data. With few turned ones, a long fit
 # learns the noise of the upright ones by heart.
 _TURNED = (0.6, 0.95)
@@ -152,7 +151,7 @@ class Matched(CompactRecipe):
         alone = _PRIOR_ALONE * (1 - clarity)
         middle, end = (share * (1 - clarity) for share in _PRIOR_SHARES)
         simulated = np.interp(
-            progress, (alone, alone + _HANDOVER, _PRIOR_FADES, 1), (1, middle, middle, end)
+            progress, (alone, alone + _HANDOVER, PRIOR_FADES, 1), (1, middle, middle, end)
         )
         if self._prior and rng.random() < simulated and progress < 1:
             return self._simulated(self._prior.draw(subtomo, rng, progress), subtomo, rng)

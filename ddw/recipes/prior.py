@@ -20,9 +20,9 @@ _LAYERS = 8
 _IN_USE = 24  # specimens at any time; each serves for several examples, since making one is slow
 _REFERENCE_SPECIMENS = 32
 _CONTRAST_SPREAD = 0.25  # of the logarithm
-# Membranes take the longest to learn, so this first share of the specimens has one more. A fit that
-# ends on such specimens draws false wisps in a real cell.
-_RICH_SHARE = 0.6
+# Of a fit. Until then each specimen has one more membrane, since those take the longest to learn.
+# From then on the prior also gives way, or the fit would draw false wisps in a real cell.
+PRIOR_FADES = 0.6
 
 
 class Reference:
@@ -87,7 +87,7 @@ class Prior:
         if wedge not in self._masks:
             self._masks[wedge] = wedge.mask(self._shape, gain.device)
         density = self._specimens.draw(rng)
-        if number * len(self._gains) < _RICH_SHARE * self._count:
+        if number * len(self._gains) < PRIOR_FADES * self._count:
             density = self._specimens.with_membrane(density, rng)
         whole = spectrum(density) * gain
         both = from_spectrum(torch.stack([whole * self._masks[wedge], whole]), self._shape)
