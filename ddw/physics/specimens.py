@@ -46,8 +46,13 @@ class Specimens:
             density = density * (6 * self._posed(self._regions, rng) + rng.uniform(-2, 5)).sigmoid()
         return density
 
-    def with_membrane(self, density: Tensor, rng: np.random.Generator) -> Tensor:
-        if rng.random() < 0.2:
+    def with_membrane(
+        self, density: Tensor, rng: np.random.Generator, facing: bool = False
+    ) -> Tensor:
+        """If `facing`, a vesicle whose top or bottom lies near the middle of the cube."""
+        if facing:
+            distance = self._distance_to_cap(rng)
+        elif rng.random() < 0.2:
             distance = self._posed(self._folds[rng.integers(len(self._folds))], rng)
         else:
             distance = self._distance_to_vesicle(rng)
@@ -71,12 +76,24 @@ class Specimens:
         return wall.addcmul(density, ((outside - width - rng.uniform(3, 28)) / 6).sigmoid())
 
     def _distance_to_vesicle(self, rng: np.random.Generator) -> Tensor:
-        """A slightly flattened one, which may be so large that it is a sheet here."""
+        """It may be so large that it is a sheet here."""
         radius = math.exp(rng.uniform(math.log(130), math.log(600 if rng.random() < 0.8 else 4000)))
         direction = rng.normal(size=3)
         centre = self._place(rng) + direction / np.linalg.norm(direction) * max(
             radius - rng.uniform(0, 0.4) * min(radius, 400), 0
         )
+        return self._distance_to_shell(centre, radius, rng)
+
+    def _distance_to_cap(self, rng: np.random.Generator) -> Tensor:
+        """Its rim, which the tilts still see, lies in the cube too."""
+        radius, centre = rng.uniform(130, 600), self._place(rng) / 2
+        centre[0] += rng.choice([-1, 1]) * radius * rng.uniform(0.6, 0.8)
+        return self._distance_to_shell(centre, radius, rng)
+
+    def _distance_to_shell(
+        self, centre: np.ndarray, radius: float, rng: np.random.Generator
+    ) -> Tensor:
+        """A slightly flattened sphere."""
         stretch = np.exp(rng.normal(0, 0.08 * min(400 / radius, 1), 3))
         z, y, x = (
             ((self._axis - at) * by).square() for at, by in zip(centre, stretch, strict=True)

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from ddw.networks.filtered import FILTER_REACH, FilteredNet
 from ddw.networks.mirrors import SharedWeights
-from ddw.physics.fourier import filtered, from_spectrum, spectrum
+from ddw.physics.fourier import filtered, from_spectrum, radii, spectrum
 from ddw.physics.placing import constants
 from ddw.physics.signal import Signal, by_frequency, measure_halves
 from ddw.physics.texture import bright_probability, gathering, texture_shares
@@ -37,6 +37,9 @@ _WEDGE_WEIGHT = 2.0
 _TURNED_WEDGE_WEIGHT = 4.0
 _CLEAR_SHARES = (0.18, 0.35)  # of signal in the halves' mean, between which `clarity` rises
 _PRIOR_ALONE = 0.15  # of a fit at real dose
+# Cycles across the box. A specimen is little larger than the box, so its background is not that of
+# a tomogram. A fit that learns it draws clouds in empty ice.
+_COARSEST_SIMULATED = 1.8
 _HANDOVER = 0.2  # of a fit, over which the prior gives way
 _PRIOR_SHARES = (0.5, 0.15)  # of the examples at real dose, until it fades and at the end
 # Of the examples from the halves, at real dose and on clean data. With few turned ones, a long fit
@@ -55,6 +58,7 @@ class _Weights:
     """Of one tomogram, at each frequency of the box."""
 
     emphasis: Tensor  # keeps the strongest shells from taking all the effort
+    simulated_emphasis: Tensor
     noise_gain: Tensor | None  # turns d into a sample of the noise of m
     clarity: float  # from 0 at real dose to 1 for clean data
 
@@ -62,9 +66,10 @@ class _Weights:
     def of(cls, signal: Signal, shape: tuple[int, ...], device: torch.device) -> Self:
         total = by_frequency(signal.power + signal.noise, shape)
         emphasis = (total + 0.1 * total.mean()) ** -0.5
-        ratio = signal.true_noise(shape)
+        emphasis, ratio = emphasis / emphasis.mean(), signal.true_noise(shape)
         return cls(
-            (emphasis / emphasis.mean()).to(device),
+            emphasis.to(device),
+            (emphasis * (radii(shape) * shape[0] > _COARSEST_SIMULATED)).to(device),
             None if (ratio == 1).all() else ratio.sqrt().to(device),
             _clarity(signal),
         )
@@ -186,7 +191,7 @@ class Matched(CompactRecipe):
         noise, weights = self._cropped(subtomo, rng)[1], self._weights[subtomo.tomogram]
         shown = recorded.add(noise, alpha=rng.uniform(0.95, 1.15))
         weight = _WEDGE_WEIGHT + (1 - _WEDGE_WEIGHT) * self._mask(subtomo)
-        return shown, spectrum(truth), weights.emphasis * weight
+        return shown, spectrum(truth), weights.simulated_emphasis * weight
 
     def _cropped(self, subtomo: Subtomo, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
         """m and a sample of its noise, from anywhere in the subtomogram."""

@@ -23,6 +23,7 @@ _CONTRAST_SPREAD = 0.25  # of the logarithm
 # Of a fit. Until then each specimen has one more membrane, since those take the longest to learn.
 # From then on the prior also gives way, or the fit would draw false wisps in a real cell.
 PRIOR_FADES = 0.6
+_FACING = 0.6  # of those membranes face the beam, so that the wedge erases much of them
 
 
 class Reference:
@@ -88,7 +89,7 @@ class Prior:
             self._masks[wedge] = wedge.mask(self._shape, gain.device)
         density = self._specimens.draw(rng)
         if number * len(self._gains) < PRIOR_FADES * self._count:
-            density = self._specimens.with_membrane(density, rng)
+            density = self._specimens.with_membrane(density, rng, facing=rng.random() < _FACING)
         whole = spectrum(density) * gain
         both = from_spectrum(torch.stack([whole * self._masks[wedge], whole]), self._shape)
         inner = slice(_MARGIN // 2, -_MARGIN // 2)

@@ -63,6 +63,27 @@ def test_the_prior_hides_the_tomograms_own_wedge_and_asks_for_it(wedge):
     assert from_spectrum(examples.targets, BOX).isfinite().all()
 
 
+def test_only_the_real_halves_teach_the_background():
+    recipe, subtomos = calibrated(Wedge(-60, 60), signal=0.3, prior=True)
+    simulated, real = (drawn(recipe, subtomos, progress).weights for progress in (0.0, 1.0))
+    cycles = radii(BOX) * BOX[0]
+    assert (simulated[:, cycles < 1.5] == 0).all()
+    assert (simulated[:, cycles > 2] > 0).all()
+    assert (real.sum(0)[cycles < 1.5] > 0).all()
+
+
+def test_the_wedge_erases_more_of_a_membrane_that_faces_the_beam():
+    specimens, rng = Specimens(48, 10.0, 2, (0,)), np.random.default_rng(0)
+    ice = torch.zeros(48, 48, 48)
+
+    def erased(facing):
+        walls = torch.stack([specimens.with_membrane(ice, rng, facing) for _ in range(40)])
+        power = spectrum(walls).abs().square() * (radii(ice.shape) > 0.05)
+        return (power * (1 - Wedge(-60, 60).mask(ice.shape))).sum() / power.sum()
+
+    assert erased(True) > 1.3 * erased(False)
+
+
 def test_validation_never_meets_the_prior():
     recipe, subtomos = calibrated(Wedge(-60, 60), signal=1.0, prior=True)
     recipe._prior.draw = None
