@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import islice, pairwise
+from pathlib import Path
 
-from ddw.checkpoints.checkpoint import Checkpoint
+from ddw.checkpoints.checkpoint import Checkpoint, read_checkpoint
 from ddw.checkpoints.versions import FitRecord, Version, versions
 from ddw.errors import InputError
 from ddw.events import note, warn
@@ -40,6 +42,30 @@ def claimed(request: Request) -> Iterator[Claim]:
         yield Claim(version, lease, version.newest_state())
     finally:
         lease.release()
+
+
+def as_first_asked(request: Request) -> Request:
+    """--init-from may name the project that the new fit joins, and so comes to name that fit.
+
+    With --resume it keeps its first meaning, or a job that is requeued would fit all over again.
+    """
+    settings, start = request.settings, request.start
+    if not (settings.resume and start and settings.init_from):
+        return request
+    logs = Destination.at(settings.logs_folder, settings.staging_dir)
+    if not logs.local.resolve().is_relative_to(Path(settings.init_from).resolve()):
+        return request
+    with suppress(InputError):
+        finished = (
+            (version.record(), read_checkpoint(final.local))
+            for version in versions(logs).values()
+            if (final := version.final_checkpoint()) and final.retrieve()
+        )
+        for (record, newest), (_, before) in islice(pairwise(finished), 1):
+            first = replace(request, start=before)
+            if newest.digest == start.digest and record and first.is_answered_by(record):
+                return first
+    return request
 
 
 def _resumable(logs: Destination, request: Request) -> Version | None:

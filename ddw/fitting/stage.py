@@ -1,6 +1,7 @@
 """fit-model: take the subtomograms and a version folder, plan or resume, and run the fit."""
 
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -15,7 +16,7 @@ from ddw.distributed.memory import resident_bytes
 from ddw.distributed.world import World
 from ddw.errors import Interrupted
 from ddw.events import note, warn
-from ddw.fitting.claiming import Claim, claimed
+from ddw.fitting.claiming import Claim, as_first_asked, claimed
 from ddw.fitting.fit import Fit
 from ddw.fitting.logger import FitLogger
 from ddw.fitting.planning import wedges_of
@@ -88,7 +89,8 @@ def _request(settings: FitSettings, world: World, stack: ExitStack) -> Request:
     folder = world.on_rank_zero(lambda: SubtomoFolder.open(root))
     world.require_same(lambda: SubtomoFolder.open(root).identity, root, "--subtomo-dir")
     wedges = world.on_rank_zero(lambda: wedges_of(folder, settings))
-    return Request(settings, folder, wedges, world, world.on_rank_zero(lambda: _start(settings)))
+    asked = partial(Request, settings, folder, wedges, world)
+    return asked(world.on_rank_zero(lambda: as_first_asked(asked(_start(settings))).start))
 
 
 def _start(settings: FitSettings) -> Checkpoint | None:
@@ -169,6 +171,11 @@ def _announce(fit: Fit, version: Version) -> None:
     )
     if not fit.schedule.folder.counts["val"]:
         note("There are no validation subtomograms, so there is no validation.")
+    if world.is_rank_zero and fit.recipe.box < (least := fit.recipe.smallest_good_box):
+        warn(
+            f"Boxes of {fit.recipe.box}³ give this recipe a poorer result. If the tomogram allows "
+            f"it, prepare and fit with a --subtomo-size of {least} or more."
+        )
     world.warn_of_idle_gpus()
 
 

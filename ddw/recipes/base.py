@@ -61,6 +61,7 @@ class Recipe(ABC):
     update_share: ClassVar[float] = 0.14  # of a fit, for wedge updates that are spaced by steps
     techniques: ClassVar[tuple[str, ...]] = ()  # that the report's methods paragraph cites
     takes_prior: ClassVar[bool] = False
+    smallest_good_box: ClassVar[int] = 0
     replayable: ClassVar[bool] = False  # whether its network can be captured as a CUDA graph
     gradient_limit: ClassVar[float | None] = None
     scales_each_tomogram: ClassVar[bool] = True  # False: by the statistics of all its inputs

@@ -83,6 +83,7 @@ class Matched(CompactRecipe):
         "weights shared between mirror images (Cohen and Welling, 2016)",
     )
     takes_prior = True
+    smallest_good_box = 24
     views = ((),)  # the shared weights give the same answer in each
     update_share = 0.06
     kernel_rate = 0.04

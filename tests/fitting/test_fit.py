@@ -258,6 +258,23 @@ def test_a_new_fit_starts_from_another_ones_weights(run, models, tmp_path, folde
         run(init_from=models["paper"])
 
 
+def test_a_repeated_fit_from_its_own_project_is_kept_with_resume(run, tmp_path):
+    first = run(num_epochs=1)
+    again = {"init_from": tmp_path / "logs", "num_epochs": 1, "resume": True}
+    second = run(**again)
+    assert run(**again) == second != first
+    longer = run(**again | {"num_epochs": 2})
+    assert run(**again | {"num_epochs": 2}) == longer
+    assert run(**again | {"num_epochs": 2, "init_from": Path(longer).parents[2]}) != longer
+    assert len(list((tmp_path / "logs").glob("version_*"))) == 4
+
+
+@pytest.mark.parametrize(("recipe", "warned"), [("matched", True), ("tuned", False)])
+def test_a_box_that_is_too_small_for_the_recipe_is_named(run, capsys, recipe, warned):
+    run(recipe=recipe, num_epochs=1, subtomo_size=16)
+    assert ("--subtomo-size of 24 or more" in capsys.readouterr().err) == warned
+
+
 @pytest.mark.parametrize(
     ("changes", "words"),
     [

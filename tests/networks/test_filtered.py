@@ -32,3 +32,13 @@ def test_an_answer_depends_on_nothing_beyond_the_reach():
         moved = (network(changed) - network(volume)).abs().amax((0, 1, 2))
         reached = (moved > 1e-6 * moved.max()).nonzero() - place
         assert FilteredNet.stride < reached.abs().max() <= FilteredNet.reach
+
+
+@torch.no_grad()
+def test_refining_leaves_the_filters_that_a_captured_step_reads_in_place():
+    network, box = FilteredNet(2), torch.randn(1, 16, 16, 16)
+    network(box)
+    captured = network._gains_at([16] * 3)
+    network.eval()(torch.randn(1, 24, 16, 32))
+    network.train()(box)
+    assert network._gains_at([16] * 3) is captured
