@@ -92,7 +92,7 @@ class Matched(CompactRecipe):
     momentum = 0.7
     level_share = 0.0
     base_network = {"width": 16}
-    widths = {64: 60_000 * 48**3, 32: 8_000 * 48**3, 16: 0}
+    widths = {64: 25_000 * 64**3, 32: 6_000 * 64**3, 16: 0}
     steps = {"cpu": 3000, "cuda": 16000}
     voxels_per_step = {"cpu": 2**16, "cuda": 2**20}
 

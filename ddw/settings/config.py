@@ -161,7 +161,7 @@ def _keyed(value: Any, source: Path, what: str) -> dict[str, Any]:
 
 
 def _hint(word: str, known: Iterable[str]) -> str:
-    nearest = difflib.get_close_matches(word[:80], sorted(known), n=1, cutoff=0.5)
+    nearest = difflib.get_close_matches(word[:80], sorted(known), n=1)
     return f" Did you mean `{nearest[0]}`?" if nearest else ""
 
 

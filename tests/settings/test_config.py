@@ -142,6 +142,8 @@ def test_an_ambiguous_config_is_refused(parse, old, new, message):
 def test_python_functions_check_their_options_and_have_a_signature():
     with pytest.raises(SettingsError, match="Did you mean `num_epochs`"):
         ddw.fit_model(project_dir="p", num_epoch=3)
+    with pytest.raises(SettingsError, match=r"--single is not known\.$"):
+        ddw.fit_model(project_dir="p", single=True)
     assert inspect.signature(ddw.prepare_data).parameters["val_fraction"].default == 0.1
 
 
