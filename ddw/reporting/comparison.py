@@ -31,6 +31,7 @@ class OtherCheckpoint:
 class Scores:
     denoising: float
     filling: float
+    filling_error: float = 0.0
 
     @classmethod
     def of(cls, model: Model, sample: Blocks) -> "Scores | None":
@@ -38,12 +39,18 @@ class Scores:
         denoising = measure_denoising(model, sample)
         if not denoising.tally.shared:
             return None
-        return cls(denoising.score(), measure_filling(model, sample).score)
+        filling = measure_filling(model, sample)
+        return cls(denoising.score(), filling.score, filling.error)
 
     @property
     def overall(self) -> float:
         """The mean of the signal's shares that are recovered outside and inside the wedge."""
         return (self.denoising + max(self.filling, 0) ** 2) / 2
+
+    @property
+    def overall_error(self) -> float:
+        """The part of the standard error of `overall` that comes from the wedge score."""
+        return max(self.filling, 0) * self.filling_error
 
 
 @dataclass(frozen=True)
@@ -98,4 +105,8 @@ def _mean(scores: Sequence[Scores | None]) -> Scores | None:
     known = [score for score in scores if score]
     if not known:
         return None
-    return Scores(fmean(s.denoising for s in known), fmean(s.filling for s in known))
+    return Scores(
+        fmean(s.denoising for s in known),
+        fmean(s.filling for s in known),
+        math.hypot(*(s.filling_error for s in known)) / len(known),
+    )

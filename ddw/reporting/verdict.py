@@ -134,7 +134,8 @@ def _overfitted(
         found.on_fitting_subtomos for found in tomograms if found.on_fitting_subtomos is not None
     ]
     elsewhere = max(score.filling for score in (own, compared[0].anywhere) if score)
-    if score > 0 and score - own.overall >= _NOTICEABLE:
+    # On little unseen data, the best of several checkpoints is often the best by chance.
+    if score > 0 and score - own.overall >= _NOTICEABLE + own.overall_error:
         reason = (
             f"On data that the fit never saw, it did better at step {best.step} (score "
             f"{score:.2f}) than at step {compared[0].step} ({own.overall:.2f})."

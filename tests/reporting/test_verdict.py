@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from ddw.reporting.assessment import Assessment
-from ddw.reporting.comparison import CheckpointScores, Scores
+from ddw.reporting.comparison import CheckpointScores, Scores, pooled
 from ddw.reporting.verdict import judge
 
 
@@ -49,6 +49,21 @@ def test_the_course_of_a_fit(halfway, last, epochs, on_fitting_subtomos, kind, b
     found = tomogram(wedge=last, on_fitting_subtomos=on_fitting_subtomos)
     verdict = judge(fit(epochs), {"a": found}, compared)
     assert (verdict.kind, verdict.better_checkpoint) == (kind, better)
+
+
+@pytest.mark.parametrize(
+    ("error", "tomograms", "kind"),
+    [(0.01, 1, "overfitted"), (0.12, 1, "fine"), (0.12, 100, "overfitted")],
+)
+def test_an_earlier_checkpoint_must_win_by_more_than_chance(error, tomograms, kind):
+    compared = [
+        CheckpointScores(name, step, Scores(0.9, 0.6), Scores(denoising, filling, error))
+        for name, step, denoising, filling in (
+            ("last", 352, 0.87, 0.54),
+            ("early", 144, 0.89, 0.63),
+        )
+    ]
+    assert judge(fit(), {"a": GOOD}, pooled([compared] * tomograms)).kind == kind
 
 
 @pytest.mark.parametrize("own", [True, False])
