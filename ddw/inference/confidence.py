@@ -23,7 +23,7 @@ from ddw.physics.wedge import Wedge, filtered_by_plane
 from ddw.tomograms.tomogram import Tomogram
 from ddw.volumes.volume import cut, offsets
 
-WEIGHTS = (7.3, 11.0, 0.8)  # of what noise changes, what was predicted, and all that is shown
+WEIGHTS = (12.4, 5.0, 0.4)  # of what noise changes, what was predicted, and all that is shown
 _MIX = 0.6
 _REACH_ANGSTROM, _MOST_REACH = 20.0, 3
 _REACHES, _BACKGROUND_REACH = (1, 2, 1), 3  # in those, for each power and for the local mean
