@@ -6,30 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-_TOO_SMALL_FOR_ONEDNN = 20480  # up to here, torch convolves a float32 batch of one by a slow path
+from ddw.networks.convolutions import Convolution
+
 _NOTCH = (1 / 64, -6 / 64, 15 / 64, 44 / 64)  # the outer taps and the centre of 1 - sin⁶(π k)
-
-
-class Convolution(nn.Conv3d):
-    """3³, keeping the size."""
-
-    def __init__(self, inputs: int, outputs: int) -> None:
-        super().__init__(inputs, outputs, 3, padding=1)
-
-    def forward(self, features: Tensor) -> Tensor:
-        """A lone small volume goes as a batch of its two halves, which is 2 to 3 times faster."""
-        batch, channels, z, y, x = features.shape
-        on_cpu = features.device.type == "cpu"
-        if on_cpu and torch.is_autocast_enabled("cpu") and min(z, y, x) <= 2:
-            with torch.autocast("cpu", enabled=False):  # torch 2.13 gets this gradient wrong
-                return super().forward(features.float()).to(features.dtype)
-        plain = on_cpu and not torch.is_autocast_enabled("cpu")
-        if not (plain and batch == 1 and channels * z * y <= _TOO_SMALL_FOR_ONEDNN) or z % 2:
-            return super().forward(features)
-        padded = functional.pad(features.movedim(1, -1), (0,) * 6 + (1, 1))
-        halves = torch.cat([padded[:, : z // 2 + 2], padded[:, z // 2 :]]).movedim(-1, 1)
-        output = functional.conv3d(halves, self.weight, self.bias, padding=(0, 1, 1))
-        return output.movedim(1, -1).reshape(1, z, y, x, -1).movedim(-1, 1)
 
 
 class Residual(nn.Module):

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ddw.networks.blocks import Convolution, Residual, without_nyquist
+from ddw.networks.blocks import Residual, without_nyquist
+from ddw.networks.convolutions import CellConvolution, Convolution
 from ddw.networks.cropping import Region
 from ddw.networks.folding import folded, in_each_cell, interpolated, unfolded
 from ddw.networks.mirrors import BLOCK
@@ -43,9 +44,9 @@ class FilteredNet(nn.Module):
         self.floats_per_voxel = 10 + width // 2  # held at once during inference
         self.stem = Convolution(8, width)
         self.encoders = nn.ModuleList(_blocks(one, 1) for one in widths[1:])
-        self.downs = nn.ModuleList(nn.Conv3d(a, b, 2, stride=2) for a, b in pairwise(widths))
-        self.ups = nn.ModuleList(nn.Conv3d(b, a, 1) for a, b in pairwise(widths))
-        self.gates = nn.ModuleList(nn.Conv3d(b, a, 1) for a, b in pairwise(widths))
+        self.downs = nn.ModuleList(CellConvolution(a, b, 2) for a, b in pairwise(widths))
+        self.ups = nn.ModuleList(CellConvolution(b, a, 1) for a, b in pairwise(widths))
+        self.gates = nn.ModuleList(CellConvolution(b, a, 1) for a, b in pairwise(widths))
         self.decoders = nn.ModuleList([_blocks(width, 2), _blocks(widths[1], 1)])
         for kernel in (one for one in self.parameters() if one.ndim > 1):
             kernel.data *= _INITIAL_GAIN

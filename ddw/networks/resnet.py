@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ddw.networks.blocks import Convolution, Residual, without_nyquist
+from ddw.networks.blocks import Residual, without_nyquist
+from ddw.networks.convolutions import Convolution
 from ddw.networks.folding import folded, in_each_cell, unfolded
 from ddw.physics.outliers import near_outliers
 
