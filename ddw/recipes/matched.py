@@ -36,6 +36,8 @@ _ADDED_NOISE = 0.6
 _WEDGE_WEIGHT = 2.0
 _TURNED_WEDGE_WEIGHT = 4.0
 _CLEAR_SHARES = (0.18, 0.35)  # of signal in the halves' mean, between which `clarity` rises
+# Of the mean power, at real dose and on clean data, whose faintest shells hold only artefacts.
+_EMPHASIS_FLOORS = (0.1, 2.0)
 _PRIOR_ALONE = 0.15  # of a fit at real dose
 # Cycles across the box. A specimen is little larger than the box, so its background is not that of
 # a tomogram. A fit that learns it draws clouds in empty ice.
@@ -45,6 +47,7 @@ _PRIOR_SHARES = (0.5, 0.15)  # of the examples at real dose, until it fades and 
 # Of the examples from the halves, at real dose and on clean data. With few turned ones, a long fit
 # learns the noise of the upright ones by heart.
 _TURNED = (0.6, 0.95)
+_GRADIENT_LENGTH = 0.01
 _USUAL_WEDGE = Wedge(-60, 60)
 _LARGEST_BOX = {"cpu": 64, "cuda": 80}
 _SHRINKING_VOXELS, _SMALLEST_BOX_SHARE = (11.0, 20.0), 0.625  # Å
@@ -65,13 +68,14 @@ class _Weights:
     @classmethod
     def of(cls, signal: Signal, shape: tuple[int, ...], device: torch.device) -> Self:
         total = by_frequency(signal.power + signal.noise, shape)
-        emphasis = (total + 0.1 * total.mean()) ** -0.5
+        clarity = _clarity(signal)
+        emphasis = (total + np.interp(clarity, (0, 1), _EMPHASIS_FLOORS) * total.mean()) ** -0.5
         emphasis, ratio = emphasis / emphasis.mean(), signal.true_noise(shape)
         return cls(
             emphasis.to(device),
             (emphasis * (radii(shape) * shape[0] > _COARSEST_SIMULATED)).to(device),
             None if (ratio == 1).all() else ratio.sqrt().to(device),
-            _clarity(signal),
+            clarity,
         )
 
 
@@ -89,7 +93,7 @@ class Matched(CompactRecipe):
     kernel_rate = 0.04
     bias_rate = 0.02
     weight_decay = 0.01
-    momentum = 0.7
+    momentum = 0.8
     level_share = 0.0
     base_network = {"width": 16}
     widths = {64: 25_000 * 64**3, 32: 6_000 * 64**3, 16: 0}
@@ -131,6 +135,7 @@ class Matched(CompactRecipe):
         pooled = pooled.with_texture(texture)
         signals = [Signal.of(row[3:], float(row[0])).with_texture(texture) for row in means]
         shape, device = (self.box,) * 3, model.device
+        self._parameters = list(model.parameters())
         self._shared = SharedWeights(model.unet.convolutions(), mirrors(self.card.wedge))
         if fresh:
             self._shared.share_values()
@@ -149,7 +154,11 @@ class Matched(CompactRecipe):
         return Examples(*map(torch.stack, zip(*examples, strict=True)))
 
     def adjust_gradients(self) -> None:
+        """All steps count alike. Now and then a specimen gives 20 times the usual gradient."""
         self._shared.share_gradients()
+        gradients = [one.grad for one in self._parameters if one.grad is not None]
+        length = nn.utils.get_total_norm([one for one in gradients if one.ndim > 1], foreach=True)
+        torch._foreach_mul_(gradients, _GRADIENT_LENGTH / (length + 1e-12))
 
     def _example(self, subtomo: Subtomo, rng: np.random.Generator, progress: float) -> Example:
         """The prior comes first and then gives way. Validation is on the real halves alone."""
@@ -174,7 +183,7 @@ class Matched(CompactRecipe):
 
     def _turned(self, subtomo: Subtomo, rng: np.random.Generator) -> Example:
         weights = self._weights[subtomo.tomogram]
-        both, matrix = posed(subtomo, self.box, 1 - 0.75 * weights.clarity, rng)
+        both, matrix = posed(subtomo, self.box, 1 - 0.75 * weights.clarity, rng, tipped=True)
         (mean, difference), mask = spectrum(both), self._mask(subtomo)
         known = subtomo.wedge.mask(both.shape, both.device, constants(matrix, both.device))
         # A filled wedge has no noise, which the network never meets in what was measured.

@@ -13,6 +13,7 @@ from ddw.physics.wedge import Wedge, wedge_mask
 from ddw.subtomos.dataset import Subtomo
 
 _SYMMETRIC_DEGREES = 2.0
+_TIPPING = ((1, 0, 2), (1, 2, 0), (2, 0, 1), (2, 1, 0))  # orders of z, y and x
 
 
 def mirrors(wedge: Wedge | None) -> list[Mirror]:
@@ -31,11 +32,12 @@ def upright(volumes: Tensor, box: int, wedge: Wedge, rng: np.random.Generator) -
 
 
 def posed(
-    subtomo: Subtomo, box: int, exact_share: float, rng: np.random.Generator
+    subtomo: Subtomo, box: int, exact_share: float, rng: np.random.Generator, tipped: bool = False
 ) -> tuple[Tensor, np.ndarray]:
     """The filled mean and ± the half difference, turned and cut from anywhere, and the matrix.
 
-    `exact_share` of the turns are symmetries of the cube, which need no interpolation.
+    `exact_share` of the turns are symmetries of the cube, which need no interpolation. If
+    `tipped`, those all move the beam's axis; the others would hide little that was measured.
     """
     mean = subtomo.halves.mean(0)
     difference = (subtomo.halves[0] - mean) * rng.choice([-1, 1])
@@ -44,7 +46,8 @@ def posed(
         len(mean),
     )
     if rng.random() < exact_share:
-        symmetry = np.eye(3)[rng.permutation(3)] * rng.choice([-1, 1], 3)
+        order = rng.choice(_TIPPING) if tipped else rng.permutation(3)
+        symmetry = np.eye(3)[order] * rng.choice([-1, 1], 3)
         shift = rng.integers(0, edge - box + 1, 3) - (edge - box) / 2
         return permuted(both, symmetry, box, shift), symmetry
     matrix = random_rotation(rng) * rng.choice([-1, 1])

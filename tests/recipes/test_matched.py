@@ -110,3 +110,27 @@ def test_a_fit_ends_on_the_real_halves_and_on_few_membranes():
     assert 0.35 < middle[0] < 0.65
     assert end[0] < 0.25
     assert end[1] <= 1 < middle[1]
+
+
+@pytest.mark.parametrize("wedge", [Wedge(-60, 60), Wedge(-30, 66)])
+def test_every_real_example_asks_for_something(wedge):
+    weights = drawn(*calibrated(wedge, signal=0.3, prior=False), progress=0.5).weights
+    asked = (weights > 0).float().mean((1, 2, 3))
+    assert asked.min() > 0.15
+
+
+def test_a_step_goes_the_same_way_and_as_far_whatever_the_size_of_its_loss():
+    recipe, subtomos = calibrated(Wedge(-60, 60), signal=1.0, prior=False)
+    model = Model(recipe.card, recipe.network())
+    means = torch.stack([recipe.measure(one) for one in subtomos]).double().mean(0)
+    recipe.calibrate(torch.cat([torch.tensor([16]), means])[None], model, 0, fresh=True)
+
+    def gradient(factor):
+        model.zero_grad()
+        (factor * recipe.losses(model, subtomos[:1], [np.random.default_rng(0)])).backward()
+        recipe.adjust_gradients()
+        return torch.cat([one.grad.flatten() for one in model.parameters()])
+
+    assert gradient(1).norm() > 0
+    torch.testing.assert_close(gradient(32), gradient(1))
+    assert (gradient(0) == 0).all()
