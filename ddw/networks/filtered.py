@@ -75,12 +75,9 @@ class FilteredNet(nn.Module):
         del spectra
         region = Region.on_grid(wanted or [range(z), range(y), range(x)], (z, y, x), self.stride)
         shown = region.cropped(shown, None, _ENCODER_MARGINS[0])
-        added = self._unet(shown, region) * self.gain
-        # No target has power at Nyquist, so a fit can do without the cost of this filter.
-        if self.training and not wanted:
-            return added.addcmul(linear, self.bypass)
+        added = without_nyquist(self._unet(shown, region) * self.gain)
         output = linear * self.bypass
-        region.cropped(output, None, _DECODER_MARGINS[0]).add_(without_nyquist(added))
+        region.cropped(output, None, _DECODER_MARGINS[0]).add_(added)
         return output
 
     def _unet(self, volumes: Tensor, region: Region) -> Tensor:

@@ -42,3 +42,13 @@ def test_refining_leaves_the_filters_that_a_captured_step_reads_in_place():
     network.eval()(torch.randn(1, 24, 16, 32))
     network.train()(box)
     assert network._gains_at([16] * 3) is captured
+
+
+def test_a_fit_scores_the_answer_that_refining_gives():
+    torch.manual_seed(0)
+    network, box = FilteredNet(2), torch.randn(1, 16, 24, 16)
+    network.bypass.data.zero_()
+    in_a_fit = network.train()(box)
+    with torch.no_grad():
+        refined = network.eval()(box)
+    assert (in_a_fit - refined).abs().max() < 1e-4 * refined.std()
