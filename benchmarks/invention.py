@@ -64,8 +64,10 @@ def measures(truth: np.ndarray, volume: np.ndarray) -> dict[str, float]:
     whole, sheet = leaflets[8:36].mean(), across[8:36].mean(axis=0)
     beside = np.r_[sheet[SINGLE - 6 : SINGLE - 2], sheet[SINGLE + 3 : SINGLE + 7]]
     objects = np.s_[:, :, OBJECTS_FROM:]
+    overall = scores(truth, volume, TILTS[0], TILTS[-1])
     return (
         scores(truth[objects], volume[objects], TILTS[0], TILTS[-1])
+        | {f"whole_{name}": overall[name] for name in ("cc", "cc_wedge", "fsc")}
         | {f"gap_{10 * width}A": leaflets[y + width // 2] / whole for width, y in GAPS.items()}
         | {"beside_single": beside.max() / sheet[SINGLE], "inside_double": sheet[DOUBLE] / whole}
     )
