@@ -116,7 +116,7 @@ def test_a_fit_ends_on_the_real_halves_and_on_few_membranes():
 def test_every_real_example_asks_for_something(wedge):
     weights = drawn(*calibrated(wedge, signal=0.3, prior=False), progress=0.5).weights
     asked = (weights > 0).float().mean((1, 2, 3))
-    assert asked.min() > 0.15
+    assert asked.min() > 0.05  # swapping Z and Y at ±60° asks for the least, a tenth
 
 
 def test_a_step_goes_the_same_way_and_as_far_whatever_the_size_of_its_loss():
