@@ -73,7 +73,7 @@ def measures(truth: np.ndarray, volume: np.ndarray) -> dict[str, float]:
     )
 
 
-def main(epochs: int = 16, snr: float = 0.01, seed: int = 0) -> None:
+def main(epochs: int = 100, snr: float = 0.01, seed: int = 0) -> None:
     """Fit with the prior and without it. The SNR is that of one half, as in a crowded lamella."""
     rng = np.random.default_rng(seed)
     truth = specimen(rng)
