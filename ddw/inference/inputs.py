@@ -85,14 +85,14 @@ class InputReader:
             return [block[slices((range(depth), part, range(width)), whole)] for block in blocks]
 
         count = self.recipe.shown_count(len(self.tomogram.volumes))
-        blocks = [torch.empty([*map(len, whole)], device=self.device) for _ in range(count)]
+        blocks = [torch.zeros([*map(len, whole)], device=self.device) for _ in range(count)]
         patches = self._prepare(on(fresh), fresh) if known != rows else {}
         patches = {row: patch for row, patch in patches.items() if row >= known.stop}
         if last and known:
             for block, earlier in zip(on(known), last.blocks, strict=True):
                 block.copy_(earlier[:, offsets(known, last.rows)])
             patches |= {row: patch for row, patch in last.patches.items() if row in known}
-        for block in blocks:
+        for block in blocks if self.recipe.reflects_ends else []:
             reflect_ends(block, whole, box, shape)
         self._last = _Rows(rows, on(rows), patches)
         return [block[slices(box, whole)] for block in blocks], patches

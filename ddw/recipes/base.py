@@ -66,6 +66,7 @@ class Recipe(ABC):
     gradient_limit: ClassVar[float | None] = None
     scales_each_tomogram: ClassVar[bool] = True  # False: by the statistics of all its inputs
     erases_beads: ClassVar[bool] = True
+    reflects_ends: ClassVar[bool] = True  # False: a tile holds the mean past the volume's ends
     needs_wedge: ClassVar[bool] = False  # to restore a tomogram
     # Mirrorings that leave any wedge as it is. The answers under them are averaged.
     views: ClassVar[tuple[tuple[int, ...], ...]] = ((), (2,), (1, 3), (1, 2, 3))

@@ -10,7 +10,7 @@ from ddw.networks.muon import Muon
 from ddw.recipes.base import Arguments, Recipe, TileOptions
 from ddw.recipes.model import Model
 from ddw.settings.stages import FitSettings
-from ddw.volumes.tiling import Halos
+from ddw.volumes.tiling import EDGE_MARGIN, Halos
 
 _WARM_UP_STEPS = 15
 _LARGEST_BATCH = 4
@@ -83,4 +83,5 @@ class CompactRecipe(Recipe):
         return [factor * self.kernel_rate, factor * adam["lr"]]
 
     def tiling(self, model: Model, options: TileOptions) -> Halos:
-        return Halos(model.unet.reach, model.unet.stride, options.tile_size)
+        beyond = EDGE_MARGIN if self.reflects_ends else 0
+        return Halos(model.unet.reach, model.unet.stride, options.tile_size, beyond)

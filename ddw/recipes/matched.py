@@ -89,6 +89,7 @@ class Matched(CompactRecipe):
     takes_prior = True
     smallest_good_box = 24
     views = ((),)  # the shared weights give the same answer in each
+    reflects_ends = False  # noise beside its own mirror image looks like molecules
     update_share = 0.06
     kernel_rate = 0.04
     bias_rate = 0.02

@@ -70,6 +70,7 @@ class Halos:
     margin: int
     step: int  # the network's stride
     core: int | None = None  # the edge that the user asked for
+    beyond: int = EDGE_MARGIN  # how far tiles reach past the volume's ends
     advice = "Free it"
     batches = False
 
@@ -83,11 +84,11 @@ class Halos:
 
         def with_cores(cores: Sequence[int]) -> Windows:
             axes = zip(box, shape, cores, strict=True)
-            return [halo_windows(*axis, self.margin, self.step) for axis in axes]
+            return [halo_windows(*axis, self.margin, self.step, self.beyond) for axis in axes]
 
         if self.core and not (strict and largest_tile(with_cores([self.core] * 3)) > voxels):
             return with_cores([self.core] * 3)
-        return with_cores(best_cores(box, shape, self.margin, self.step, voxels))
+        return with_cores(best_cores(box, shape, self.margin, self.step, voxels, self.beyond))
 
 
 Tiling = Blending | Halos
@@ -114,13 +115,15 @@ def blended_windows(length: int, size: int, overlap: int) -> list[Window]:
     ]
 
 
-def halo_windows(span: range, length: int, core: int, halo: int, stride: int) -> list[Window]:
+def halo_windows(
+    span: range, length: int, core: int, halo: int, stride: int, beyond: int = EDGE_MARGIN
+) -> list[Window]:
     """Windows over `span` whose kept voxels are as one window over the whole axis gives them."""
-    end = _rounded_up(length, stride) + EDGE_MARGIN
+    end = _rounded_up(length, stride) + beyond
     windows = []
     for start in range(span.start, span.stop, core):
         stop = min(start + core, span.stop)
-        first = max((start - halo) // stride * stride, -EDGE_MARGIN)
+        first = max((start - halo) // stride * stride, -beyond)
         windows.append(
             Window(range(first, min(_rounded_up(stop + halo, stride), end)), range(start, stop))
         )
@@ -128,7 +131,12 @@ def halo_windows(span: range, length: int, core: int, halo: int, stride: int) ->
 
 
 def best_cores(
-    box: Sequence[range], shape: Sequence[int], halo: int, stride: int, voxels: int
+    box: Sequence[range],
+    shape: Sequence[int],
+    halo: int,
+    stride: int,
+    voxels: int,
+    beyond: int = EDGE_MARGIN,
 ) -> tuple[int, ...]:
     """The tile edges that compute least, among tiles of at most `voxels` with their halo."""
     options = []
@@ -138,7 +146,7 @@ def best_cores(
             max(_rounded_up(math.ceil(len(span) / count), stride), 2 * stride) for count in counts
         }
         edges = {
-            core: [len(w.source) for w in halo_windows(span, length, core, halo, stride)]
+            core: [len(w.source) for w in halo_windows(span, length, core, halo, stride, beyond)]
             for core in cores
         }
         options.append([(core, max(sizes), sum(sizes)) for core, sizes in sorted(edges.items())])

@@ -15,6 +15,7 @@ from ddw.inference import inputs, restorer
 from ddw.physics import beads
 from ddw.physics.fourier import filtered
 from ddw.physics.wedge import Wedge
+from ddw.recipes.matched import Matched
 from ddw.recipes.model import Model
 from ddw.refining.naming import output_names
 from tests.support import RECIPES, finish, halves_in, rewritten, started
@@ -69,6 +70,22 @@ def test_slabs_and_tiles_leave_no_trace(refine, monkeypatch, recipe):
     monkeypatch.setattr(restorer, "_MIN_SLAB_ROWS", 12)
     monkeypatch.setattr(Allowance, "of", lambda _: Allowance(2**30, 0))
     assert_close(refine(recipe=recipe, tile_size=19, batch_size=3), whole)
+
+
+def test_a_matched_model_never_sees_noise_beside_its_mirror_image(
+    refine, phantom, tmp_path, monkeypatch
+):
+    tiles, answer = [], Matched.answer
+
+    def watched(self, model, batch, wanted):
+        tiles.extend(batch.clone())
+        return answer(self, model, batch, wanted)
+
+    monkeypatch.setattr(Matched, "answer", watched)
+    refine(rewritten(phantom, tmp_path, lambda v: v[:29, :48, :51]), "matched")
+    (tile,) = tiles
+    assert tile.shape == (32, 48, 56)
+    assert tile.count_nonzero() == tile[:29, :, :51].count_nonzero() == 29 * 48 * 51
 
 
 def test_rows_that_slabs_share_are_read_once(refine, monkeypatch):
