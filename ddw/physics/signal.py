@@ -17,8 +17,10 @@ from torch import Tensor
 from ddw.physics.fourier import frequencies, radii, spectrum, taper
 from ddw.physics.wedge import Wedge
 
+SHARED_REACH = 0.07  # from the tilt axis, in cycles a voxel: any halves hold one signal there
+
 _MOST_SHELLS = 32  # up to Nyquist
-_RINGS = (0.035, 0.07, 0.12, 0.2, 0.3)  # distances from the tilt axis, in cycles a voxel
+_RINGS = (0.035, SHARED_REACH, 0.12, 0.2, 0.3)  # distances from the tilt axis, in cycles a voxel
 _INSET_DEGREES = 4.0  # the taper blurs the wedge's edges
 _CLEAR = 2.0  # standard errors
 _OVERLAP = 8.0  # coefficients to one observation: by symmetry, the taper, and shared voxels
@@ -95,12 +97,15 @@ class Signal:
         first = int((self.streaks > 0).int().argmax())
         return _RINGS[max(first - 1, 1)] if self.streaks.any() else math.inf
 
+    def noise_at(self, shape: tuple[int, ...]) -> Tensor:
+        """The power of d at each frequency."""
+        rings = torch.stack([by_frequency(curve, shape) for curve in self.ring_noise.T])
+        return rings.gather(0, _ring(shape, None)[None])[0].clamp(min=1e-12)
+
     def true_noise(self, shape: tuple[int, ...]) -> Tensor:
         """At each frequency, the power of the mean's noise and texture over that of d."""
         power, texture = (by_frequency(curve, shape) for curve in (self.power, self.texture))
-        ring = _ring(shape, None)
-        rings = torch.stack([by_frequency(curve, shape) for curve in self.ring_noise.T])
-        noise, streaks = rings.gather(0, ring[None])[0].clamp(min=1e-12), self.streaks[ring]
+        noise, streaks = self.noise_at(shape), self.streaks[_ring(shape, None)]
         return (1 + ((1 - streaks) * texture - streaks * power) / noise).clamp(min=0)
 
 

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from ddw.inference.evidence import (
-    SIGNIFICANT,
     Blocks,
     Denoising,
     Filling,
     measure_denoising,
     measure_filling,
 )
+from ddw.inference.tally import SIGNIFICANT
 from ddw.recipes.model import Model
 from ddw.recipes.registry import recipe_for
 from ddw.reporting.cases import Case
@@ -106,7 +106,7 @@ class Assessor:
             filling,
             "" if filling else "the missing wedge is not known. Give --tilt-range when refining",
             case.footprint is not None if traced else None,
-            self._on_fitting_subtomos(case, filling, count) if filling else None,
+            self._on_fitting_subtomos(case, count) if filling else None,
             self._compared(anywhere, unseen)
             if compared and filling and filling.tally.shared
             else [],
@@ -169,14 +169,13 @@ class Assessor:
             else "the fitting subtomograms leave no part of this tomogram unseen"
         )
 
-    def _on_fitting_subtomos(self, case: Case, anywhere: Filling, count: int) -> float | None:
+    def _on_fitting_subtomos(self, case: Case, count: int) -> float | None:
         """With many, a sample of them would differ from the rest by its specimen alone."""
         subtomos = self.fitted.subtomos
         few = subtomos and subtomos.counts["fitting"] <= _FEW_SUBTOMOS
         if not (few and self.fitted.checkpoint.epoch >= _MANY_EPOCHS and case.footprint):
             return None
-        filling = measure_filling(self.model, case.fitting_subtomos(count))
-        return filling.score_over(anywhere.shells)
+        return measure_filling(self.model, case.fitting_subtomos(count)).score
 
     def _compared(self, anywhere: Blocks, unseen: Blocks) -> list[CheckpointScores]:
         held_out = bool(unseen.blocks and self.fitted.subtomos)

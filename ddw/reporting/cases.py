@@ -11,9 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ddw.inference.evidence import Blocks, shared_reach
+from ddw.inference.evidence import Blocks, shared_reach, signal_of
 from ddw.inference.inputs import read_standardized, without_beads
 from ddw.physics.ctf import Ctf
+from ddw.physics.signal import Signal
 from ddw.physics.view import View
 from ddw.physics.wedge import Wedge
 from ddw.project.results import Result
@@ -35,7 +36,7 @@ from ddw.volumes.source import open_source
 from ddw.volumes.volume import AXIS_NAMES, Axes, Volume, read_together
 
 _SAME_VOXELS = 0.99  # the correlation of a subtomogram with the place that it was cut from
-_REACH_EDGE, _REACH_BLOCKS = 64, 16
+_TYPICAL_EDGE, _TYPICAL_BLOCKS = 64, 16
 
 
 @dataclass(frozen=True)
@@ -160,9 +161,13 @@ class Case:
     @cached_property
     def reach(self) -> float:
         """How far from the tilt axis the halves can be compared."""
-        shape, wedge = self.tomogram.shape, self.tomogram.wedge
-        boxes = self._spread(min(_REACH_EDGE, *shape), _REACH_BLOCKS)
-        return shared_reach(self._without_beads(boxes), wedge) if wedge else math.inf
+        wedge = self.tomogram.wedge
+        return shared_reach(self._typical_blocks(), wedge) if wedge else math.inf
+
+    @cached_property
+    def signal(self) -> Signal | None:
+        wedge = self.tomogram.wedge
+        return signal_of(self._typical_blocks(), wedge) if wedge else None
 
     def anywhere(self, edge: int, count: int) -> Blocks:
         return self._sample(self._spread(edge, count))
@@ -185,12 +190,18 @@ class Case:
         """(volumes, z, y, x), as a network takes them."""
         return read_standardized(self.tomogram, self.recipe.scales(self.tomogram.statistics), box)
 
+    def _typical_blocks(self) -> list[Tensor]:
+        edge = min(_TYPICAL_EDGE, *self.tomogram.shape)
+        return self._without_beads(self._spread(edge, _TYPICAL_BLOCKS))
+
     def _spread(self, edge: int, count: int) -> list[Box]:
         return spread_boxes(self.tomogram.shape, edge, count, self.mask.depth, self.mask.fullness)
 
     def _sample(self, boxes: Sequence[Box]) -> Blocks:
         tomogram, blocks = self.tomogram, self._without_beads(boxes)
-        return Blocks(blocks, tomogram.wedge, tomogram.ctf, tomogram.voxel_size, self.reach)
+        return Blocks(
+            blocks, tomogram.wedge, tomogram.ctf, tomogram.voxel_size, self.reach, self.signal
+        )
 
     def _without_beads(self, boxes: Sequence[Box]) -> list[Tensor]:
         new = [box for box in boxes if box not in self._blocks]

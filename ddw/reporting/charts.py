@@ -4,7 +4,8 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from ddw.inference.evidence import AGREEING, shell_frequencies
+from ddw.inference.evidence import AGREEING
+from ddw.inference.tally import shell_frequencies
 
 WIDTH, HEIGHT = 340, 170  # of the plotting area
 

@@ -7,7 +7,8 @@ from datetime import UTC, datetime
 from importlib import metadata
 from typing import Any
 
-from ddw.inference.evidence import AGREEING, shell_count, shell_frequencies
+from ddw.inference.evidence import AGREEING
+from ddw.inference.tally import shell_count, shell_frequencies
 from ddw.reporting.assessment import Assessment
 from ddw.reporting.cases import Listing
 from ddw.reporting.comparison import CheckpointScores

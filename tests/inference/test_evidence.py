@@ -7,7 +7,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from ddw.inference.evidence import Blocks, measure_denoising, measure_filling, shared_reach
+from ddw.inference.evidence import (
+    Blocks,
+    measure_denoising,
+    measure_filling,
+    shared_reach,
+    signal_of,
+)
 from ddw.physics.ctf import Ctf
 from ddw.physics.fourier import filtered, frequencies, radii
 from ddw.physics.wedge import Wedge
@@ -187,3 +193,25 @@ def test_the_wedge_scores_error_is_its_scatter_between_recordings():
     ]
     scores, errors = torch.tensor([(one.score, one.error) for one in found]).T
     assert 0.6 < errors.mean() / scores.std() < 1.8
+
+
+@pytest.mark.parametrize("contrast", [0.85, 1.4])
+def test_the_tomograms_spectrum_steadies_the_score_of_a_faint_block(contrast):
+    """The block's contrast is not the tomogram's, and its fine signal is lost in its noise."""
+
+    def faint(seed, shape):
+        return filtered(noise(seed, shape), torch.exp(-((radii(shape) / 0.25) ** 2)))
+
+    def back_projected(seed, shape):
+        k = frequencies(shape)
+        return filtered(noise(seed, (2, *shape)), 3 * torch.hypot(k[..., 0], k[..., 2]).sqrt())
+
+    cube, shape = (48,) * 3, (48, 56, 64)
+    signal = signal_of([faint(n, cube) + back_projected(n + 50, cube) for n in range(16)], WEDGE)
+    truth = contrast * faint(20, shape)
+    guess = answering(truth + contrast * faint(21, shape))
+    blocks = (truth + back_projected(seed, shape) for seed in range(30, 36))
+    scores = torch.tensor(
+        [measure_filling(guess, Blocks([one], WEDGE, None, signal=signal)).score for one in blocks]
+    )
+    assert (scores - 0.5**0.5).square().mean().sqrt() < 0.06
