@@ -9,7 +9,7 @@ With m the halves' mean and d half their difference:
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
@@ -62,21 +62,31 @@ class _Weights:
 
     emphasis: Tensor  # keeps the strongest shells from taking all the effort
     simulated_emphasis: Tensor
-    noise_gain: Tensor | None  # turns d into a sample of the noise of m
     clarity: float  # from 0 at real dose to 1 for clean data
+    signal: Signal
+    _gains: dict[tuple[int, ...], Tensor | None] = field(default_factory=dict)
 
     @classmethod
     def of(cls, signal: Signal, shape: tuple[int, ...], device: torch.device) -> Self:
         total = by_frequency(signal.power + signal.noise, shape)
         clarity = _clarity(signal)
         emphasis = (total + np.interp(clarity, (0, 1), _EMPHASIS_FLOORS) * total.mean()) ** -0.5
-        emphasis, ratio = emphasis / emphasis.mean(), signal.true_noise(shape)
+        emphasis = emphasis / emphasis.mean()
         return cls(
             emphasis.to(device),
             (emphasis * (radii(shape) * shape[0] > _COARSEST_SIMULATED)).to(device),
-            None if (ratio == 1).all() else ratio.sqrt().to(device),
             clarity,
+            signal,
         )
+
+    def as_noise(self, difference: Tensor) -> Tensor:
+        """Turns a cube of d into a sample of the noise of m."""
+        shape = tuple(difference.shape)
+        if shape not in self._gains:
+            ratio = self.signal.true_noise(shape)
+            self._gains[shape] = None if (ratio == 1).all() else ratio.sqrt().to(difference.device)
+        gain = self._gains[shape]
+        return difference if gain is None else filtered(difference, gain)
 
 
 class Matched(CompactRecipe):
@@ -184,13 +194,14 @@ class Matched(CompactRecipe):
 
     def _turned(self, subtomo: Subtomo, rng: np.random.Generator) -> Example:
         weights = self._weights[subtomo.tomogram]
-        both, matrix = posed(subtomo, self.box, 1 - 0.75 * weights.clarity, rng, tipped=True)
+        exact = 1 - 0.75 * weights.clarity
+        both, matrix = posed(subtomo, self.box, exact, rng, tipped=True, as_noise=weights.as_noise)
         (mean, difference), mask = spectrum(both), self._mask(subtomo)
         known = subtomo.wedge.mask(both.shape, both.device, constants(matrix, both.device))
         # A filled wedge has no noise, which the network never meets in what was measured.
         fresh = spectrum(self._cropped(subtomo, rng)[1]) * (1 - known)
         shown = from_spectrum(mask * (mean + _ADDED_NOISE * difference + fresh), both.shape)
-        weight = known * (weights.clarity * mask + _TURNED_WEDGE_WEIGHT * (1 - mask))
+        weight = known * (mask + _TURNED_WEDGE_WEIGHT * (1 - mask))
         return (
             shown,
             mean - mask * difference / _ADDED_NOISE,
@@ -209,8 +220,7 @@ class Matched(CompactRecipe):
         first, second = upright(subtomo.halves, self.box, subtomo.wedge, rng)
         mean = first.lerp(second, 0.5)
         difference = (first if rng.random() < 0.5 else second) - mean
-        gain = self._weights[subtomo.tomogram].noise_gain
-        return mean, difference if gain is None else filtered(difference, gain)
+        return mean, self._weights[subtomo.tomogram].as_noise(difference)
 
     @property
     def _voxel_size(self) -> float:

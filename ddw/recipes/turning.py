@@ -1,6 +1,6 @@
 """Turning a subtomogram, and cutting the wedge out of it anew."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -32,7 +32,12 @@ def upright(volumes: Tensor, box: int, wedge: Wedge, rng: np.random.Generator) -
 
 
 def posed(
-    subtomo: Subtomo, box: int, exact_share: float, rng: np.random.Generator, tipped: bool = False
+    subtomo: Subtomo,
+    box: int,
+    exact_share: float,
+    rng: np.random.Generator,
+    tipped: bool = False,
+    as_noise: Callable[[Tensor], Tensor] = lambda difference: difference,
 ) -> tuple[Tensor, np.ndarray]:
     """The filled mean and ± the half difference, turned and cut from anywhere, and the matrix.
 
@@ -40,7 +45,7 @@ def posed(
     `tipped`, those all move the beam's axis; the others would hide little that was measured.
     """
     mean = subtomo.halves.mean(0)
-    difference = (subtomo.halves[0] - mean) * rng.choice([-1, 1])
+    difference = as_noise(subtomo.halves[0] - mean) * rng.choice([-1, 1])
     both, edge = (
         torch.stack([mean if subtomo.filled is None else subtomo.filled, difference]),
         len(mean),

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from ddw.physics.fourier import filtered, from_spectrum, radii, spectrum
+from ddw.physics.signal import Signal
 from ddw.physics.specimens import Specimens
 from ddw.physics.wedge import Wedge
 from ddw.recipes.matched import Matched
@@ -113,10 +114,21 @@ def test_a_fit_ends_on_the_real_halves_and_on_few_membranes():
 
 
 @pytest.mark.parametrize("wedge", [Wedge(-60, 60), Wedge(-30, 66)])
-def test_every_real_example_asks_for_something(wedge):
+def test_every_real_example_asks_for_denoising(wedge):
     weights = drawn(*calibrated(wedge, signal=0.3, prior=False), progress=0.5).weights
-    asked = (weights > 0).float().mean((1, 2, 3))
-    assert asked.min() > 0.05  # swapping Z and Y at ±60° asks for the least, a tenth
+    asked = (weights * wedge.mask(BOX) > 0).float().mean((1, 2, 3))
+    assert asked.min() > 0.1
+
+
+def test_turned_examples_count_texture_as_noise_as_upright_ones_do():
+    """The gain doubles d, as for a tomogram whose texture has three times the noise's power."""
+    wedge, powers = Wedge(-60, 60), []
+    for ratio in (1.0, 4.0):
+        with mock.patch.object(Signal, "true_noise", lambda _, s, r=ratio: r + 0 * radii(s)):
+            examples = drawn(*calibrated(wedge, signal=0, prior=False), progress=0.5)
+        denoised = examples.weights * wedge.mask(BOX)
+        powers.append((denoised * examples.targets.abs().square()).sum((1, 2, 3)))
+    assert (powers[1] / powers[0]).min() > 2.5
 
 
 def test_a_step_goes_the_same_way_and_as_far_whatever_the_size_of_its_loss():
