@@ -64,5 +64,6 @@ class Sample:
             "resolution": scores.resolution(truth, volume, self.voxel_size),
             "caps": scores.cap_contrast(truth, volume, caps, sides),
             "picking_f1": tasks.picking_f1(volume, ribosomes, self.voxel_size),
+            "centred_f1": tasks.picking_f1(volume, ribosomes, self.voxel_size, tasks.CENTRED),
             **tasks.membranes_found(volume, membranes, self.voxel_size),
         }

@@ -10,6 +10,7 @@ from scipy.spatial import KDTree
 GRID = 20  # both tasks work on voxels of about this size
 BLOB_SIGMAS = (30, 40, 50, 60, 75, 90)
 RIBOSOME_RADIUS = 100
+CENTRED = 50  # a pick this near needs only a small search in subtomogram averaging
 SHEET_SIGMAS = ((8, 50), (8, 80), (8, 130), (20, 80), (20, 130))  # across a sheet, and along it
 NORMALS = 48
 LEAFLET = 20  # from a bilayer's middle; a blur this wide joins the two ridges
@@ -38,10 +39,12 @@ class _Coarse:
         return fft.irfftn(self.spectrum * gain, self.shape)
 
 
-def picking_f1(volume: np.ndarray, centres: np.ndarray, voxel_size: float) -> float:
+def picking_f1(
+    volume: np.ndarray, centres: np.ndarray, voxel_size: float, within: float = RIBOSOME_RADIUS
+) -> float:
     """F1 of the peaks of a Gaussian or its Laplacian, at the best width and threshold.
 
-    Centres are (z, y, x) in voxels. A pick counts if it lies in a ribosome that has no better pick.
+    Centres are (z, y, x) in voxels. A pick counts if it is the best one `within` reach of a centre.
     """
     coarse, best = _Coarse(volume, voxel_size), 0.0
     ribosomes = KDTree(centres * voxel_size)
@@ -53,7 +56,7 @@ def picking_f1(volume: np.ndarray, centres: np.ndarray, voxel_size: float) -> fl
             peaks = response == ndimage.maximum_filter(response, window)
             picks = np.argwhere(peaks)[np.argsort(-response[peaks])] * coarse.voxel_size
             distance, nearest = ribosomes.query(picks)
-            inside = np.flatnonzero(distance < RIBOSOME_RADIUS)
+            inside = np.flatnonzero(distance < within)
             hits = np.sort(inside[np.unique(nearest[inside], return_index=True)[1]])
             f1 = 2 * np.arange(1, len(hits) + 1) / (hits + 1 + len(centres))
             best = max(best, float(f1.max(initial=0)))

@@ -76,6 +76,8 @@ def test_picking_counts_missed_and_false_ribosomes():
     assert tasks.picking_f1(volume, centres[:6], 20) == 1
     assert tasks.picking_f1(volume, centres[1:6], 20) == pytest.approx(10 / 11)
     assert tasks.picking_f1(volume, np.r_[centres[:6], [(60, 8, 8)]], 20) == pytest.approx(12 / 13)
+    assert tasks.picking_f1(volume, centres[:6] + 2, 20) == 1
+    assert tasks.picking_f1(volume, centres[:6] + 2, 20, tasks.CENTRED) == 0
 
 
 def test_segmenting_finds_the_membrane_that_is_there():
