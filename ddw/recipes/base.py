@@ -62,6 +62,7 @@ class Recipe(ABC):
     techniques: ClassVar[tuple[str, ...]] = ()  # that the report's methods paragraph cites
     takes_prior: ClassVar[bool] = False
     smallest_good_box: ClassVar[int] = 0
+    resolving_samples: ClassVar[int] = 0  # with fewer, a fit is known to merge close layers
     replayable: ClassVar[bool] = False  # whether its network can be captured as a CUDA graph
     gradient_limit: ClassVar[float | None] = None
     scales_each_tomogram: ClassVar[bool] = True  # False: by the statistics of all its inputs

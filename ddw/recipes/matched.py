@@ -98,6 +98,7 @@ class Matched(CompactRecipe):
     )
     takes_prior = True
     smallest_good_box = 24
+    resolving_samples = 2000
     views = ((),)  # the shared weights give the same answer in each
     reflects_ends = False  # noise beside its own mirror image looks like molecules
     update_share = 0.06

@@ -33,6 +33,14 @@ class Fitted:
     history: list[Row]
     finished: bool
 
+    @property
+    def had_a_start(self) -> bool:
+        """Whether the fit began with the weights of another."""
+        if self.version and (file := self.version.folder / "hparams.yaml").retrieve():
+            with suppress(InputError):
+                return "\ninit_from: " in read_text(file.local)
+        return False
+
 
 def read_config(project: Project) -> str:
     with suppress(InputError):

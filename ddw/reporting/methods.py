@@ -1,11 +1,8 @@
 """A paragraph for the methods section of a paper, from what the project's records say."""
 
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from importlib import metadata
 
-from ddw.errors import InputError
-from ddw.formats.text import read_text
 from ddw.recipes.registry import recipe_named
 from ddw.reporting.cases import Listing
 from ddw.reporting.fit import Fitted
@@ -88,7 +85,7 @@ def _fit(fitted: Fitted) -> list[str]:
     network = ", ".join(f"{name} {value}" for name, value in card.network.items())
     text = f"The network ({network}) was fitted"
     text += "" if fitted.version else " in another project,"
-    text += " from the weights of an earlier model" if _had_a_start(fitted) else ""
+    text += " from the weights of an earlier model" if fitted.had_a_start else ""
     text += f" for {checkpoint.step} steps" + ("" if fitted.finished else " so far")
     if subtomos:
         text += f" on {_counted(subtomos.counts['fitting'], 'subtomogram')}"
@@ -99,13 +96,6 @@ def _fit(fitted: Fitted) -> list[str]:
     if techniques := recipe_named(card.recipe).techniques:
         text += f", with {' and '.join(techniques)}"
     return [f"{text}."]
-
-
-def _had_a_start(fitted: Fitted) -> bool:
-    if fitted.version and (file := fitted.version.folder / "hparams.yaml").retrieve():
-        with suppress(InputError):
-            return "\ninit_from: " in read_text(file.local)
-    return False
 
 
 def _choices(listings: Sequence[Listing]) -> list[str]:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 
+from ddw.recipes.registry import recipe_named
 from ddw.reporting.assessment import COARSE_ANGSTROM, Assessment
 from ddw.reporting.comparison import CheckpointScores
 from ddw.reporting.fit import Fitted
@@ -109,7 +110,21 @@ def judge(
         )
     if fitted.version and not (compared and compared[0].unseen):
         reason += " Overfitting was not checked, for want of unseen data or earlier checkpoints."
-    return Verdict("fine", reason)
+    return Verdict("fine", reason + _unresolved(fitted))
+
+
+def _unresolved(fitted: Fitted) -> str:
+    """A caution for a short fit, whose scores can be good all the same."""
+    checkpoint = fitted.checkpoint
+    needed = recipe_named(checkpoint.card.recipe).resolving_samples
+    if not checkpoint.fit or checkpoint.fit.state.samples >= needed:
+        return ""
+    if not fitted.version or fitted.had_a_start:
+        return ""
+    return (
+        f" The fit saw {checkpoint.fit.state.samples:,} examples; with under {needed:,}, two close "
+        "layers of a membrane can be merged into one."
+    )
 
 
 def _is_near(found: Assessment) -> bool:

@@ -46,6 +46,7 @@ def test_a_good_fit_is_fine_and_is_measured_on_unseen_data(good, good_report):
     assert scores["raw"] < scores["linear_filter"] < scores["model"] + 0.2
     assert f"down to {wedge['agrees_down_to_angstrom']:.0f} Å" in wedge["summary"]
     assert good_report["fit"]["wedge_updates"]
+    assert "layers of a membrane can be merged" in good_report["reason"]
     written = json.loads((good / "report.json").read_text())
     assert (written["ddw_report_format"], written["verdict"]) == (1, "fine")
 

@@ -21,9 +21,31 @@ def tomogram(model=0.4, linear=0.3, wedge=0.3, signal=1.0, **more):
 GOOD, NOISE = tomogram(), tomogram(0, 0, 0, signal=0)
 
 
-def fit(epochs=50, own=True, finished=True):
-    checkpoint = SimpleNamespace(step=20 * epochs, epoch=epochs)
-    return SimpleNamespace(checkpoint=checkpoint, version=own or None, finished=finished)
+def fit(epochs=50, own=True, finished=True, recipe="matched", warm=False):
+    checkpoint = SimpleNamespace(
+        step=20 * epochs,
+        epoch=epochs,
+        card=SimpleNamespace(recipe=recipe),
+        fit=SimpleNamespace(state=SimpleNamespace(samples=40 * epochs)),
+    )
+    return SimpleNamespace(
+        checkpoint=checkpoint, version=own or None, finished=finished, had_a_start=warm
+    )
+
+
+@pytest.mark.parametrize(
+    ("fitted", "cautioned"),
+    [
+        (fit(49), True),
+        (fit(50), False),
+        (fit(49, warm=True), False),
+        (fit(49, own=False), False),
+        (fit(49, recipe="tuned"), False),
+    ],
+)
+def test_a_short_fit_from_scratch_is_fine_only_with_a_caution(fitted, cautioned):
+    verdict = judge(fitted, {"a": GOOD}, [])
+    assert (verdict.kind, "can be merged" in verdict.reason) == ("fine", cautioned)
 
 
 @pytest.mark.parametrize(
