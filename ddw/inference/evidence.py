@@ -142,7 +142,7 @@ class Filling:
 
     @property
     def error(self) -> float:
-        """The standard error of the score, from the halves' noise and the choice of blocks."""
+        """The standard error of the score in these blocks. Other places can differ by more."""
         return math.hypot(self._share(self.tally.match_error), self.score * self.signal_error / 2)
 
     def _share(self, match: Tensor) -> float:
@@ -201,14 +201,13 @@ def measure_filling(model: Model, sample: Blocks) -> Filling:
             shown = filtered(mixed(halves, mix), kept).rot90(1, plane)
             predictions = _as_recorded(answers(model, shown).rot90(-1, plane), sample.ctf)
             hidden = ((sample.wedge.mask(halves.shape, halves.device) == 1) & (kept == 0)).float()
-            tally, near = Tally.of(predictions, halves, mix, hidden, shells), hidden
+            tally = Tally.of(predictions, halves, mix, hidden, shells)
+            whole = part = expectation(signal, hidden, halves.shape[1:], shells)
             if near_axis:
                 near = hidden * near_axis.comparable(halves)
                 tally = tally.with_halves_of(Tally.of(predictions, halves, mix, near, shells))
+                part = expectation(signal, near, halves.shape[1:], shells)
             tallies.append(tally)
-            whole, part = (
-                expectation(signal, one, halves.shape[1:], shells) for one in (hidden, near)
-            )
             expected.append(torch.cat([whole[:1], part]))
     return Filling.of(sum(tallies[1:], tallies[0]), *torch.stack(expected).sum(0))
 
