@@ -15,15 +15,12 @@ from ddw.errors import reading
 from ddw.physics.scale import Scale
 from ddw.recipes.model import Model, ModelCard
 from ddw.recipes.registry import new_model
-from ddw.settings.stages import UnetParams
 from ddw.storage.archive import verified
-from ddw.storage.versioned import DamagedFile, NewerFile, require_known_version
+from ddw.storage.migrations import CHECKPOINT, NewerFile
+from ddw.storage.versioned import DamagedFile
 from ddw.version import VERSION
 
-CHECKPOINT_FORMAT = 3
-
 _LOC, _SCALE = "unet._normalization_loc", "unet._normalization_scale"
-_ORIGINAL_EPSILON = 1e-6
 _PATH_CLASSES: list[Any] = [
     (pathlib.PurePath, f"{module}.{name}")
     for module in ("pathlib", "pathlib._local")
@@ -54,7 +51,6 @@ class Checkpoint:
     def to_bytes(self) -> memoryview:
         buffer = io.BytesIO()
         payload = {
-            "ddw_format": CHECKPOINT_FORMAT,
             "ddw_version": VERSION,
             "card": self.card.model_dump(mode="json"),
             "state_dict": self.weights,
@@ -63,7 +59,7 @@ class Checkpoint:
             "optimizer_states": self.optimizers,
             "fit": self.fit and self.fit.as_stored(),
         }
-        torch.save(payload, buffer)
+        torch.save(CHECKPOINT.stamped(payload), buffer)
         return buffer.getbuffer()
 
 
@@ -90,7 +86,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
     try:
         with torch.serialization.safe_globals(_PATH_CLASSES):
             payload = torch.load(verified(content), map_location="cpu", weights_only=True)
-        require_known_version({"ddw_format": 0} | payload, "ddw_format", CHECKPOINT_FORMAT, path)
+        payload = CHECKPOINT.upgraded(payload, path)
         return _interpreted(payload, hashlib.sha256(content).hexdigest()[:12])
     except NewerFile:
         raise
@@ -101,8 +97,6 @@ def read_checkpoint(path: Path) -> Checkpoint:
 
 
 def _interpreted(payload: dict[str, Any], digest: str) -> Checkpoint:
-    if "ddw_format" not in payload:
-        payload = _migrated(payload)
     checkpoint = Checkpoint(
         ModelCard.model_validate(payload["card"]),
         payload["state_dict"],
@@ -116,34 +110,3 @@ def _interpreted(payload: dict[str, Any], digest: str) -> Checkpoint:
     if not all(value.isfinite().all() for value in checkpoint.weights.values()):
         raise ValueError("weights are not finite")
     return checkpoint
-
-
-def _migrated(original: dict[str, Any]) -> dict[str, Any]:
-    """DeepDeWedge's loss is scale² times ours, and its statistics are Adam's first parameters."""
-    params = UnetParams.model_validate(original["hyper_parameters"]["unet_params"])
-    scale = original["state_dict"][_SCALE].double() + _ORIGINAL_EPSILON
-    powers = {"exp_avg": 2, "exp_avg_sq": 4, "max_exp_avg_sq": 4}
-    optimizers = [
-        {
-            "param_groups": [
-                group | {"params": list(range(len(group["params"]) - 2))}
-                for group in adam["param_groups"]
-            ],
-            "state": {
-                index - 2: {
-                    name: (value.double() / scale ** powers[name]).float()
-                    if name in powers
-                    else value
-                    for name, value in moments.items()
-                }
-                for index, moments in adam["state"].items()
-            },
-        }
-        for adam in original.get("optimizer_states", [])
-    ]
-    return original | {
-        "card": {"recipe": "paper", "network": params.network_arguments},
-        "state_dict": original["state_dict"] | {_SCALE: scale},
-        "optimizer_states": optimizers,
-        "fit": None,
-    }

@@ -7,10 +7,9 @@ from pathlib import Path
 
 from ddw.console import Console, show_error
 from ddw.cryocare import jobs
-from ddw.cryocare.executables import FORMAT, FORMAT_KEY
 from ddw.errors import DdwError
 from ddw.events import listening
-from ddw.storage.versioned import require_known_version
+from ddw.storage.migrations import CRYOCARE_EXECUTABLE
 
 
 def main(step: str, stored: str, *words: str) -> int:
@@ -19,7 +18,7 @@ def main(step: str, stored: str, *words: str) -> int:
     parser.add_argument("--conf", required=True, type=Path, help="cryoCARE's JSON file.")
     conf = parser.parse_args(words).conf
     try:
-        require_known_version(defaults, FORMAT_KEY, FORMAT, name)
+        defaults = CRYOCARE_EXECUTABLE.upgraded(defaults, Path(name))
         with listening(Console(not defaults["options"].get("verbose", True))):
             getattr(jobs, step)(conf, defaults["options"])
     except DdwError as error:

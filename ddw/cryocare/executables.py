@@ -12,10 +12,10 @@ from ddw.events import note
 from ddw.settings.describing import value_name
 from ddw.settings.handover import Executables
 from ddw.storage.atomic import Draft, make_folder
+from ddw.storage.migrations import CRYOCARE_EXECUTABLE
 from ddw.storage.remote import absolute
 
 STEPS = ("extract_train_data", "train", "predict")
-FORMAT_KEY, FORMAT = "ddw_executable_format", 1
 
 _HEAD = "#!/bin/sh\n# Written by `ddw cryocare-executables`. Run it again to change options.\n"
 
@@ -29,7 +29,7 @@ def write_executables(settings: Executables) -> list[str]:
                 f"{path} was not written by ddw. Choose another folder, or give --overwrite."
             )
     make_folder(folder)
-    defaults = json.dumps({FORMAT_KEY: FORMAT, "options": _anchored(settings)})
+    defaults = json.dumps(CRYOCARE_EXECUTABLE.stamped({"options": _anchored(settings)}))
     for step, path in paths.items():
         _write_executable(path, _script(step, defaults))
     note(f"Wrote the executables. Give {folder} to your program as the folder of cryoCARE.")

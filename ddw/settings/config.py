@@ -15,11 +15,10 @@ from ddw.events import warn
 from ddw.settings.groups import Settings, flag
 from ddw.settings.stages import AdamParams, FitSettings, PrepareSettings, RefineSettings, UnetParams
 from ddw.settings.workflows import InspectSettings, ReportSettings, RunSettings
-from ddw.storage.versioned import NewerFile, require_known_version
+from ddw.storage.migrations import CONFIG, NewerFile
 
 S = TypeVar("S", bound=Settings)
 
-CONFIG_FORMAT = 1
 MAX_VALUES = 100_000  # with aliases spelled out; `ddw run` writes up to 7 for a tomogram
 MAX_DEPTH = 20
 MAX_KEYS = 500  # in one section
@@ -31,7 +30,6 @@ SECTIONS: dict[str, type[Settings]] = {
     "inspect": InspectSettings,
     "report": ReportSettings,
 }
-_KEY = "ddw_format"
 _NO_VALUE = ("None", "none")
 _MOST_PROBLEMS = 10
 _SHORT = reprlib.Repr()
@@ -52,13 +50,15 @@ def options_in(text: str, source: Path, kind: type[Settings]) -> dict[str, Any]:
     """What a config holds for one command: its own section over `shared`."""
     document = _keyed(_parse(text, source), source, "the file")
     try:
-        require_known_version({_KEY: document.pop(_KEY, 1)}, _KEY, CONFIG_FORMAT, source)
+        document = CONFIG.upgraded(document, source)
     except NewerFile as error:
         raise SettingsError(str(error)) from None
     except TypeError:
-        raise SettingsError(f"{source}: `{_KEY}` must be a number. Remove that line.") from None
+        raise SettingsError(
+            f"{source}: `{CONFIG.key}` must be a number. Remove that line."
+        ) from None
     every_name = {name for section in SECTIONS.values() for name in section.options()}
-    for key in document.keys() - {"shared", *SECTIONS}:
+    for key in document.keys() - {CONFIG.key, "shared", *SECTIONS}:
         fix = (
             " Indent it under `shared:`."
             if key in every_name
@@ -78,7 +78,7 @@ def options_in(text: str, source: Path, kind: type[Settings]) -> dict[str, Any]:
 
 
 def config_text(sections: Mapping[str, Mapping[str, Any]]) -> str:
-    document = {_KEY: CONFIG_FORMAT, **sections}
+    document = CONFIG.stamped(dict(sections))
     return yaml.safe_dump(document, sort_keys=False, allow_unicode=True, width=1000)
 
 

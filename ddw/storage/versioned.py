@@ -1,30 +1,18 @@
-"""The one reader of the files that ddw stores. Each names the version of its format."""
+"""The one reader and writer of the JSON files that ddw stores."""
 
 import json
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict
 
 from ddw.errors import InputError, reading
 from ddw.storage.atomic import make_folder, write_file
+from ddw.storage.migrations import FORMATS
 
 
 class DamagedFile(InputError):
     """A stored file cannot be made sense of."""
-
-
-class NewerFile(InputError):
-    """A stored file has a format that this release does not know."""
-
-
-def require_known_version(
-    document: Mapping[str, Any], key: str, newest: int, source: Path | str
-) -> None:
-    """Raises KeyError or TypeError if the document names no version."""
-    if document[key] > newest:
-        raise NewerFile(f"{source} was written by a newer ddw. Upgrade ddw.")
 
 
 class Stored(BaseModel):
@@ -36,7 +24,7 @@ class Stored(BaseModel):
 
 
 class Record(Stored):
-    """A JSON file. The field `format_key` holds its version, and defaults to the newest."""
+    """A JSON file. `format_key` names its format in migrations.py."""
 
     format_key: ClassVar[str]
     remedy: ClassVar[str]  # what the user can do about a damaged file
@@ -53,15 +41,10 @@ class Record(Stored):
         try:
             if len(content) > cls.max_bytes:
                 raise ValueError("larger than any that ddw writes")
-            document = json.loads(content)
-            newest = cls.model_fields[cls.format_key].default
-            require_known_version(document, cls.format_key, newest, path)
-            return cls.model_validate(document)
-        except NewerFile:
-            raise
+            return cls.model_validate(FORMATS[cls.format_key].upgraded(json.loads(content), path))
         except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise DamagedFile(f"{path} is damaged, or is not ddw's. {cls.remedy}") from error
 
     def write(self, path: Path) -> None:
         make_folder(path.parent)
-        write_file(path, json.dumps(self.model_dump()).encode())
+        write_file(path, json.dumps(FORMATS[self.format_key].stamped(self.model_dump())).encode())

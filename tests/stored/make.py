@@ -10,7 +10,7 @@ from pathlib import Path
 from zipfile import ZipFile
 
 import ddw
-from ddw.checkpoints.checkpoint import CHECKPOINT_FORMAT
+from ddw.storage.migrations import CHECKPOINT
 
 HERE = Path(__file__).parent.absolute()
 RECIPES = ("paper", "tuned")
@@ -32,7 +32,7 @@ def main():
             path.unlink()
         for path in (*Path().rglob("*.json"), *Path().rglob("*.yaml")):
             path.write_text(path.read_text().replace(str(Path.cwd()), "/data"))
-        shutil.make_archive(str(HERE / f"format-{CHECKPOINT_FORMAT}"), "zip")
+        shutil.make_archive(str(HERE / f"format-{CHECKPOINT.version}"), "zip")
 
 
 if __name__ == "__main__":
