@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict
 
 from ddw.errors import InputError, reading
 from ddw.storage.atomic import make_folder, write_file
-from ddw.storage.migrations import FORMATS
+from ddw.storage.migrations import FORMATS, NewerFile
 
 
 class DamagedFile(InputError):
@@ -42,7 +42,9 @@ class Record(Stored):
             if len(content) > cls.max_bytes:
                 raise ValueError("larger than any that ddw writes")
             return cls.model_validate(FORMATS[cls.format_key].upgraded(json.loads(content), path))
-        except (ValueError, KeyError, TypeError, RecursionError) as error:
+        except NewerFile:
+            raise
+        except (ValueError, LookupError, TypeError, RecursionError) as error:
             raise DamagedFile(f"{path} is damaged, or is not ddw's. {cls.remedy}") from error
 
     def write(self, path: Path) -> None:
