@@ -267,9 +267,9 @@ def stored_readers(folder: Path) -> dict[str, Reader]:
     from ddw.checkpoints.checkpoint import read_checkpoint
     from ddw.checkpoints.versions import newest_finished
     from ddw.cryocare.jobs import TrainData
+    from ddw.layout import Project
     from ddw.pipeline.changes import Comparison
     from ddw.pipeline.earlier import EarlierRun
-    from ddw.project.layout import Project
     from ddw.project.reports import mark_outdated
     from ddw.project.results import read_results
     from ddw.settings.workflows import RunSettings

@@ -13,7 +13,7 @@ from ddw.distributed.launch import launch
 from ddw.errors import DdwError, Interrupted, SettingsError
 from ddw.events import listening
 from ddw.formats.text import read_text
-from ddw.project.layout import Project
+from ddw.layout import Project
 from ddw.settings.advice import advice_for
 from ddw.settings.config import SECTIONS, checked, options_in
 from ddw.settings.groups import Devices, Settings, flag

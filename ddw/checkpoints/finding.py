@@ -7,7 +7,7 @@ from pathlib import Path
 from ddw.checkpoints.versions import Version, versions
 from ddw.errors import InputError
 from ddw.events import note
-from ddw.project.layout import Project
+from ddw.layout import Project
 from ddw.project.run_record import RunRecord
 from ddw.storage.remote import Destination, absolute
 

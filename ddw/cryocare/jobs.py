@@ -19,7 +19,7 @@ from ddw.distributed.job import Job
 from ddw.distributed.launch import launch
 from ddw.errors import InputError, SettingsError, StorageError, writing
 from ddw.events import note, warn
-from ddw.project.layout import Project
+from ddw.layout import Project
 from ddw.project.results import Result, read_results
 from ddw.settings.config import checked
 from ddw.settings.handover import ListedRun

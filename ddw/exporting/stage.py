@@ -17,7 +17,7 @@ from ddw.exporting import copick, relion, warp
 from ddw.exporting.contrast import to_invert
 from ddw.exporting.item import Copy, Item
 from ddw.formats.mrc import Moments
-from ddw.project.layout import Project
+from ddw.layout import Project
 from ddw.project.results import read_results
 from ddw.settings.handover import ExportSettings
 from ddw.storage.atomic import check_name, check_space, make_folder, write_file

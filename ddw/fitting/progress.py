@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ddw.checkpoints.state import SavedFit
 from ddw.errors import StorageError
-from ddw.project.layout import Project
+from ddw.layout import Project
 from ddw.project.progress import is_progress_page, progress_page
 from ddw.storage.atomic import write_file
 

@@ -10,10 +10,10 @@ from pathlib import Path
 
 from ddw.distributed.world import World
 from ddw.errors import InputError, SettingsError
+from ddw.layout import Project
 from ddw.pipeline.earlier import FIT_OPTIONS, EarlierRun
 from ddw.pipeline.selection import eligible, is_named, own_masks
 from ddw.preparing.masks import mask_digest
-from ddw.project.layout import Project
 from ddw.project.results import restored_inputs
 from ddw.project.run_record import Options
 from ddw.settings.groups import OPTICS_LIMITS, Acquisition, Wedges, flag

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ddw.events import note
 from ddw.formats.optics import MICROSCOPE
-from ddw.project.layout import Project
+from ddw.layout import Project
 from ddw.project.run_record import Options, RunRecord
 from ddw.settings.config import config_text
 from ddw.settings.groups import Computing, Halves, Wedges

@@ -13,7 +13,7 @@ from ddw.checkpoints.versions import Version, is_whole, versions
 from ddw.errors import DdwError, InputError, SettingsError
 from ddw.events import warn
 from ddw.formats.text import read_text
-from ddw.project.layout import Project
+from ddw.layout import Project
 from ddw.project.run_record import Options, RunRecord
 from ddw.settings.config import checked, options_in
 from ddw.settings.groups import Halves

@@ -17,12 +17,12 @@ from ddw.events import note, warn
 from ddw.fitting.stage import fit_model
 from ddw.formats.mrc import Moments
 from ddw.formatting import shape_text, table
+from ddw.layout import Project
 from ddw.pipeline.arrivals import Arrivals
 from ddw.pipeline.config import refining_options, shared_options, write_config
 from ddw.pipeline.earlier import EarlierRun
 from ddw.pipeline.selection import are_enough, leave_out
 from ddw.pipeline.subtomos import Preparation
-from ddw.project.layout import Project
 from ddw.project.progress import open_progress
 from ddw.project.reports import warn_if_outdated
 from ddw.project.results import forget_results

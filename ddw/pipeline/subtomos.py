@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from ddw.distributed.world import World
 from ddw.errors import InputError
 from ddw.events import note, warn
+from ddw.layout import Project
 from ddw.pipeline.changes import Comparison, listed, stated_options
 from ddw.pipeline.config import halves_options
 from ddw.pipeline.earlier import FIT_OPTIONS, EarlierRun, within
@@ -20,7 +21,6 @@ from ddw.preparing.stage import (
     cut_again,
     cut_subtomos,
 )
-from ddw.project.layout import Project
 from ddw.project.run_record import Options, RunRecord
 from ddw.recipes.registry import recipe_named
 from ddw.settings.config import checked

@@ -1,1 +1,1 @@
-"""A project's folder: its layout, and the records that ddw keeps in it."""
+"""What a project records: what its fit and each of its results were made from."""

@@ -6,7 +6,7 @@ from contextlib import suppress
 from html import escape
 from pathlib import Path
 
-from ddw.project.layout import Project
+from ddw.layout import Project
 from ddw.storage.atomic import write_file
 
 _REFRESH_SECONDS = 10

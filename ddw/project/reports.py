@@ -4,7 +4,7 @@ import json
 from contextlib import suppress
 
 from ddw.events import warn
-from ddw.project.layout import Project
+from ddw.layout import Project
 from ddw.storage.atomic import write_file
 
 _NOTE = "This report is older than the project's results. Run `ddw report` again."

@@ -8,10 +8,10 @@ from pydantic import Field
 
 from ddw.errors import InputError, writing
 from ddw.events import warn
+from ddw.layout import Project
 from ddw.physics.ctf import Ctf
 from ddw.physics.view import View
 from ddw.physics.wedge import Wedge
-from ddw.project.layout import Project
 from ddw.storage.remote import absolute, is_remote
 from ddw.storage.versioned import DamagedFile, Record
 

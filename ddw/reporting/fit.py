@@ -12,7 +12,7 @@ from ddw.checkpoints.state import Row
 from ddw.checkpoints.versions import RESUME_STATE, Version, versions
 from ddw.errors import InputError, SettingsError
 from ddw.formats.text import read_text
-from ddw.project.layout import Project
+from ddw.layout import Project
 from ddw.project.results import Result
 from ddw.settings.config import options_in
 from ddw.settings.stages import FitSettings

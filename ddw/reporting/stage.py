@@ -11,7 +11,7 @@ from ddw.distributed.memory import Allowance
 from ddw.distributed.world import World
 from ddw.errors import InputError
 from ddw.events import Progress, note, warn
-from ddw.project.layout import Project
+from ddw.layout import Project
 from ddw.project.results import read_results
 from ddw.recipes.model import Model, memory_advice
 from ddw.reporting.assessment import Assessment, Assessor

@@ -8,8 +8,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 from pydantic.fields import FieldInfo
 
+from ddw.layout import Project
 from ddw.physics.view import parse_region
-from ddw.project.layout import Project
 from ddw.settings.values import (
     Axis,
     Count,

@@ -9,7 +9,7 @@ from ddw.distributed.memory import peak_host_bytes
 from ddw.distributed.world import World
 from ddw.events import answer, warn
 from ddw.formatting import size_text, table
-from ddw.project.layout import Project
+from ddw.layout import Project
 from ddw.recipes.registry import recipe_named
 from ddw.returns import InspectedTomogram, Inspection
 from ddw.settings.workflows import InspectSettings

@@ -8,8 +8,8 @@ import zarr
 
 import ddw
 from ddw.formats.mrc import Placement, write_volume
+from ddw.layout import Project
 from ddw.physics.view import View
-from ddw.project.layout import Project
 from ddw.project.results import Result, record_result
 from tests.support import contents
 

@@ -6,7 +6,7 @@ import torch
 from ddw.checkpoints.checkpoint import read_checkpoint
 from ddw.checkpoints.versions import FitRecord
 from ddw.errors import StorageError
-from ddw.project.layout import Project
+from ddw.layout import Project
 from ddw.project.results import Result, forget_results
 from ddw.project.run_record import RunRecord
 from ddw.storage.migrations import CHECKPOINT, FORMATS, Format, NewerFile
