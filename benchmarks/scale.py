@@ -23,8 +23,9 @@ from benchmarks.trial import Phantom, show
 from ddw.checkpoints.checkpoint import Checkpoint, read_checkpoint, weights_of
 from ddw.distributed.world import World
 from ddw.formats.mrc import MrcFile, Placement
-from ddw.recipes.model import Model, ModelCard
-from ddw.recipes.registry import new_model, recipe_named
+from ddw.models.model import Model, ModelCard
+from ddw.models.registry import new_model
+from ddw.recipes.registry import recipe_named
 from ddw.settings.stages import UnetParams
 from ddw.volumes.sink import MrcSink
 from ddw.volumes.volume import Axes, slabs

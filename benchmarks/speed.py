@@ -10,10 +10,11 @@ import torch
 import typer
 from scipy import ndimage
 
+from ddw.models.model import ModelCard
+from ddw.models.registry import new_model
 from ddw.physics.rotation import random_rotation
 from ddw.physics.wedge import Wedge
-from ddw.recipes.model import ModelCard
-from ddw.recipes.registry import new_model, recipe_for
+from ddw.recipes.registry import recipe_for
 from ddw.settings.stages import UnetParams, enlarged
 from ddw.subtomos.dataset import Subtomo
 

@@ -18,9 +18,9 @@ from torch import Tensor
 import ddw
 from ddw.checkpoints.checkpoint import read_checkpoint, weights_of
 from ddw.formatting import table
+from ddw.models.registry import new_model
 from ddw.physics.fourier import multiplicity, radii, spectrum
 from ddw.physics.wedge import Wedge
-from ddw.recipes.registry import new_model
 from ddw.returns import Report
 
 PHANTOMS = ((0.5, 60), (0.1, 60), (3.0, 54), (0.5, 45))  # SNR and largest tilt

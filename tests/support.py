@@ -15,7 +15,7 @@ import torch
 
 from ddw.checkpoints.checkpoint import read_checkpoint
 
-RECIPES = ("paper", "tuned", "matched")
+RECIPES = ("paper", "matched")
 TINY_SUBTOMOS = {
     "subtomo_size": 16,
     "subtomo_extraction_strides": [24, 12, 16],

@@ -60,7 +60,7 @@ def test_relions_training_and_scipions_prediction(relion, phantom, tmp_path):
 
 @pytest.mark.slow
 def test_one_bad_pair_leaves_no_output(relion, phantom, models, capsys):
-    pack(relion / models["tuned"], relion / "model.tar.gz")
+    pack(relion / models["matched"], relion / "model.tar.gz")
     bad = rewritten(phantom, relion / "bad", lambda values: values * 0)
     (relion / "out").mkdir()
     (relion / "out/even.mrc").write_text("from an earlier job")

@@ -94,7 +94,7 @@ def test_a_run_does_not_replace_subtomos_made_by_hand(run, phantom, tmp_path):
 
 
 def test_a_model_only_refines(run, phantom, models, tmp_path):
-    (output,) = run(phantom / "even.mrc", phantom / "odd.mrc", model=models["tuned"])
+    (output,) = run(phantom / "even.mrc", phantom / "odd.mrc", model=models["matched"])
     assert Path(output).exists()
     assert not (tmp_path / "project/logs").exists()
 

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from ddw.checkpoints.state import SavedFit
 from ddw.errors import reading
+from ddw.models.model import Model, ModelCard
+from ddw.models.registry import new_model
 from ddw.physics.scale import Scale
-from ddw.recipes.model import Model, ModelCard
-from ddw.recipes.registry import new_model
 from ddw.storage.archive import verified
 from ddw.storage.migrations import CHECKPOINT, NewerFile
 from ddw.storage.versioned import DamagedFile

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from ddw.recipes.model import ModelCard
+from ddw.models.model import ModelCard
 from ddw.storage.versioned import Stored
 
 MAX_MEASURED_SUBTOMOS = 256  # for validation and statistics, so that their cost has a bound

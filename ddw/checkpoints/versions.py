@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from ddw.checkpoints.checkpoint import Checkpoint, read_checkpoint
 from ddw.errors import InputError
 from ddw.events import warn
+from ddw.recipes.registry import RECIPES
 from ddw.storage.remote import Destination
 from ddw.storage.versioned import DamagedFile, Record
 
@@ -52,8 +53,10 @@ class Version:
     def final_checkpoint(self) -> Destination | None:
         """A fit of DeepDeWedge's does not say when it has ended; its last checkpoint is taken."""
         try:
-            if record := self.record():
-                return self.folder / record.final_checkpoint if record.final_checkpoint else None
+            if (record := self.record()) and record.final_checkpoint:
+                return self.folder / record.final_checkpoint
+            if record:
+                return self._retired_state()
         except DamagedFile:
             if not self.is_ours():
                 raise
@@ -61,6 +64,18 @@ class Version:
             return next(reversed(self.checkpoints("epoch")), None)
         if (state := self.newest_state()) and state.fit and state.fit.state.finished:
             return self.folder / "checkpoints" / checkpoint_name("epoch", state.epoch - 1)
+        return self._retired_state()
+
+    def _retired_state(self) -> Destination | None:
+        """The newest weights of an unfinished fit, if no recipe can go on with it."""
+        with suppress(InputError):
+            file = self.folder / RESUME_STATE
+            if file.retrieve() and (name := read_checkpoint(file.local).card.recipe) not in RECIPES:
+                warn(
+                    f"The fit in {self.folder} is unfinished, and the {name} recipe is no longer "
+                    "fitted, so its newest weights are used. To fit anew, give a new --project-dir."
+                )
+                return file
         return None
 
     def newest_state(self) -> Checkpoint | None:

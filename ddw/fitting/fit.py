@@ -25,9 +25,9 @@ from ddw.fitting.schedule import Draw, Schedule
 from ddw.fitting.step import Batch, Stepper
 from ddw.fitting.wedge_update import diverged, update_wedges
 from ddw.inference.evidence import Blocks
+from ddw.models.model import Model
 from ddw.physics.scale import Scale
 from ddw.recipes.base import Recipe
-from ddw.recipes.model import Model
 from ddw.settings.stages import FitSettings
 from ddw.subtomos.dataset import SubtomoDataset
 
@@ -168,7 +168,7 @@ class Fit:
         recipe, model, prepared = self.recipe, self.model.eval(), self.dataset.with_generation(None)
         loss = validation.validation_loss(recipe, model, self.dataset, self.schedule, self.world)
         if self.logger and self.state.step:
-            before, after = validation.before_and_after(recipe, model, prepared)
+            before, after = validation.before_and_after(model, prepared)
             self.logger.preview(before, after, self.state.step - 1)
         if self.logger and self.settings.verbose:
             self._score = validation.recovered_signal(model, self._scored_blocks)

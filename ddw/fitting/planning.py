@@ -16,10 +16,11 @@ from ddw.distributed.world import World
 from ddw.errors import SettingsError
 from ddw.fitting.schedule import subtomos_per_update
 from ddw.fitting.timing import step_seconds
+from ddw.models.model import ModelCard
+from ddw.models.registry import new_model
 from ddw.physics.wedge import Wedge
 from ddw.recipes.base import Arguments, Recipe
-from ddw.recipes.model import ModelCard
-from ddw.recipes.registry import asked_recipe, new_model, recipe_named
+from ddw.recipes.registry import RECIPES, asked_recipe, recipe_named
 from ddw.settings.groups import check_per_pair
 from ddw.settings.stages import FitSettings
 from ddw.subtomos.folder import SubtomoFolder
@@ -93,6 +94,11 @@ class Planner:
 
     @cached_property
     def _recipe(self) -> type[Recipe]:
+        if self.start and self.start.card.recipe not in RECIPES:
+            raise SettingsError(
+                f"That checkpoint is of the {self.start.card.recipe} recipe, which restores but is "
+                "no longer fitted. Start a new fit without the checkpoint."
+            )
         return recipe_named(self.start.card.recipe if self.start else asked_recipe(self.settings))
 
     @cached_property

@@ -13,10 +13,11 @@ from ddw.checkpoints.versions import FitRecord
 from ddw.distributed.world import World
 from ddw.errors import SettingsError
 from ddw.fitting.planning import Planner
+from ddw.models.registry import MODELS
 from ddw.physics.wedge import Wedge
-from ddw.recipes.registry import NAMES, asked_recipe, recipe_named
+from ddw.recipes.registry import asked_recipe, recipe_named
 from ddw.settings.groups import Computing, Folders, Wedges
-from ddw.settings.stages import FitSettings, RecipeName
+from ddw.settings.stages import FitSettings
 from ddw.subtomos.folder import SubtomoFolder
 
 _NO_EFFECT_ON_MODEL = {
@@ -37,11 +38,11 @@ class Request:
     world: World
     start: Checkpoint | None
 
-    def planner(self, recipe: RecipeName | None = None) -> Planner:
+    def planner(self, recipe: str | None = None) -> Planner:
         settings = self.settings.model_copy(update={"recipe": recipe}) if recipe else self.settings
         return Planner(settings, self.folder, self.wedges, self.world, self.start)
 
-    def digest(self, recipe: RecipeName) -> str:
+    def digest(self, recipe: str) -> str:
         """Equal for two commands that ask for the same fit by this recipe."""
         options = self.settings.model_dump(
             mode="json", exclude=_NO_EFFECT_ON_MODEL, exclude_defaults=True
@@ -57,7 +58,7 @@ class Request:
         same_batch = (
             batch == record.batch_size or (batch or 0) * self.world.size == record.global_batch
         )
-        return same_batch and record.request in map(self.digest, [asked] if asked else NAMES)
+        return same_batch and record.request in map(self.digest, [asked] if asked else MODELS)
 
     def ways_to_leave_out(self) -> Iterator[tuple[str, ...]]:
         """Each set of the given options that a fit would choose by itself."""

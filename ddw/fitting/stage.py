@@ -25,9 +25,9 @@ from ddw.fitting.resuming import carried_over, restore
 from ddw.fitting.schedule import Schedule
 from ddw.fitting.step import FitModule, Stepper
 from ddw.fitting.wedge_update import workspace
-from ddw.recipes.base import Recipe
-from ddw.recipes.model import Model, memory_advice
-from ddw.recipes.registry import new_model, recipe_for
+from ddw.models.model import Model, memory_advice
+from ddw.models.registry import new_model
+from ddw.recipes.registry import RECIPES, recipe_for
 from ddw.settings.stages import FitSettings
 from ddw.storage.remote import fetched
 from ddw.subtomos.dataset import SubtomoDataset
@@ -44,6 +44,9 @@ def fit_model(settings: FitSettings, world: World) -> str:
         plan = world.on_rank_zero(request.planner().plan)
         claim = stack.enter_context(world.holding(lambda: claimed(request)))
         version, saved = world.broadcast(claim and (claim.version, claim.state))
+
+        if saved and saved.card.recipe not in RECIPES:
+            return world.on_rank_zero(lambda: str(version.final_checkpoint()))
 
         resumed = saved or (request.start if settings.resume_from_checkpoint else None)
         schedule = Schedule(saved.fit.plan if saved else plan, request.folder)
@@ -70,7 +73,7 @@ def fit_model(settings: FitSettings, world: World) -> str:
             workspace=_open_workspace(settings, schedule, version, world, stack),
             logger=_open_logger(claim, request, schedule, model, state, stack) if claim else None,
             stepper=Stepper(module, world, settings.distributed_backend, device_batch),
-            dataset=_dataset(request, recipe, schedule),
+            dataset=_dataset(request, model, schedule),
             state=state,
         )
         _announce(fit, version)
@@ -106,13 +109,13 @@ def _model(plan: Plan, start: Checkpoint | None, dropout_seed: int) -> Model:
     return model
 
 
-def _dataset(request: Request, recipe: Recipe, schedule: Schedule) -> SubtomoDataset:
+def _dataset(request: Request, model: Model, schedule: Schedule) -> SubtomoDataset:
     folder, world = request.folder, request.world
     volumes = 2 * sum(folder.counts.values()) + len(schedule.subtomos_to_fill(1))
     return SubtomoDataset(
         folder,
         request.wedges,
-        erases_beads=recipe.erases_beads,
+        erases_beads=model.erases_beads,
         device=world.device,
         resident=4 * volumes * folder.edge**3 <= resident_bytes(world),
     )

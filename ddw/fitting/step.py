@@ -23,9 +23,9 @@ from torch.nn.parallel import DistributedDataParallel
 from ddw.distributed.world import World, average_in_float64
 from ddw.fitting.replay import Replayed
 from ddw.fitting.schedule import Draw
+from ddw.models.model import Model
 from ddw.networks.muon import Muon
 from ddw.recipes.base import Arguments, Recipe
-from ddw.recipes.model import Model
 from ddw.subtomos.dataset import Subtomo
 
 _LEAST_LOSS_SCALE = 2.0**-10  # gradients that still overflow float16 there have diverged

@@ -5,8 +5,8 @@ import time
 import numpy as np
 import torch
 
+from ddw.models.model import Model
 from ddw.physics.wedge import Wedge
-from ddw.recipes.model import Model
 from ddw.recipes.registry import recipe_for
 from ddw.subtomos.dataset import Subtomo
 

@@ -11,8 +11,8 @@ from ddw.fitting.schedule import Draw, Schedule
 from ddw.fitting.statistics import summed
 from ddw.fitting.wedge_update import diverged
 from ddw.inference.evidence import Blocks, measure_denoising, shared_reach
+from ddw.models.model import Model
 from ddw.recipes.base import Recipe
-from ddw.recipes.model import Model
 from ddw.subtomos.dataset import Subtomo, SubtomoDataset
 
 _SCORED_SUBTOMOS, _SEARCHED_SUBTOMOS = 2, 12
@@ -62,10 +62,8 @@ def recovered_signal(model: Model, blocks: Blocks | None) -> str:
 
 
 @torch.no_grad()
-def before_and_after(
-    recipe: Recipe, model: Model, dataset: SubtomoDataset
-) -> tuple[Tensor, Tensor]:
+def before_and_after(model: Model, dataset: SubtomoDataset) -> tuple[Tensor, Tensor]:
     folder = dataset.folder
     subtomo = dataset[(folder.subtomos("val", 1) or folder.subtomos("fitting", 1))[0]]
-    shown = recipe.shown(subtomo.halves, subtomo.wedge)[:1]
+    shown = model.shown(subtomo.halves, subtomo.wedge)[:1]
     return shown[0], model.on_any_size(shown)[0]

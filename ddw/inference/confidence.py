@@ -64,7 +64,7 @@ def local_powers(
     wide = range(max(rows.start - halo, 0), min(rows.stop + halo, shape[1]))
 
     def answer(mix: float) -> Tensor:
-        reader = InputReader(tomogram, restorer.recipe, scales, wedge, True, HOST, mix)
+        reader = InputReader(tomogram, restorer.model, scales, wedge, True, HOST, mix)
         inputs, _ = reader.read(restorer.source_box(shape, wide))
         return torch.stack([restorer.network_output(one, shape, wide) for one in inputs]).mean(0)
 
@@ -84,14 +84,14 @@ def local_powers(
 def result_variance(restorer: Restorer, tomogram: Tomogram, scales: Sequence[Scale]) -> float:
     """From a grid of blocks at half depth. The emptier half of them is left out."""
     model, variances = restorer.model, []
-    edges = [restorer.recipe.test_edge(min(_SAMPLE_EDGE, length)) for length in tomogram.shape]
+    edges = [restorer.model.test_edge(min(_SAMPLE_EDGE, length)) for length in tomogram.shape]
     places = [(index + 0.5) / _SAMPLES_ACROSS for index in range(_SAMPLES_ACROSS)]
     for shares in itertools.product([0.5], places, places):
         spans = zip(shares, tomogram.shape, edges, strict=True)
         corner = [max(int(share * (length - edge)), 0) for share, length, edge in spans]
         box = [range(at, at + edge) for at, edge in zip(corner, edges, strict=True)]
         halves = read_without_beads(tomogram, scales, box)
-        shown = restorer.recipe.shown(halves.to(model.device), tomogram.wedge or model.card.wedge)
+        shown = restorer.model.shown(halves.to(model.device), tomogram.wedge or model.card.wedge)
         variances.append(float(answers(model, shown).mean(0).var()))
     fuller = sorted(variances)[len(variances) // 2 :]
     return max(sum(fuller) / len(fuller), 1e-30)

@@ -23,13 +23,12 @@ from torch import Tensor
 
 from ddw import heartbeat
 from ddw.inference.tally import SIGNIFICANT, Tally, expectation, mixed, shell_count
+from ddw.models.model import Model
 from ddw.physics.ctf import Ctf
 from ddw.physics.fourier import filtered, frequencies, radii
 from ddw.physics.halves import split_by_tilt
 from ddw.physics.signal import SHARED_REACH, Signal, measure_halves
 from ddw.physics.wedge import Wedge, wedge_mask
-from ddw.recipes.model import Model
-from ddw.recipes.registry import recipe_for
 
 AGREEING = 0.5  # the usual limit for a shell correlation against a noise-free reference
 
@@ -173,11 +172,11 @@ class Filling:
 
 
 def measure_denoising(model: Model, sample: Blocks, mix: float | None = None) -> Denoising:
-    recipe, shells = recipe_for(model.card), shell_count(sample.voxel_size)
-    mix, tallies = mix or recipe.test_mix, []
+    shells = shell_count(sample.voxel_size)
+    mix, tallies = mix or model.test_mix, []
     for block in sample.blocks:
         halves = block.to(model.device)
-        shown = torch.cat([recipe.shown(one[None], sample.wedge) for one in mixed(halves, mix)])
+        shown = torch.cat([model.shown(one[None], sample.wedge) for one in mixed(halves, mix)])
         predictions = _as_recorded(answers(model, shown), sample.ctf)
         tallies.append(
             Tally.of(predictions, halves, mix, sample.comparable(halves).float(), shells)
@@ -188,7 +187,7 @@ def measure_denoising(model: Model, sample: Blocks, mix: float | None = None) ->
 def measure_filling(model: Model, sample: Blocks) -> Filling:
     """Turn each half, cut the wedge out of it anew, and let the model put that sector back."""
     assert sample.wedge is not None
-    mix, shells = recipe_for(model.card).test_mix, shell_count(sample.voxel_size)
+    mix, shells = model.test_mix, shell_count(sample.voxel_size)
     signal = sample.signal or signal_of(sample.blocks, sample.wedge)
     # Up to their `reach` the halves share most of the signal, which would set its level too low.
     near_axis = replace(sample, reach=SHARED_REACH) if sample.reach < math.inf else None

@@ -1,4 +1,4 @@
-"""Reading what a recipe shows its network, for slabs of whole XZ planes."""
+"""Reading what a model shows its network, for slabs of whole XZ planes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,12 +7,11 @@ import torch
 from torch import Tensor
 
 from ddw.events import note
+from ddw.models.model import Model, out_of_memory
 from ddw.physics.beads import CONTEXT_ROWS, Patch, erase_beads, erase_from_halves
 from ddw.physics.placing import HOST
 from ddw.physics.scale import Scale
 from ddw.physics.wedge import Wedge
-from ddw.recipes.base import Recipe
-from ddw.recipes.model import out_of_memory
 from ddw.tomograms.tomogram import Tomogram
 from ddw.volumes.volume import hull, needed_for, offsets, reflect_ends, slabs, slices
 
@@ -53,7 +52,7 @@ class InputReader:
     """Pads, filters and erases beads on `device`. Rows that two boxes share are read once."""
 
     tomogram: Tomogram
-    recipe: Recipe
+    model: Model
     scales: Sequence[Scale]
     wedge: Wedge | None
     without_beads: bool
@@ -84,7 +83,7 @@ class InputReader:
         def on(part: range) -> list[Tensor]:
             return [block[slices((range(depth), part, range(width)), whole)] for block in blocks]
 
-        count = self.recipe.shown_count(len(self.tomogram.volumes))
+        count = self.model.shown_count(len(self.tomogram.volumes))
         blocks = [torch.zeros([*map(len, whole)], device=self.device) for _ in range(count)]
         patches = self._prepare(on(fresh), fresh) if known != rows else {}
         patches = {row: patch for row, patch in patches.items() if row >= known.stop}
@@ -92,7 +91,7 @@ class InputReader:
             for block, earlier in zip(on(known), last.blocks, strict=True):
                 block.copy_(earlier[:, offsets(known, last.rows)])
             patches |= {row: patch for row, patch in last.patches.items() if row in known}
-        for block in blocks if self.recipe.reflects_ends else []:
+        for block in blocks if self.model.reflects_ends else []:
             reflect_ends(block, whole, box, shape)
         self._last = _Rows(rows, on(rows), patches)
         return [block[slices(box, whole)] for block in blocks], patches
@@ -105,7 +104,7 @@ class InputReader:
             halves = read_standardized(tomogram, self.scales, box, self.device)
             if self.mix:
                 halves += (halves[0] - halves[1]) * (self.mix / 2)
-            for block, shown in zip(blocks, self.recipe.shown(halves, self.wedge), strict=True):
+            for block, shown in zip(blocks, self.model.shown(halves, self.wedge), strict=True):
                 block[:, part.start : part.stop] = shown
             del halves, shown
         beads = [bead.seen_from((0, rows.start, 0)) for bead in tomogram.statistics.beads]

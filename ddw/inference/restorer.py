@@ -16,11 +16,10 @@ from ddw.events import note
 from ddw.inference.finish import Finish
 from ddw.inference.inputs import InputReader
 from ddw.inference.likeness import Likeness
+from ddw.models.model import Model, out_of_memory
 from ddw.physics.beads import Patch
 from ddw.physics.placing import HOST
 from ddw.physics.scale import Scale
-from ddw.recipes.model import Model, out_of_memory
-from ddw.recipes.registry import recipe_for
 from ddw.tomograms.blank import blank_voxels
 from ddw.tomograms.tomogram import Tomogram
 from ddw.volumes.tiling import Tiling, Windows, covered, largest_tile, run_tiles
@@ -42,9 +41,6 @@ class Restorer:
     finish: Finish = field(default_factory=Finish)
     _too_much: int = 0  # voxels at once that have run out of memory
 
-    def __post_init__(self) -> None:
-        self.recipe = recipe_for(self.model.card)
-
     def slab_rows(self, shape: Sequence[int], ranks: int = 1) -> list[range]:
         """As few slabs as memory allows, and the same number for each rank."""
         rows = self.allowance.slabs // self._bytes_per_row(shape) - self.tiling.margin
@@ -64,10 +60,10 @@ class Restorer:
         """This rank's (first row, slab)s. `scales` standardize the halves, and undo that after."""
         shape, wedge = tomogram.shape, tomogram.wedge or self.model.card.wedge
         all_rows, units = self.slab_rows(shape, world.size), Scale.pooled(scales)
-        passes = max(len(world.share(all_rows)), 1) * self.recipe.shown_count(len(tomogram.volumes))
-        without_beads, done = self.recipe.erases_beads or self.erase_beads, 0.0
+        passes = max(len(world.share(all_rows)), 1) * self.model.shown_count(len(tomogram.volumes))
+        without_beads, done = self.model.erases_beads or self.erase_beads, 0.0
         device = self._slab_device(shape, len(all_rows[0]))
-        reader = InputReader(tomogram, self.recipe, scales, wedge, without_beads, device)
+        reader = InputReader(tomogram, self.model, scales, wedge, without_beads, device)
 
         def read(rows: range) -> tuple[range, list[Tensor], dict[int, Patch]]:
             return rows, *reader.read(self.source_box(shape, rows))
@@ -131,7 +127,7 @@ class Restorer:
 
     def _bytes_per_row(self, shape: Sequence[int]) -> int:
         """Two slabs with their halos are being read and computed, and two are being written."""
-        held = 1 + 3 * self.recipe.shown_count(2) + (self.finish.strength < 1)
+        held = 1 + 3 * self.model.shown_count(2) + (self.finish.strength < 1)
         return held * 4 * shape[0] * shape[2]
 
     def _slab_device(self, shape: Sequence[int], rows: int) -> torch.device:
@@ -158,7 +154,7 @@ class Restorer:
     def _network(self, tiles: Tensor, wanted: Sequence[range]) -> Tensor:
         if self.model.device.type == "cpu":
             return_freed_memory()
-        return self.recipe.answer(self.model, tiles.to(self.model.device), wanted)
+        return self.model.answer(tiles.to(self.model.device), wanted)
 
     def _windows(self, shape: Sequence[int], rows: range) -> Windows:
         voxels = self._voxels_at_once // (1 if self._too_much else self.batch_size or 1)

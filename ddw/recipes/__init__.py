@@ -1,4 +1,1 @@
-"""Recipes: each owns its network, defaults, scaling, input, loss and tiling.
-
-A new recipe is a module here that sets `RECIPE`, and its name in `settings.stages.RecipeName`.
-"""
+"""Recipes: how each kind of model is fitted, with its defaults, its examples and its loss."""

@@ -1,4 +1,4 @@
-"""What a recipe must say. Fitting, wedge updates, refining and the report know only this.
+"""What a recipe must say. The fit and its wedge updates know only this.
 
 M is a subtomogram's wedge mask, and M_R that mask after a rotation R.
 """
@@ -11,19 +11,14 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ddw import heartbeat
+from ddw.models.model import Model, ModelCard
 from ddw.physics.ctf import Ctf
 from ddw.physics.fourier import from_spectrum, mean_power, radii, spectrum
-from ddw.physics.scale import Scale
-from ddw.physics.wedge import Wedge
-from ddw.recipes.model import Model, ModelCard
 from ddw.settings.stages import FitSettings, RecipeName
 from ddw.subtomos.dataset import Subtomo
 from ddw.subtomos.folder import SubtomoFolder
-from ddw.tomograms.tomogram import Statistics
-from ddw.volumes.tiling import Tiling
 
 Generators = Sequence[np.random.Generator]
 Arguments = dict[str, Any]
@@ -47,33 +42,16 @@ class Examples:
     weights: Tensor
 
 
-@dataclass(frozen=True)
-class TileOptions:
-    subtomo_size: int | None = None
-    subtomo_overlap: int | None = None
-    tile_size: int | None = None
-
-
 class Recipe(ABC):
     name: ClassVar[RecipeName]
     defaults: ClassVar[dict[str, Defaults]]  # by the device's type
     epochs_between_tasks: ClassVar[int | None] = None  # None: they are spaced by steps
     update_share: ClassVar[float] = 0.14  # of a fit, for wedge updates that are spaced by steps
-    techniques: ClassVar[tuple[str, ...]] = ()  # that the report's methods paragraph cites
     takes_prior: ClassVar[bool] = False
     smallest_good_box: ClassVar[int] = 0
-    resolving_samples: ClassVar[int] = 0  # with fewer, a fit is known to merge close layers
     replayable: ClassVar[bool] = False  # whether its network can be captured as a CUDA graph
     gradient_limit: ClassVar[float | None] = None
     scales_each_tomogram: ClassVar[bool] = True  # False: by the statistics of all its inputs
-    erases_beads: ClassVar[bool] = True
-    reflects_ends: ClassVar[bool] = True  # False: a tile holds the mean past the volume's ends
-    needs_wedge: ClassVar[bool] = False  # to restore a tomogram
-    # Mirrorings that leave any wedge as it is. The answers under them are averaged.
-    views: ClassVar[tuple[tuple[int, ...], ...]] = ((), (2,), (1, 3), (1, 2, 3))
-    # The noise that a test adds to the halves' mean, as a share of their half difference.
-    test_mix: ClassVar[float] = 0.25
-    tested_voxels: ClassVar[int] = 2**22  # that a report can afford on a CPU
 
     def __init__(self, card: ModelCard) -> None:
         self.card = card
@@ -85,11 +63,6 @@ class Recipe(ABC):
         return self.card.subtomo_size
 
     # Planning
-
-    @classmethod
-    def is_implied_by(cls, settings: FitSettings) -> bool:
-        """Whether options other than --recipe ask for this one."""
-        return False
 
     @classmethod
     @abstractmethod
@@ -126,9 +99,6 @@ class Recipe(ABC):
         """Adam's arguments, from those `given` and the rate in a checkpoint of DeepDeWedge's."""
 
     # Fitting
-
-    @abstractmethod
-    def network(self) -> nn.Module: ...
 
     def measure(self, subtomo: Subtomo) -> Tensor | None:
         """What the recipe needs to know of a tomogram. Its mean over subtomograms is kept."""
@@ -171,7 +141,7 @@ class Recipe(ABC):
         """The wedge update of a prepared subtomogram v: M v + (1 − M) f(v)."""
         halves = subtomo.halves
         shown, mask = (
-            self.shown(halves, subtomo.wedge)[:1],
+            model.shown(halves, subtomo.wedge)[:1],
             subtomo.wedge.mask(halves.shape, halves.device),
         )
         guess = as_recorded(spectrum(model.on_any_size(shown)), [subtomo])[0]
@@ -188,38 +158,6 @@ class Recipe(ABC):
     @abstractmethod
     def rates(self, step: int, progress: float, adam: Arguments) -> list[float]:
         """Each optimizer's learning rate."""
-
-    # Restoring
-
-    def scales(self, statistics: Statistics) -> list[Scale]:
-        """What standardizes each half of a tomogram."""
-        deviation = Scale.pooled(statistics.bulk_scales).deviation
-        return [Scale(scale.mean, deviation) for scale in statistics.bulk_scales]
-
-    def shown(self, halves: Tensor, wedge: Wedge | None) -> Tensor:
-        """What the network is shown of standardized (halves, z, y, x); its answers are averaged.
-
-        It treats each XZ plane by itself.
-        """
-        return halves.mean(0, keepdim=True)
-
-    def shown_count(self, halves: int) -> int:
-        return len(self.shown(torch.zeros(halves, 2, 1, 2), None))
-
-    def answer(self, model: Model, tiles: Tensor, wanted: Sequence[range]) -> Tensor:
-        """The mean over `views`. Of each tile, only the zyx box `wanted` will be used."""
-        total: Tensor = model(tiles)
-        for view in self.views[1:]:
-            total += model(tiles.flip(view)).flip(view)
-            heartbeat.beat()
-        return total.div_(len(self.views))
-
-    @abstractmethod
-    def tiling(self, model: Model, options: TileOptions) -> Tiling: ...
-
-    def test_edge(self, wanted: int) -> int:
-        """The edge of the blocks on which a report tests the model."""
-        return wanted
 
 
 def as_recorded(volumes: Tensor, subtomos: Sequence[Subtomo]) -> Tensor:

@@ -6,21 +6,16 @@ from typing import ClassVar
 import torch
 
 from ddw.events import warn
+from ddw.models.model import Model
 from ddw.networks.muon import Muon
-from ddw.recipes.base import Arguments, Recipe, TileOptions
-from ddw.recipes.model import Model
+from ddw.recipes.base import Arguments, Recipe
 from ddw.settings.stages import FitSettings
-from ddw.volumes.tiling import EDGE_MARGIN, Halos
 
 _WARM_UP_STEPS = 15
 _LARGEST_BATCH = 4
 
 
 class CompactRecipe(Recipe):
-    techniques: ClassVar[tuple[str, ...]] = (
-        "recorrupted inputs (Pang et al., 2021)",
-        "the Muon optimizer (Jordan et al., 2024)",
-    )
     gradient_limit = 1.0
     replayable = True
     kernel_rate: ClassVar[float]
@@ -81,7 +76,3 @@ class CompactRecipe(Recipe):
             max(1 - progress, 0) / (1 - self.level_share), 1.0
         )
         return [factor * self.kernel_rate, factor * adam["lr"]]
-
-    def tiling(self, model: Model, options: TileOptions) -> Halos:
-        beyond = EDGE_MARGIN if self.reflects_ends else 0
-        return Halos(model.unet.reach, model.unet.stride, options.tile_size, beyond)

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ddw.models.model import Model
 from ddw.networks.filtered import FILTER_REACH, FilteredNet
 from ddw.networks.mirrors import SharedWeights
 from ddw.physics.fourier import filtered, from_spectrum, radii, spectrum
@@ -25,7 +26,6 @@ from ddw.physics.texture import bright_probability, gathering, texture_shares
 from ddw.physics.wedge import Wedge
 from ddw.recipes.base import Arguments, Defaults, Examples, Generators
 from ddw.recipes.compact import CompactRecipe
-from ddw.recipes.model import Model
 from ddw.recipes.prior import PRIOR_FADES, Prior, Reference
 from ddw.recipes.recorruption import displaced, guessable
 from ddw.recipes.turning import mirrors, posed, upright
@@ -100,15 +100,8 @@ class _Weights:
 class Matched(CompactRecipe):
     name = "matched"
     defaults = {"cpu": Defaults(56, 256, 1), "cuda": Defaults(64, 1024, 16)}
-    techniques = (
-        *CompactRecipe.techniques,
-        "weights shared between mirror images (Cohen and Welling, 2016)",
-    )
     takes_prior = True
     smallest_good_box = 24
-    resolving_samples = 2000
-    views = ((),)  # the shared weights give the same answer in each
-    reflects_ends = False  # noise beside its own mirror image looks like molecules
     update_share = 0.06
     kernel_rate = 0.04
     bias_rate = 0.02
@@ -130,13 +123,6 @@ class Matched(CompactRecipe):
         voxel_size = folder.manifest.tomograms[0].voxel_size if folder.manifest else 0
         shrunk = np.interp(voxel_size, _SHRINKING_VOXELS, (1, _SMALLEST_BOX_SHARE))
         return min(int(0.87 * folder.edge), int(shrunk * _LARGEST_BOX[device_type]))
-
-    def network(self) -> nn.Module:
-        return FilteredNet(**self.card.network)
-
-    def answer(self, model: Model, tiles: Tensor, wanted: Sequence[range]) -> Tensor:
-        output: Tensor = model(tiles, wanted)
-        return output
 
     def measure(self, subtomo: Subtomo) -> Tensor:
         (first, second), voxel_size = subtomo.halves, self._voxel_size
@@ -256,6 +242,3 @@ def _kernels(signal: Signal) -> Tensor:
     kernels[0] *= fade[:, None, None] * fade[:, None] * fade
     kernels[0] /= (0.7 * total * torch.fft.rfftn(kernels[0], shape).abs().square()).mean().sqrt()
     return kernels
-
-
-RECIPE = Matched

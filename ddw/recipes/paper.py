@@ -1,27 +1,21 @@
 """DeepDeWedge as published (Wiedemann and Heckel, 2024): the input is M·R v0, the target R v1."""
 
-import math
 from collections.abc import Callable, Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ddw.errors import SettingsError
 from ddw.events import note
-from ddw.networks.unet import UNet3D
+from ddw.models.model import Model
 from ddw.physics.fourier import filtered, spectrum
 from ddw.physics.placing import constants
 from ddw.physics.rotation import random_rotation, rotated
-from ddw.physics.scale import Scale
-from ddw.physics.wedge import Wedge, filtered_by_plane
-from ddw.recipes.base import Arguments, Defaults, Examples, Generators, Recipe, TileOptions
-from ddw.recipes.model import Model
+from ddw.recipes.base import Arguments, Defaults, Examples, Generators, Recipe
 from ddw.recipes.turning import loss_weights, wedge_masks
 from ddw.settings.stages import FitSettings, UnetParams
 from ddw.subtomos.dataset import Subtomo
 from ddw.subtomos.folder import SubtomoFolder
-from ddw.tomograms.tomogram import Statistics
-from ddw.volumes.tiling import Blending
 
 WEDGE_WEIGHT = 2.0
 _EPOCHS, _BATCH = 1000, 5
@@ -32,15 +26,6 @@ class Paper(Recipe):
     defaults = {"cpu": Defaults(32, 256, 1), "cuda": Defaults(64, 1024, 1)}
     epochs_between_tasks = 10
     scales_each_tomogram = False
-    erases_beads = False
-    needs_wedge = True
-    views = ((),)
-    test_mix = 1.0
-    tested_voxels = 2**18
-
-    @classmethod
-    def is_implied_by(cls, settings: FitSettings) -> bool:
-        return settings.unet_params_dict is not None
 
     @classmethod
     def asked_network(cls, settings: FitSettings) -> Arguments:
@@ -78,9 +63,6 @@ class Paper(Recipe):
         # With a dict that has no rate, DeepDeWedge gets Adam's own default.
         return {"lr": saved_rate or (1e-3 if settings.adam_params_dict else 4e-4)} | given
 
-    def network(self) -> nn.Module:
-        return UNet3D(**self.card.network)
-
     def examples(self, subtomos: Sequence[Subtomo], rngs: Generators, progress: float) -> Examples:
         halves = torch.stack(
             [
@@ -102,39 +84,3 @@ class Paper(Recipe):
 
     def rates(self, step: int, progress: float, adam: Arguments) -> list[float]:
         return [adam["lr"]]
-
-    def scales(self, statistics: Statistics) -> list[Scale]:
-        return list(statistics.plain_scales)
-
-    def shown(self, halves: Tensor, wedge: Wedge | None) -> Tensor:
-        """Each half under its wedge."""
-        if wedge is None:
-            return halves
-        _, depth, _, width = halves.shape
-        return filtered_by_plane(halves, wedge.mask((depth, 1, width), halves.device))
-
-    def tiling(self, model: Model, options: TileOptions) -> Blending:
-        size = options.subtomo_size or self.card.subtomo_size
-        if size is None:
-            raise SettingsError(
-                "This checkpoint does not hold the size of its subtomograms. Give --subtomo-size."
-            )
-        if size % model.unet.stride:
-            raise SettingsError(
-                f"--subtomo-size is {size}, but must be a multiple of {model.unet.stride}."
-            )
-        overlap = (
-            math.ceil(size / 3) if options.subtomo_overlap is None else options.subtomo_overlap
-        )
-        if overlap >= size:
-            raise SettingsError(f"--subtomo-overlap is {overlap}, but must be less than {size}.")
-        if options.subtomo_size is None:
-            note(f"Using the fit's subtomograms of {size}³.")
-        return Blending(size, overlap)
-
-    def test_edge(self, wanted: int) -> int:
-        """The network normalizes over what it sees, so that should be of the size that it knows."""
-        return max(self.card.subtomo_size or wanted, 32)
-
-
-RECIPE = Paper

@@ -1,29 +1,23 @@
 """Finding a recipe by its name, or by the options."""
 
-from importlib import import_module
-from typing import get_args
-
+from ddw.models.model import ModelCard
 from ddw.recipes.base import Recipe
-from ddw.recipes.model import Model, ModelCard
+from ddw.recipes.matched import Matched
+from ddw.recipes.paper import Paper
 from ddw.settings.stages import FitSettings, RecipeName
 
-NAMES: tuple[RecipeName, ...] = get_args(RecipeName)
+RECIPES: dict[str, type[Recipe]] = {"matched": Matched, "paper": Paper}
+NAMES = tuple(RECIPES)
 
 
-def recipe_named(name: RecipeName | None) -> type[Recipe]:
+def recipe_named(name: str | None) -> type[Recipe]:
     """None gives the default."""
-    recipe: type[Recipe] = import_module(f"ddw.recipes.{name or NAMES[0]}").RECIPE
-    return recipe
+    return RECIPES[name or NAMES[0]]
 
 
 def asked_recipe(settings: FitSettings) -> RecipeName | None:
-    implied = (name for name in NAMES if recipe_named(name).is_implied_by(settings))
-    return settings.recipe or next(implied, None)
+    return settings.recipe or ("paper" if settings.unet_params_dict else None)
 
 
 def recipe_for(card: ModelCard) -> Recipe:
     return recipe_named(card.recipe)(card)
-
-
-def new_model(card: ModelCard) -> Model:
-    return Model(card, recipe_for(card).network())

@@ -7,9 +7,9 @@ from ddw.checkpoints.finding import checkpoint_at
 from ddw.checkpoints.versions import newest_finished
 from ddw.errors import SettingsError
 from ddw.events import note, warn
+from ddw.models.model import Model, ModelCard
+from ddw.models.registry import MODELS
 from ddw.physics.scale import Scale
-from ddw.recipes.model import Model, ModelCard
-from ddw.recipes.registry import recipe_for
 from ddw.settings.groups import flag
 from ddw.settings.stages import Output, Refining
 from ddw.storage.remote import Destination, absolute, fetched
@@ -65,7 +65,7 @@ def suited_to(tomogram: Tomogram, card: ModelCard) -> Tomogram:
             f"but the model was fitted at {card.voxel_size:g} Å. "
             f"To resample it first, give --resample-angstrom {card.voxel_size:g}."
         )
-    if tomogram.stated_wedge or not recipe_for(card).needs_wedge:
+    if tomogram.stated_wedge or not MODELS[card.recipe].needs_wedge:
         return tomogram
     measured, fitted = tomogram.measured_wedge, card.wedge
     wedge = fitted if fitted and not contradicts(fitted, measured) else measured
@@ -78,7 +78,7 @@ def suited_to(tomogram: Tomogram, card: ModelCard) -> Tomogram:
 
 def scales_for(tomogram: Tomogram, settings: Refining, model: Model) -> list[Scale]:
     """What brings each half to what the network expects."""
-    own, fitted = recipe_for(model.card).scales(tomogram.statistics), model.scale
+    own, fitted = model.scales(tomogram.statistics), model.scale
     if settings.recompute_normalization:
         return own
     if settings.standardize_full_tomos or model.card.standardized:

@@ -14,10 +14,8 @@ from ddw.events import note, warn
 from ddw.formatting import table
 from ddw.inference.finish import Finish
 from ddw.inference.restorer import Restorer
+from ddw.models.model import TileOptions, memory_advice
 from ddw.project.reports import warn_if_outdated
-from ddw.recipes.base import TileOptions
-from ddw.recipes.model import memory_advice
-from ddw.recipes.registry import recipe_for
 from ddw.refining.choices import load_checkpoint, suited_to
 from ddw.refining.naming import output_names, result_name
 from ddw.refining.refinement import CLAIMS, Outcome, Refiner
@@ -92,7 +90,7 @@ def _refiner(settings: Refining, world: World) -> Refiner:
         allowance = Allowance.of(world)
     world.warn_of_idle_gpus()
     tiles = TileOptions(settings.subtomo_size, settings.subtomo_overlap, settings.tile_size)
-    tiling = recipe_for(model.card).tiling(model, tiles)
+    tiling = model.tiling(tiles)
     finish = Finish(settings.strength, settings.fill_wedge, settings.invert_contrast)
     restorer = Restorer(model, allowance, tiling, settings.batch_size, settings.erase_beads, finish)
     return Refiner(settings, world, restorer, location, checkpoint.digest)

@@ -12,8 +12,7 @@ from ddw.inference.evidence import (
     measure_filling,
 )
 from ddw.inference.tally import SIGNIFICANT
-from ddw.recipes.model import Model
-from ddw.recipes.registry import recipe_for
+from ddw.models.model import Model
 from ddw.reporting.cases import Case
 from ddw.reporting.comparison import CheckpointScores, OtherCheckpoint, Scores
 from ddw.reporting.fit import Fitted
@@ -120,15 +119,15 @@ class Assessor:
         return found
 
     def _denoising(self, unseen: Blocks) -> dict[str, Denoising]:
-        mix = recipe_for(self.model.card).test_mix
+        mix = self.model.test_mix
         mixes = ({"both_halves": mix} if mix < 1 else {}) | {"one_half": 1.0}
         return {name: measure_denoising(self.model, unseen, x) for name, x in mixes.items()}
 
     def _blocks(self, case: Case) -> tuple[int, int]:
         """Their edge and number."""
         wanted = 8 * round(_BLOCK_ANGSTROM / case.tomogram.angstrom_per_voxel / 8)
-        edge = case.recipe.test_edge(min(max(wanted, _BLOCK_EDGES[0]), _BLOCK_EDGES[1]))
-        voxels = 2**23 if self.model.device.type == "cuda" else case.recipe.tested_voxels
+        edge = case.model.test_edge(min(max(wanted, _BLOCK_EDGES[0]), _BLOCK_EDGES[1]))
+        voxels = 2**23 if self.model.device.type == "cuda" else case.model.tested_voxels
         return edge, min(max(voxels // edge**3, 1), _MOST_BLOCKS)
 
     def _likely_cause(self, case: Case, blocks: Blocks, own: Assessment) -> str:

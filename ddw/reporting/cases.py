@@ -13,13 +13,12 @@ from torch import Tensor
 
 from ddw.inference.evidence import Blocks, shared_reach, signal_of
 from ddw.inference.inputs import read_standardized, without_beads
+from ddw.models.model import Model
 from ddw.physics.ctf import Ctf
 from ddw.physics.signal import Signal
 from ddw.physics.view import View
 from ddw.physics.wedge import Wedge
 from ddw.project.results import Result
-from ddw.recipes.base import Recipe
-from ddw.recipes.registry import recipe_for
 from ddw.reporting.blocks import Box, Footprint, grown, spread_boxes, unseen_boxes
 from ddw.reporting.fit import Fitted
 from ddw.returns import UsedFact
@@ -103,7 +102,7 @@ def list_tomograms(results: Sequence[Result], fitted: Fitted) -> list[Listing]:
 @dataclass(frozen=True)
 class Case:
     tomogram: Tomogram
-    recipe: Recipe
+    model: Model
     output: Volume | None
     subtomos: SubtomoFolder | None
     confidence: Volume | None = None
@@ -115,6 +114,7 @@ class Case:
         listing: Listing,
         known: Tomogram | None,
         fitted: Fitted,
+        model: Model,
         staging: Path,
         detail: Detail | None = None,
     ) -> Self:
@@ -136,8 +136,7 @@ class Case:
         if output:
             require_same_shape(known.volumes[0].source, output.source)
         tomogram = replace(known.measured(), stated_wedge=listing.wedge)
-        recipe = recipe_for(fitted.checkpoint.card)
-        return cls(tomogram, recipe, output, fitted.subtomos, listing.confidence())
+        return cls(tomogram, model, output, fitted.subtomos, listing.confidence())
 
     @property
     def mask(self) -> SpecimenMask:
@@ -178,7 +177,7 @@ class Case:
             return self.anywhere(edge, count)
         shape, fullness = self.tomogram.shape, self.mask.fullness
         boxes = unseen_boxes(shape, edge, count, self.footprint, self.mask.depth, fullness)
-        longest = self.recipe.test_edge(2 * edge)
+        longest = self.model.test_edge(2 * edge)
         return self._sample(grown(boxes, shape, self.footprint, fullness, longest, count * edge**3))
 
     def fitting_subtomos(self, count: int) -> Blocks:
@@ -188,7 +187,7 @@ class Case:
 
     def standardized(self, box: Box) -> Tensor:
         """(volumes, z, y, x), as a network takes them."""
-        return read_standardized(self.tomogram, self.recipe.scales(self.tomogram.statistics), box)
+        return read_standardized(self.tomogram, self.model.scales(self.tomogram.statistics), box)
 
     def _typical_blocks(self) -> list[Tensor]:
         edge = min(_TYPICAL_EDGE, *self.tomogram.shape)

@@ -14,7 +14,7 @@ from ddw.checkpoints.checkpoint import Checkpoint
 from ddw.checkpoints.versions import epochs_behind, loss_of
 from ddw.errors import InputError
 from ddw.inference.evidence import Blocks, measure_denoising, measure_filling
-from ddw.recipes.model import Model
+from ddw.models.model import Model
 from ddw.reporting.fit import Fitted, load
 
 

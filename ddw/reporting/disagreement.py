@@ -9,9 +9,7 @@ from torch import Tensor
 from ddw.distributed.memory import Allowance
 from ddw.distributed.world import World
 from ddw.inference.restorer import Restorer
-from ddw.recipes.base import TileOptions
-from ddw.recipes.model import Model
-from ddw.recipes.registry import recipe_for
+from ddw.models.model import Model, TileOptions
 from ddw.storage.atomic import check_space
 from ddw.tomograms.tomogram import Tomogram
 from ddw.version import VERSION
@@ -29,7 +27,7 @@ def write_disagreement(
     check_space(folder, sink.size, path.name)
     tiles = TileOptions(model.card.subtomo_size or max(_SUBTOMO, model.unet.stride))
     shared = replace(allowance, slabs=allowance.slabs // 2)
-    restorer = Restorer(model, shared, recipe_for(model.card).tiling(model, tiles))
+    restorer = Restorer(model, shared, model.tiling(tiles))
     sink.write(_differences(tomogram, restorer), World()).commit()
     return path
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from importlib import metadata
 
-from ddw.recipes.registry import recipe_named
+from ddw.models.registry import MODELS
 from ddw.reporting.cases import Listing
 from ddw.reporting.fit import Fitted
 from ddw.version import VERSION
@@ -93,7 +93,7 @@ def _fit(fitted: Fitted) -> list[str]:
             text += f" from {_counted(len(subtomos.manifest.tomograms), 'tomogram')}"
     if plan:
         text += f" (batches of {plan.global_batch}, {card.subtomo_size}³ voxels, seed {plan.seed})"
-    if techniques := recipe_named(card.recipe).techniques:
+    if techniques := MODELS[card.recipe].techniques:
         text += f", with {' and '.join(techniques)}"
     return [f"{text}."]
 

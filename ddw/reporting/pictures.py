@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ddw.inference.evidence import answers
-from ddw.recipes.model import Model
+from ddw.models.model import Model
 from ddw.reporting.blocks import Box, central_box
 from ddw.reporting.cases import Case
 from ddw.volumes.slicing import Detail, Slicer
@@ -35,7 +35,7 @@ def draw(case: Case, model: Model, detail: Detail) -> dict[str, Any]:
     if case.output:
         after: Reader = case.output.read
     else:
-        box = central_box(tomogram.shape, [case.recipe.test_edge(_PREVIEW_EDGE)] * 3)
+        box = central_box(tomogram.shape, [case.model.test_edge(_PREVIEW_EDGE)] * 3)
         after = _preview(case, model, box)
 
     def before(part: Box) -> Tensor:
@@ -80,7 +80,7 @@ def draw(case: Case, model: Model, detail: Detail) -> dict[str, Any]:
 
 def _preview(case: Case, model: Model, box: Box) -> Reader:
     tomogram, halves = case.tomogram, case.standardized(box).to(model.device)
-    shown = case.recipe.shown(halves, tomogram.wedge)
+    shown = case.model.shown(halves, tomogram.wedge)
     restored = tomogram.scale.undo(answers(model, shown).mean(0).cpu())
 
     def read(part: Box) -> Tensor:

@@ -12,8 +12,8 @@ from ddw.distributed.world import World
 from ddw.errors import InputError
 from ddw.events import Progress, note, warn
 from ddw.layout import Project
+from ddw.models.model import Model, memory_advice
 from ddw.project.results import read_results
-from ddw.recipes.model import Model, memory_advice
 from ddw.reporting.assessment import Assessment, Assessor
 from ddw.reporting.cases import Case, Listing, list_tomograms
 from ddw.reporting.comparison import OtherCheckpoint, find_other_checkpoints, pooled
@@ -92,7 +92,7 @@ class _Examiner:
         project, model = Project(Path(self.settings.project_dir)), self.assessor.model
         known = self.known.get(tuple(listing.files))
         case = Case.open(
-            listing, known, self.assessor.fitted, self.settings.staging_dir, self.detail
+            listing, known, self.assessor.fitted, model, self.settings.staging_dir, self.detail
         )
         tomogram = case.tomogram
         entry = Section(
@@ -103,7 +103,7 @@ class _Examiner:
         )
         if not self.settings.disagreement_map:
             return entry
-        if tomogram.single or (case.recipe.needs_wedge and tomogram.wedge is None):
+        if tomogram.single or (case.model.needs_wedge and tomogram.wedge is None):
             warn(f"{listing.name} gets no disagreement map: {entry.assessment.why_no_filling}.")
             return entry
         path = write_disagreement(

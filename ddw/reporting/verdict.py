@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 
-from ddw.recipes.registry import recipe_named
+from ddw.models.registry import MODELS
 from ddw.reporting.assessment import COARSE_ANGSTROM, Assessment
 from ddw.reporting.comparison import CheckpointScores
 from ddw.reporting.fit import Fitted
@@ -116,7 +116,7 @@ def judge(
 def _unresolved(fitted: Fitted) -> str:
     """A caution for a short fit, whose scores can be good all the same."""
     checkpoint = fitted.checkpoint
-    needed = recipe_named(checkpoint.card.recipe).resolving_samples
+    needed = MODELS[checkpoint.card.recipe].resolving_samples
     if not checkpoint.fit or checkpoint.fit.state.samples >= needed:
         return ""
     if not fitted.version or fitted.had_a_start:

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 from pydantic.fields import FieldInfo
@@ -24,6 +24,8 @@ from ddw.settings.values import (
     TiltLimits,
     Word,
 )
+
+S = TypeVar("S", bound="Settings")
 
 MAX_SUBTOMO_SIZE = 512
 
@@ -60,6 +62,11 @@ class Settings(Checked):
             fields, key=lambda name: (name not in cls.arguments, not fields[name].is_required())
         )
         return {name: fields[name] for name in order}
+
+    def narrowed(self, kind: type[S], **own: Any) -> S:
+        """The settings of one step: what was given here that `kind` has too, and then `own`."""
+        names = self.model_fields_set & kind.model_fields.keys()
+        return kind.model_construct(**{name: getattr(self, name) for name in names} | own)
 
     def options_for(self, other: type["Settings"]) -> dict[str, Any]:
         """The options that were given here and that `other` takes too."""

@@ -3,7 +3,7 @@
 import math
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from ddw.settings.groups import (
     MAX_SUBTOMO_SIZE,
@@ -30,8 +30,7 @@ from ddw.settings.values import (
 )
 from ddw.storage.extras import require_extra
 
-# Each is a module of ddw/recipes. The first is the default.
-RecipeName = Literal["matched", "tuned", "paper"]
+RecipeName = Literal["matched", "paper"]
 Fraction = Annotated[Real, Field(ge=0, lt=1)]
 Edge = Annotated[Positive, Field(ge=4, le=MAX_SUBTOMO_SIZE)]
 
@@ -174,6 +173,13 @@ class Budget(Seeded):
         le=512,
         multiple_of=2,
     )
+
+    @field_validator("recipe", mode="before")
+    @classmethod
+    def _still_fitted(cls, name: Any) -> Any:
+        if name == "tuned":
+            raise ValueError("leave it out. Its fits still restore, but no new one is made")
+        return name
 
 
 class FitSettings(Computing, Wedges, Budget, Logs, Subtomos):

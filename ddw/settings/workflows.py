@@ -1,11 +1,11 @@
 """The options of run, inspect, report, simulate and make-halves."""
 
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
 from ddw.settings.groups import Acquisition, Computing, Settings, check_optics, option
-from ddw.settings.stages import Budget, Edge, Logs, Output
+from ddw.settings.stages import Budget, Cutting, Edge, FitSettings, Logs, Output, Refining
 from ddw.settings.values import (
     Count,
     Duration,
@@ -94,6 +94,21 @@ class RunSettings(Computing, Budget, Output, Logs, Inputs):
         if not self.watch and (self.idle_time or "settle_time" in self.model_fields_set):
             raise ValueError("--idle-time and --settle-time need --watch")
         return self
+
+    def for_cutting(self, **own: Any) -> Cutting:
+        return self.narrowed(Cutting, **own)
+
+    def for_fit(self, **own: Any) -> FitSettings:
+        """The subtomograms bring their wedges, and the fit chooses its box within them."""
+        chosen = {"subtomo_size": None, "mw_angle": None, "tilt_range": [], "tilt_files": []}
+        return self.narrowed(FitSettings, **chosen | {"resume": True} | own)
+
+    def for_refining(self, **own: Any) -> Refining:
+        size = self.subtomo_size if self.model else None
+        return self.narrowed(Refining, **{"subtomo_size": size, "resume": True} | own)
+
+    def for_report(self, **own: Any) -> "ReportSettings":
+        return self.narrowed(ReportSettings, **own)
 
 
 class ReportSettings(Computing, Logs):

@@ -36,7 +36,7 @@ TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--np
 @pytest.fixture
 def options(subtomos, tmp_path):
     shutil.copytree(subtomos, tmp_path / "subtomos")
-    return tiny_fit("tuned", num_epochs=4, batch_size=1, project_dir=tmp_path)
+    return tiny_fit("matched", num_epochs=4, batch_size=1, project_dir=tmp_path)
 
 
 def at_step(tmp_path, rank, step, action):
@@ -67,7 +67,7 @@ def test_a_signal_to_one_rank_saves_and_the_fit_resumes_on_another_number(
     assert "step 7" in output
     typed = flags(options | {"num_processes": 2})
     assert shlex.split(output.splitlines()[-1]) == ["ddw", "fit-model", *typed, "--resume"]
-    assert_same_model(ddw.fit_model(**options, resume=True), models["tuned"])
+    assert_same_model(ddw.fit_model(**options, resume=True), models["matched"])
     assert [row["epoch"] for row in metrics(tmp_path / "logs/version_0")] == [0, 0, 1, 2, 3]
 
 
@@ -156,7 +156,7 @@ def test_tasks_with_different_commands_are_refused(options):
 def test_torchrun_fits_what_one_process_does(options, models, tmp_path):
     code, output = run_command("fit-model", options, launcher=TORCHRUN)
     assert code == 0, output
-    assert_same_model(tmp_path / "logs/version_0/checkpoints/epoch/epoch=3.ckpt", models["tuned"])
+    assert_same_model(tmp_path / "logs/version_0/checkpoints/epoch/epoch=3.ckpt", models["matched"])
 
 
 def test_a_short_run_of_chaos(tmp_path):
@@ -189,4 +189,4 @@ def test_a_disk_that_fills_up_is_named_and_the_last_state_survives(options, mode
     assert code == 1
     assert f"Error: Cannot write {tmp_path}/small" in output.splitlines()[-1]
     assert "the disk is full" in output
-    assert_same_model(ddw.fit_model(**options, resume=True), models["tuned"])
+    assert_same_model(ddw.fit_model(**options, resume=True), models["matched"])

@@ -10,7 +10,7 @@ from ddw.distributed import world as world_module
 from ddw.distributed.world import World
 from ddw.errors import DdwError
 from ddw.events import listening
-from ddw.recipes.model import memory_advice
+from ddw.models.model import memory_advice
 
 GPU, GIB = torch.device("cuda", 0), 2**30
 OLD_DRIVER = (

@@ -20,12 +20,12 @@ from ddw.checkpoints import checkpoint as checkpoint_module
 from ddw.checkpoints.checkpoint import read_checkpoint
 from ddw.errors import DdwError, InputError, Interrupted, SettingsError
 from ddw.fitting import fit, wedge_update
+from ddw.models.model import Model
 from ddw.physics.ctf import Ctf
 from ddw.physics.wedge import Wedge
 from ddw.recipes.base import Recipe
-from ddw.recipes.model import Model
+from ddw.recipes.matched import Matched
 from ddw.recipes.registry import recipe_for
-from ddw.recipes.tuned import Tuned
 from ddw.subtomos.dataset import Subtomo
 from tests.support import (
     RECIPES,
@@ -44,7 +44,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture
 def run(subtomos, tmp_path):
-    def fit_with(recipe="tuned", logs="logs", **changes):
+    def fit_with(recipe="matched", logs="logs", **changes):
         return ddw.fit_model(
             **tiny_fit(recipe, subtomo_dir=subtomos, logdir=tmp_path / logs) | changes
         )
@@ -224,7 +224,7 @@ def test_a_damaged_state_falls_back_on_the_last_whole_one(
     state = tmp_path / "logs/version_0/resume.ckpt"
     state.write_bytes(state.read_bytes()[:-100])
     assert same_weights(
-        run(num_epochs=4, save_model_every_n_epochs=1, resume=True), models["tuned"]
+        run(num_epochs=4, save_model_every_n_epochs=1, resume=True), models["matched"]
     )
     assert f"{state} is damaged" in capsys.readouterr().err
 
@@ -243,16 +243,16 @@ def test_a_time_limit_ends_the_fit_decayed_and_counts_across_resumes(run, monkey
         run(**options)
     checkpoint = read_checkpoint(Path(run(**options)))
     assert 45 < checkpoint.step < checkpoint.fit.state.seconds <= 60
-    assert checkpoint.optimizers[0]["param_groups"][0]["lr"] < 0.05 * Tuned.kernel_rate
+    assert checkpoint.optimizers[0]["param_groups"][0]["lr"] < 0.05 * Matched.kernel_rate
 
 
 @pytest.mark.parametrize("folder", [False, True])
 def test_a_new_fit_starts_from_another_ones_weights(run, models, tmp_path, folder):
-    start = Path(models["tuned"])
+    start = Path(models["matched"])
     run(init_from=start.parents[2] if folder else start, num_epochs=1, width=None)
     assert (
         metrics(tmp_path / "logs/version_0")[0]["val_loss"]
-        < metrics(Path(models["tuned"]).parents[2])[0]["val_loss"]
+        < metrics(Path(models["matched"]).parents[2])[0]["val_loss"]
     )
     with pytest.raises(SettingsError, match="paper recipe"):
         run(init_from=models["paper"])
@@ -269,7 +269,7 @@ def test_a_repeated_fit_from_its_own_project_is_kept_with_resume(run, tmp_path):
     assert len(list((tmp_path / "logs").glob("version_*"))) == 4
 
 
-@pytest.mark.parametrize(("recipe", "warned"), [("matched", True), ("tuned", False)])
+@pytest.mark.parametrize(("recipe", "warned"), [("matched", True), ("paper", False)])
 def test_a_box_that_is_too_small_for_the_recipe_is_named(run, capsys, recipe, warned):
     run(recipe=recipe, num_epochs=1, subtomo_size=16)
     assert ("--subtomo-size of 24 or more" in capsys.readouterr().err) == warned
@@ -356,7 +356,7 @@ class OneDevice(TorchDispatchMode):
 def test_a_signal_while_a_checkpoint_is_read_is_not_taken_for_damage(run, models, monkeypatch):
     signal_at(monkeypatch, checkpoint_module, "verified", 0)
     with pytest.raises(Interrupted):
-        run(init_from=models["tuned"])
+        run(init_from=models["matched"])
 
 
 def test_lightnings_own_requeue_files_are_left_alone(run, tmp_path, monkeypatch):
@@ -371,14 +371,14 @@ def test_a_time_limit_that_allows_no_real_fit_gets_a_warning(run, capsys):
     assert "too few to trust" in capsys.readouterr().err
 
 
-def test_a_short_tuned_fit_validates_on_few_of_many_subtomos(phantom, tmp_path):
+def test_a_short_matched_fit_validates_on_few_of_many_subtomos(phantom, tmp_path):
     many = {"subtomo_size": 8, "val_fraction": 0.8, "max_subtomos": 50, "mw_angle": 60}
     ddw.prepare_data(**halves_in(phantom), **many, project_dir=tmp_path)
     counts = [
         read_checkpoint(Path(last)).fit.plan.validated_subtomos
         for last in (
             ddw.fit_model(project_dir=tmp_path, **tiny_fit(recipe, num_epochs=1))
-            for recipe in ("tuned", "paper")
+            for recipe in ("matched", "paper")
         )
     ]
     assert counts == [8, 256]

@@ -46,7 +46,6 @@ def test_the_batch_is_for_each_rank_and_a_short_last_batch_is_a_step():
     [
         ({}, "matched", True, None),
         ({"prior": False}, "matched", False, None),
-        ({"recipe": "tuned"}, "tuned", False, None),
         ({"unet_params_dict": {"chans": 2}}, "paper", False, 10),
     ],
 )
@@ -96,9 +95,9 @@ def test_a_checkpoint_hands_on_its_choices_but_a_new_fit_takes_only_its_network(
     [
         ({"subtomo_size": 32}, "an edge of 24"),
         ({"subtomo_size": 12, "recipe": "paper"}, "a multiple of 8, such as 8"),
-        ({"recipe": "tuned", "prior": True}, "has no prior"),
+        ({"recipe": "paper", "prior": True}, "has no prior"),
         ({"init_from": "a.ckpt", "prior": False}, "was fitted with a prior"),
-        ({"init_from": "a.ckpt", "recipe": "tuned"}, "is of the matched recipe"),
+        ({"init_from": "a.ckpt", "recipe": "paper"}, "is of the matched recipe"),
         ({"init_from": "a.ckpt", "width": 8}, "holds the matched network"),
     ],
 )
@@ -123,7 +122,7 @@ def test_what_cannot_be_planned_is_refused(options, cause):
     ],
 )
 def test_a_fit_answers_each_command_that_has_the_same_effect(change, same):
-    first = {"recipe": "tuned", "num_epochs": 2, "batch_size": 4}
+    first = {"recipe": "matched", "num_epochs": 2, "batch_size": 4}
     assert request(**first | change).is_answered_by(record(**first)) == same
 
 

@@ -47,7 +47,7 @@ def test_f2_ranks_fit_what_one_does_though_they_do_not_divide_the_subtomos(
 
 
 def test_ranks_fit_what_one_does_when_subtomos_are_filled_in_turns(many_subtomos, tmp_path):
-    options = tiny_fit("tuned", **many_subtomos, logdir=tmp_path)
+    options = tiny_fit("matched", **many_subtomos, logdir=tmp_path)
     several = ddw.fit_model(**options | {"batch_size": 6, "num_processes": 2})
     assert_same_fit(ddw.fit_model(**options), several)
 
@@ -59,7 +59,7 @@ from ddw.fitting.step import Stepper
 make = Stepper.__init__
 Stepper.__init__ = lambda *arguments: make(*arguments[:-1], 1)
 """
-    options = tiny_fit("tuned", batch_size=8, subtomo_dir=subtomos, logdir=tmp_path)
+    options = tiny_fit("matched", batch_size=8, subtomo_dir=subtomos, logdir=tmp_path)
     code, output = run_command(
         "fit-model",
         options | {"batch_size": 4, "num_processes": 2},
@@ -77,7 +77,7 @@ step = Stepper.step
 Stepper.step = lambda it, batch, *a: step(it, batch, *a) if batch.weight else torch.zeros(())
 """
     options = tiny_fit(
-        "tuned",
+        "matched",
         batch_size=3,
         num_processes=2,
         stall_timeout=10,
@@ -205,9 +205,9 @@ def violations(events):
     ("recipe", "sabotage", "expected"),
     [
         pytest.param("paper", "", set(), id="paper"),
-        pytest.param("tuned", "", set(), id="tuned"),
+        pytest.param("matched", "", set(), id="matched"),
         pytest.param("paper", NO_SAMPLER, {"two writers"}, id="no sampler"),
-        pytest.param("tuned", NO_BARRIER, {"read before it was whole"}, id="no barrier"),
+        pytest.param("matched", NO_BARRIER, {"read before it was whole"}, id="no barrier"),
     ],
 )
 def test_f1_one_writer_a_file_and_whole_updates(subtomos, tmp_path, recipe, sabotage, expected):

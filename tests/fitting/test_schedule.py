@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from ddw.checkpoints.plan import Plan
 from ddw.checkpoints.state import FitState
 from ddw.fitting.schedule import Schedule
-from ddw.recipes.model import ModelCard
+from ddw.models.model import ModelCard
 from tests.fitting.folders import folder_of
 
 TASKS = ("validation", "update", "checkpoint")
@@ -15,7 +15,7 @@ TASKS = ("validation", "update", "checkpoint")
 
 def schedule(fitting=10, val=2, every=None, **changes):
     values = {
-        "card": ModelCard(recipe="tuned", network={}, subtomo_size=24),
+        "card": ModelCard(recipe="matched", network={}, subtomo_size=24),
         "seed": 1,
         "batch_size": None,
         "global_batch": 4,

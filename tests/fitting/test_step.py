@@ -6,15 +6,15 @@ import torch
 from ddw.distributed.world import World
 from ddw.fitting.schedule import Draw
 from ddw.fitting.step import Batch, FitModule, Stepper
+from ddw.models.model import ModelCard
+from ddw.models.registry import new_model
 from ddw.physics.wedge import Wedge
-from ddw.recipes.model import ModelCard
-from ddw.recipes.registry import new_model, recipe_for
+from ddw.recipes.registry import recipe_for
 from ddw.subtomos.dataset import Subtomo
 from ddw.subtomos.folder import SubtomoId
 
 NETWORKS = {
     "matched": {"width": 4},
-    "tuned": {"width": 4, "depth": 1, "bypass": True},
     "paper": {"chans": 2, "num_downsample_layers": 1, "drop_prob": 0.0, "residual": True},
 }
 each_recipe = pytest.mark.parametrize("recipe", NETWORKS)
@@ -90,7 +90,7 @@ def test_gradients_that_overflow_cost_one_step_and_no_weight(recipe):
 
 
 def test_gradients_that_overflow_at_any_scale_end_the_fit():
-    stepper, model = stepper_and_model("tuned", dtype=torch.float16)
+    stepper, model = stepper_and_model("matched", dtype=torch.float16)
     stepper.scaler.load_state_dict(stepper.scaler.state_dict() | {"scale": 2.0**-8})
     next(model.parameters()).register_hook(lambda gradient: gradient + torch.inf)
     losses = [stepper.step(batch_of(1), number, 0.0) for number in range(3)]

@@ -20,12 +20,13 @@ from ddw.checkpoints.checkpoint import read_checkpoint
 from ddw.distributed.memory import Allowance
 from ddw.fitting.step import Stepper
 from ddw.inference.inputs import InputReader
+from ddw.models.model import ModelCard
+from ddw.models.registry import new_model
 from ddw.physics.fourier import filtered
 from ddw.physics.wedge import Wedge
 from ddw.recipes.base import Recipe
 from ddw.recipes.compact import CompactRecipe
-from ddw.recipes.model import ModelCard
-from ddw.recipes.registry import NAMES, new_model
+from ddw.recipes.registry import NAMES
 from ddw.settings.stages import UnetParams
 from tests.support import TINY_SUBTOMOS, correlation, halves_in, rewritten, tiny_fit
 
@@ -78,7 +79,7 @@ def steps(folder, phantom):
     """From the start of each step to that of the next, with a CTF and resident subtomograms."""
     options = TINY_SUBTOMOS | {"subtomo_extraction_strides": [8, 12, 16], "max_subtomos": 16}
     ddw.prepare_data(**halves_in(phantom), **options, defocus_um=2, project_dir=folder)
-    return {recipe: steps_of(recipe, folder) for recipe in (NAMES[0], "tuned")}
+    return {recipe: steps_of(recipe, folder) for recipe in NAMES[:1]}
 
 
 def steps_of(recipe, folder):
@@ -143,7 +144,7 @@ def slabs(folder, phantom):
     rewritten(phantom, folder, lambda half: half + gold * half.std())
     options = halves_in(folder) | {"defocus_um": 2, "project_dir": folder}
     ddw.prepare_data(**options, **TINY_SUBTOMOS)
-    ddw.fit_model(project_dir=folder, **tiny_fit("tuned", num_epochs=1))
+    ddw.fit_model(project_dir=folder, **tiny_fit("matched", num_epochs=1))
     options |= {"precision": "float32", "return_tomos": True, "check_result": False}
     options |= {"strength": 0.8, "fill_wedge": False, "mw_angle": 60}
     expected, prepare = ddw.refine_tomogram(**options)[0], InputReader._prepare

@@ -46,7 +46,7 @@ def test_the_standin_counts_uploads_and_waits_and_refuses_to_mix(outcome):
     }
 
 
-@pytest.mark.parametrize("recipe", [NAMES[0], "tuned"])
+@pytest.mark.parametrize("recipe", NAMES[:1])
 def test_an_ordinary_step_has_no_wait_no_read_and_no_upload(outcome, recipe):
     """Three steps fill caches and make graphs. After the last two, nothing ends or is read."""
     fit = outcome("steps")[recipe]
@@ -109,7 +109,7 @@ def test_the_paper_network_holds_half_as_much_in_16_bits(outcome):
 @pytest.mark.usefixtures("cold_start")
 def test_tasks_that_each_see_only_their_own_gpu_fit_over_gloo(subtomos, models, tmp_path):
     hook = with_hook(tmp_path / "hook", "import tests.gpu.standin")
-    options = tiny_fit("tuned", num_epochs=4, batch_size=1, subtomo_dir=subtomos, logdir=tmp_path)
+    options = tiny_fit("matched", num_epochs=4, batch_size=1, subtomo_dir=subtomos, logdir=tmp_path)
     with ExitStack() as stack:
         tasks = [
             stack.enter_context(started("fit-model", options | {"gpu": 0}, environ=hook | task))
@@ -119,4 +119,4 @@ def test_tasks_that_each_see_only_their_own_gpu_fit_over_gloo(subtomos, models, 
     assert (code, other_code) == (0, 0), output
     assert "gradients go through gloo" in output
     assert "2 × standin" in output
-    assert_same_model(tmp_path / "version_0/checkpoints/epoch/epoch=3.ckpt", models["tuned"])
+    assert_same_model(tmp_path / "version_0/checkpoints/epoch/epoch=3.ckpt", models["matched"])

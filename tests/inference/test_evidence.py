@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,6 +13,8 @@ from ddw.inference.evidence import (
     shared_reach,
     signal_of,
 )
+from ddw.models.model import ModelCard
+from ddw.models.registry import new_model
 from ddw.physics.ctf import Ctf
 from ddw.physics.fourier import filtered, frequencies, radii
 from ddw.physics.wedge import Wedge
@@ -37,8 +38,9 @@ def sample_of(signal, ctf=None):
 
 
 def model(function):
-    card = SimpleNamespace(recipe="tuned")
-    return SimpleNamespace(on_any_size=function, card=card, device=torch.device("cpu"))
+    made = new_model(ModelCard(recipe="matched", network={"width": 2}))
+    made.on_any_size = function
+    return made
 
 
 def answering(volume):

@@ -204,11 +204,13 @@ def test_other_tomograms_do_not_take_over_a_project(lab, small):
 
 
 def test_a_fit_from_another_model_needs_neither_it_nor_its_logdir_again(lab, subtomos, tmp_path):
-    start = ddw.fit_model(subtomo_dir=subtomos, logdir=tmp_path, **tiny_fit("tuned", num_epochs=1))
+    start = ddw.fit_model(
+        subtomo_dir=subtomos, logdir=tmp_path, **tiny_fit("matched", num_epochs=1)
+    )
     own = {"project_dir": lab.root / "second"}
     lab.run(**own, init_from=start, num_epochs=1, logdir=lab.root / "logs")
     shutil.rmtree(tmp_path / "version_0")
-    lab.run(**own, recipe="tuned", width=4)
+    lab.run(**own, recipe="matched", width=4)
     assert os.listdir(lab.root / "logs") == ["version_0"]
     assert not (lab.root / "second/logs").exists()
 

@@ -151,7 +151,7 @@ def test_a_killed_run_leaves_the_old_subtomos_or_none(prepare, tmp_path, monkeyp
     with pytest.raises(Killed):
         prepare()
     with pytest.raises(DdwError, match="no fitting subtomograms"):
-        ddw.fit_model(project_dir=tmp_path, **tiny_fit("tuned"))
+        ddw.fit_model(project_dir=tmp_path, **tiny_fit("matched"))
     prepare()
     before = contents(tmp_path / "subtomos")
     die_at(monkeypatch, stage, "write_subtomo", 5)

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 import torch
 
+from ddw.models.model import Model, ModelCard
 from ddw.physics.fourier import filtered, from_spectrum, radii, spectrum
 from ddw.physics.signal import Signal
 from ddw.physics.specimens import Specimens
 from ddw.physics.wedge import Wedge
 from ddw.recipes.matched import Matched
-from ddw.recipes.model import Model, ModelCard
 from ddw.recipes.prior import Prior
 from ddw.subtomos.dataset import Subtomo
 

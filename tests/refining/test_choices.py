@@ -19,7 +19,7 @@ from tests.support import RECIPES, halves_in, rewritten
 
 @pytest.fixture
 def refine(models, phantom):
-    def run(recipe="tuned", **changes):
+    def run(recipe="matched", **changes):
         options = {"model_checkpoint_file": models[recipe], "precision": "float32", "mw_angle": 60}
         given = halves_in(phantom) | options | {"return_tomos": True, "check_result": False}
         return ddw.refine_tomogram(**given | changes)
@@ -73,7 +73,7 @@ def test_choices_that_the_data_rules_out_are_refused(refine, phantom):
 
 
 def test_a_folder_stands_for_its_fit(refine, models, tmp_path):
-    shutil.copytree(Path(models["tuned"]).parents[2], tmp_path / "logs/version_3")
+    shutil.copytree(Path(models["matched"]).parents[2], tmp_path / "logs/version_3")
     (expected,) = refine()
     for folder in (tmp_path, tmp_path / "logs", tmp_path / "logs/version_3"):
         assert torch.equal(refine(model_checkpoint_file=folder)[0], expected)

@@ -13,7 +13,7 @@ from tests.support import RECIPES, halves_in, rewritten
 
 @pytest.fixture
 def refine(models, phantom):
-    def run(recipe="tuned", folder=phantom, **changes):
+    def run(recipe="matched", folder=phantom, **changes):
         options = {"model_checkpoint_file": models[recipe], "precision": "float32", "mw_angle": 60}
         asked = {"return_tomos": True, "check_result": False, "confidence_map": True}
         return ddw.refine_tomogram(**halves_in(folder) | options | asked | changes)

@@ -6,19 +6,17 @@ import pytest
 
 import ddw
 from ddw.errors import DdwError
-from ddw.recipes.model import Model
+from ddw.models.model import Model
 from tests.specimens import recorded, written
 from tests.support import correlation, halves_in, run_command, with_hook
 
 pytestmark = pytest.mark.slow
 
-INVERTING = (
-    "from ddw.recipes.model import Model\nModel.forward = lambda _, volumes, *more: -volumes"
-)
+INVERTING = "from ddw.models.model import Model\nModel.forward = lambda _, volumes, *more: -volumes"
 
 
 def test_the_command_fails_and_renames_the_volume(models, phantom, tmp_path):
-    options = halves_in(phantom) | {"model_checkpoint_file": models["tuned"]}
+    options = halves_in(phantom) | {"model_checkpoint_file": models["matched"]}
     code, output = run_command(
         "refine-tomogram",
         options | {"output_dir": tmp_path / "out"},
@@ -36,7 +34,7 @@ def test_a_run_without_a_report_is_guarded_at_any_dose(
 ):
     truth = np.tile(mrcfile.read(phantom / "truth.mrc"), (1, 2, 2))
     halves = written(tmp_path, recorded(truth, noise, by_tilt=True))
-    options = {"project_dir": tmp_path / "p", "model": models["tuned"], "report": False}
+    options = {"project_dir": tmp_path / "p", "model": models["matched"], "report": False}
     monkeypatch.setattr(Model, "forward", lambda _, volumes, *more: -volumes)
     with pytest.raises(DdwError, match="disagrees with its input"):
         ddw.run(*halves, **options)

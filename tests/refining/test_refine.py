@@ -12,11 +12,11 @@ import ddw
 from ddw.distributed.memory import Allowance
 from ddw.errors import DdwError, InputError, SettingsError
 from ddw.inference import inputs, restorer
+from ddw.models.matched import MatchedModel
+from ddw.models.model import Model
 from ddw.physics import beads
 from ddw.physics.fourier import filtered
 from ddw.physics.wedge import Wedge
-from ddw.recipes.matched import Matched
-from ddw.recipes.model import Model
 from ddw.refining.naming import output_names
 from tests.support import RECIPES, finish, halves_in, rewritten, started
 
@@ -25,7 +25,7 @@ NAME = "even+odd_refined.mrc"
 
 @pytest.fixture
 def refine(models, phantom):
-    def run(folder=phantom, recipe="tuned", **changes):
+    def run(folder=phantom, recipe="matched", **changes):
         options = {
             "model_checkpoint_file": models[recipe],
             "precision": "float32",
@@ -75,13 +75,13 @@ def test_slabs_and_tiles_leave_no_trace(refine, monkeypatch, recipe):
 def test_a_matched_model_never_sees_noise_beside_its_mirror_image(
     refine, phantom, tmp_path, monkeypatch
 ):
-    tiles, answer = [], Matched.answer
+    tiles, answer = [], MatchedModel.answer
 
-    def watched(self, model, batch, wanted):
+    def watched(self, batch, wanted):
         tiles.extend(batch.clone())
-        return answer(self, model, batch, wanted)
+        return answer(self, batch, wanted)
 
-    monkeypatch.setattr(Matched, "answer", watched)
+    monkeypatch.setattr(MatchedModel, "answer", watched)
     refine(rewritten(phantom, tmp_path, lambda v: v[:29, :48, :51]), "matched")
     (tile,) = tiles
     assert tile.shape == (32, 48, 56)
@@ -133,7 +133,7 @@ def test_a_volume_smaller_than_a_tile_is_restored(refine, phantom, tmp_path, rec
     assert result.std() > 0
 
 
-@pytest.mark.parametrize(("recipe", "most"), [("tuned", 200_000), ("paper", 2 * 16**3)])
+@pytest.mark.parametrize(("recipe", "most"), [("matched", 200_000), ("paper", 2 * 16**3)])
 def test_tiles_shrink_when_memory_runs_out(refine, monkeypatch, capsys, recipe, most):
     expected, forward = refine(recipe=recipe), Model.forward
 
@@ -208,7 +208,7 @@ def test_a_project_grows_by_shards_and_resumes_past_a_bad_tomogram(
     folders = [rewritten(phantom, tmp_path / name, np.copy) for name in "abc"]
     options = {name: [halves_in(f)[name][0] for f in folders] for name in halves_in(phantom)}
     options |= {
-        "model_checkpoint_file": models["tuned"],
+        "model_checkpoint_file": models["matched"],
         "output_dir": tmp_path / "out",
         "resume": True,
     }
@@ -238,7 +238,7 @@ def test_three_ranks_write_what_one_does(refine, tmp_path):
 @pytest.mark.slow
 def test_unrelated_commands_at_once_write_one_result(refine, models, phantom, tmp_path):
     options = halves_in(phantom) | {
-        "model_checkpoint_file": models["tuned"],
+        "model_checkpoint_file": models["matched"],
         "output_dir": tmp_path,
         "precision": 32,
     }

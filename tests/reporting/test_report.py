@@ -11,7 +11,7 @@ import torch
 
 import ddw
 from ddw.checkpoints.checkpoint import read_checkpoint, weights_of
-from ddw.recipes.registry import new_model
+from ddw.models.registry import new_model
 from ddw.reporting import pictures
 from tests.support import correlation, halves_in, rewritten, tiny_fit
 

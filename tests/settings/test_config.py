@@ -59,7 +59,7 @@ def test_a_flag_beats_the_section_which_beats_shared(parse):
 def test_a_deepdewedge_config_means_the_paper_recipe(parse):
     settings = parse("fit-model")
     assert (asked_recipe(settings), settings.adam_params_dict.lr) == ("paper", 4e-4)
-    assert asked_recipe(parse("fit-model", "--recipe", "tuned")) == "tuned"
+    assert asked_recipe(parse("fit-model", "--recipe", "paper")) == "paper"
 
 
 @pytest.mark.parametrize(

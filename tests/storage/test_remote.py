@@ -78,7 +78,7 @@ def test_two_ranks_fit_and_refine_through_a_server_that_fails_for_a_while(
     where = {"project_dir": tmp_path, "logdir": f"{s3.url}/logs"}
     ddw.prepare_data(**halves, **TINY_SUBTOMOS, project_dir=tmp_path)
     s3.fail_at = "resume.ckpt"
-    fit = tiny_fit("tuned", num_epochs=4, batch_size=1, resume=True)
+    fit = tiny_fit("matched", num_epochs=4, batch_size=1, resume=True)
     checkpoint = ddw.fit_model(**fit, **where, num_processes=2)
     assert checkpoint == f"{s3.url}/logs/version_0/checkpoints/epoch/epoch=3.ckpt"
     assert s3.failures > 0
@@ -90,7 +90,7 @@ def test_two_ranks_fit_and_refine_through_a_server_that_fails_for_a_while(
     s3.client.download_file(
         s3.bucket, checkpoint.removeprefix(s3.url + "/"), str(tmp_path / "last.ckpt")
     )
-    assert_same_model(tmp_path / "last.ckpt", models["tuned"])
+    assert_same_model(tmp_path / "last.ckpt", models["matched"])
     (local,) = ddw.refine_tomogram(
         **halves_in(phantom),
         model_checkpoint_file=checkpoint,

@@ -13,7 +13,7 @@ import ddw
 from ddw.storage.migrations import CHECKPOINT
 
 HERE = Path(__file__).parent.absolute()
-RECIPES = ("paper", "tuned")
+RECIPES = ("paper",)
 # The run names no recipe, so it holds the default one of its release.
 RUN = {"subtomo_size": 12, "num_epochs": 2, "width": 2, "seed": 0, "tilt_range": "-60,60"}
 

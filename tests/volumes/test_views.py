@@ -119,7 +119,7 @@ def test_results_are_in_register_and_do_not_replace_each_other(phantom, models, 
         write_volume(
             tmp_path / name, np.float32(values), replace(PLACED, voxel_size=(6.25,) * 3), ""
         )
-    options = halves_in(tmp_path) | {"model_checkpoint_file": models["tuned"], "mw_angle": 60}
+    options = halves_in(tmp_path) | {"model_checkpoint_file": models["matched"], "mw_angle": 60}
     for view in ({}, {"bin": 2}, {"resample_angstrom": 9}, {"region": "x=18:56,y=4:40"}):
         ddw.refine_tomogram(**options, **view, project_dir=tmp_path / "p")
     assert "give --resample-angstrom 12.5" in capsys.readouterr().err

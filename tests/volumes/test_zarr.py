@@ -99,7 +99,7 @@ def test_a_missing_extra_is_named_before_any_work(phantom, tmp_path, monkeypatch
 
 @pytest.mark.slow
 def test_zarr_and_arrays_give_the_result_of_mrc_files(phantom, models, tmp_path):
-    model, project = models["tuned"], tmp_path / "p"
+    model, project = models["matched"], tmp_path / "p"
     even, odd = (mrcfile.read(phantom / f"{half}.mrc") for half in ("even", "odd"))
     options = {"model_checkpoint_file": model, "return_tomos": True, "voxel_size_angstrom": 12.5}
     (expected,) = ddw.refine_tomogram(**halves_in(phantom), **options)

@@ -1,8 +1,9 @@
 """A network, with what is known of the data that it was fitted on."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
@@ -10,14 +11,15 @@ from torch import Tensor, nn
 from ddw.errors import DdwError, SettingsError
 from ddw.physics.scale import Scale
 from ddw.physics.wedge import Wedge
-from ddw.settings.stages import RecipeName
 from ddw.storage.versioned import Stored
+from ddw.tomograms.tomogram import Statistics
+from ddw.volumes.tiling import EDGE_MARGIN, Halos, Tiling
 
 
 class ModelCard(Stored):
     """A checkpoint of DeepDeWedge's gives only the first two."""
 
-    recipe: RecipeName
+    recipe: Literal["matched", "paper", "tuned"]
     network: dict[str, Any]
     subtomo_size: int | None = None
     wedge: Wedge | None = None  # if all the fitted tomograms had the same
@@ -25,23 +27,43 @@ class ModelCard(Stored):
     standardized: bool = False
     ctf_corrected: bool = False
     optics: dict[str, bool | float] = {}  # the `unusual_optics` that all fitted tomograms had
-    prior: bool = False  # whether it was also fitted on simulated specimens; from version 3
+    prior: bool = False  # whether it was also fitted on simulated specimens
 
     @property
     def method(self) -> str:
         return f"recipe {self.recipe}, {'with a' if self.prior else 'no'} simulated prior"
 
 
+@dataclass(frozen=True)
+class TileOptions:
+    subtomo_size: int | None = None
+    subtomo_overlap: int | None = None
+    tile_size: int | None = None
+
+
 class Model(nn.Module):
     """Maps standardized volumes to standardized volumes, in float32 whatever `dtype` is.
 
     `scale` standardizes the fitted data. `unet` has a `stride` and its `floats_per_voxel`.
+    A subclass says how a tomogram is shown to its network.
     """
 
-    def __init__(self, card: ModelCard, unet: nn.Module) -> None:
+    network_class: ClassVar[Callable[..., nn.Module]]  # it takes the card's `network`
+    erases_beads: ClassVar[bool] = True
+    reflects_ends: ClassVar[bool] = True  # False: a tile holds the mean past the volume's ends
+    needs_wedge: ClassVar[bool] = False  # to restore a tomogram
+
+    # For the report
+    techniques: ClassVar[tuple[str, ...]] = ()  # that its methods paragraph cites
+    resolving_samples: ClassVar[int] = 0  # with fewer, a fit is known to merge close layers
+    # The noise that a test adds to the halves' mean, as a share of their half difference.
+    test_mix: ClassVar[float] = 0.25
+    tested_voxels: ClassVar[int] = 2**22  # that it can afford on a CPU
+
+    def __init__(self, card: ModelCard) -> None:
         super().__init__()
         self.card, self.scale = card, Scale()
-        self.unet: Any = unet
+        self.unet: Any = type(self).network_class(**card.network)
         self.dtype = torch.float32
 
     def placed(self, device: torch.device, precision: str) -> "Model":
@@ -72,6 +94,34 @@ class Model(nn.Module):
         _, z, y, x = volumes.shape
         padding = [side for length in (x, y, z) for side in (0, -length % self.unet.stride)]
         return self(nn.functional.pad(volumes, padding))[:, :z, :y, :x]
+
+    def scales(self, statistics: Statistics) -> list[Scale]:
+        """What standardizes each half of a tomogram."""
+        deviation = Scale.pooled(statistics.bulk_scales).deviation
+        return [Scale(scale.mean, deviation) for scale in statistics.bulk_scales]
+
+    def shown(self, halves: Tensor, wedge: Wedge | None) -> Tensor:
+        """What the network is shown of standardized (halves, z, y, x); its answers are averaged.
+
+        It treats each XZ plane by itself.
+        """
+        return halves.mean(0, keepdim=True)
+
+    def shown_count(self, halves: int) -> int:
+        return len(self.shown(torch.zeros(halves, 2, 1, 2), None))
+
+    def answer(self, tiles: Tensor, wanted: Sequence[range]) -> Tensor:
+        """Of each tile, only the zyx box `wanted` will be used."""
+        output: Tensor = self(tiles)
+        return output
+
+    def tiling(self, options: TileOptions) -> Tiling:
+        beyond = EDGE_MARGIN if self.reflects_ends else 0
+        return Halos(self.unet.reach, self.unet.stride, options.tile_size, beyond)
+
+    def test_edge(self, wanted: int) -> int:
+        """The edge of the blocks on which a report tests the model."""
+        return wanted
 
 
 def compute_dtype(device: torch.device, precision: str) -> torch.dtype:
