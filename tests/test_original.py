@@ -11,7 +11,7 @@ import ddw
 from ddw.checkpoints.checkpoint import read_checkpoint
 from ddw.physics.fourier import filtered, mean_power, spectrum
 from ddw.physics.rotation import rotated
-from ddw.physics.wedge import Wedge, wedge_mask
+from ddw.physics.wedge import Wedge
 from ddw.recipes.paper import WEDGE_WEIGHT, Paper
 from ddw.recipes.turning import loss_weights
 from ddw.subtomos.dataset import Subtomo
@@ -59,7 +59,7 @@ def test_masks_and_rotation_agree(original, values):
     assert torch.equal(Wedge.of_width(60).mask((16,) * 3), hermitian(values["mask"]))
     assert torch.equal(Wedge.of_width(50).mask((12, 10, 20)), hermitian(values["mask_12x10x20"]))
     matrix = values["rotation_matrix"]
-    turned = wedge_mask(torch.tensor([-60.0, 60]), (16,) * 3, matrix)
+    turned = Wedge(-60, 60).mask((16,) * 3, rotation=matrix)
     assert (turned - hermitian(values["rotated_mask"])).abs().mean() < 0.04
     inner = (slice(2, -2),) * 3  # the corners come from outside the stored subtomogram
     ours = rotated(first_subtomo(original)[None], matrix[None], 16)[0, 0]

@@ -217,7 +217,9 @@ class Fit:
             )
         if state.calibration:
             means = torch.tensor(state.calibration, dtype=torch.float64)
-            self.recipe.calibrate(means, self.model, self.schedule.plan.seed, fresh)
+            self.recipe.calibrate(
+                means, self.dataset.wedges, self.model, self.schedule.plan.seed, fresh
+            )
 
     # Records
 

@@ -18,13 +18,13 @@ from ddw.fitting.schedule import subtomos_per_update
 from ddw.fitting.timing import step_seconds
 from ddw.models.model import ModelCard
 from ddw.models.registry import new_model
-from ddw.physics.wedge import Wedge
+from ddw.physics.wedge import Wedge, typical_wedge
 from ddw.recipes.base import Arguments, Recipe
 from ddw.recipes.registry import RECIPES, asked_recipe, recipe_named
 from ddw.settings.groups import check_per_pair
 from ddw.settings.stages import FitSettings
 from ddw.subtomos.folder import SubtomoFolder
-from ddw.tomograms.acquisition import stated_wedge, warn_if_contradicted
+from ddw.tomograms.acquisition import contradicts, stated_wedge, warn_if_contradicted
 
 _LEAST_VALIDATED, _VALIDATED_SHARE = 8, 0.01  # subtomograms, and their share of the fit's samples
 _LEAST_FILLED = 16
@@ -43,7 +43,9 @@ def wedges_of(folder: SubtomoFolder, settings: FitSettings) -> list[Wedge]:
         name = origin.files[0] if origin else str(folder.root)
         measured, recorded = (origin.measured_wedge, origin.wedge) if origin else (None, None)
         stated = stated_wedge(settings, index, name, measured, settings.staging_dir)
-        if stated and stated != recorded:
+        if stated and recorded and stated.limits == recorded.limits:
+            stated = recorded  # with its gaps, which a range cannot state
+        elif stated:
             warn_if_contradicted(stated, measured, name)
         if (wedge := stated or recorded) is None:
             raise SettingsError(
@@ -67,11 +69,12 @@ class Planner:
         origins = manifest.tomograms if manifest else []
         self._require_compatible()
         optics = [set(origin.ctf.unusual_optics.items()) for origin in origins if origin.ctf]
+        typical = typical_wedge(self.wedges)
         card = ModelCard(
             recipe=self._recipe.name,
             network=self._network(),
             subtomo_size=self._box,
-            wedge=self.wedges[0] if len(set(self.wedges)) == 1 else None,
+            wedge=None if any(contradicts(typical, one) for one in self.wedges) else typical,
             voxel_size=origins[0].voxel_size if origins else 0.0,
             standardized=bool(manifest and manifest.standardized),
             ctf_corrected=bool(optics),

@@ -19,7 +19,7 @@ from ddw.inference.inputs import InputReader, read_without_beads
 from ddw.inference.restorer import OnProgress, Restorer
 from ddw.physics.placing import HOST
 from ddw.physics.scale import Scale
-from ddw.physics.wedge import Wedge, filtered_by_plane
+from ddw.physics.wedge import Wedge
 from ddw.tomograms.tomogram import Tomogram
 from ddw.volumes.volume import cut, offsets
 
@@ -60,7 +60,7 @@ def local_powers(
     """(3, z, rows, x), in the order of `WEIGHTS`."""
     shape, wedge = tomogram.shape, tomogram.wedge or restorer.model.card.wedge
     reach = min(max(round(_REACH_ANGSTROM / tomogram.angstrom_per_voxel), 1), _MOST_REACH)
-    halo = 2 * (max(_REACHES) + _BACKGROUND_REACH) * reach
+    halo = 2 * (max(_REACHES) + _BACKGROUND_REACH) * reach + (wedge.context_rows if wedge else 0)
     wide = range(max(rows.start - halo, 0), min(rows.stop + halo, shape[1]))
 
     def answer(mix: float) -> Tensor:
@@ -100,7 +100,7 @@ def result_variance(restorer: Restorer, tomogram: Tomogram, scales: Sequence[Sca
 def _predicted(slab: Tensor, wedge: Wedge | None) -> Tensor:
     if wedge is None:
         return torch.zeros_like(slab)
-    return filtered_by_plane(slab, 1 - wedge.mask((slab.shape[0], 1, slab.shape[2])))
+    return slab - wedge.measured_part(slab)
 
 
 def _smoothed(volume: Tensor, reach: int) -> Tensor:

@@ -25,16 +25,16 @@ from ddw import heartbeat
 from ddw.inference.tally import SIGNIFICANT, Tally, expectation, mixed, shell_count
 from ddw.models.model import Model
 from ddw.physics.ctf import Ctf
-from ddw.physics.fourier import filtered, frequencies, radii
+from ddw.physics.fourier import filtered, radii
 from ddw.physics.halves import split_by_tilt
 from ddw.physics.signal import SHARED_REACH, Signal, measure_halves
-from ddw.physics.wedge import Wedge, wedge_mask
+from ddw.physics.wedge import Wedge
 
 AGREEING = 0.5  # the usual limit for a shell correlation against a noise-free reference
 
 _USUAL_REACH = 0.1  # cycles a voxel, for halves whose signal is too faint to show their own
 _OWN_SPREAD = 0.3  # by which the signal in a cell of a few blocks departs from their tomogram's
-# Quarter turns about the beam and about X, as (plane of `rot90`, R of `wedge_mask`). A turn about
+# Quarter turns about the beam and about X, as (plane of `rot90`, R of `Wedge.mask`). A turn about
 # the tilt axis would hide a second whole wedge, and so set a much harder task than the real one.
 _TURNS = (
     ((2, 3), ((1.0, 0.0, 0.0), (0.0, 0.0, 1.0), (0.0, -1.0, 0.0))),
@@ -55,9 +55,9 @@ class Blocks:
 
     def comparable(self, block: Tensor) -> Tensor:
         """True at the frequencies at which both halves have measured the signal."""
-        k = frequencies(tuple(block.shape[1:]), block.device)
-        near = torch.hypot(k[..., 0], k[..., 2]) <= self.reach
-        return near & (self.wedge.mask(block.shape, block.device) == 1) if self.wedge else near
+        wedge = self.wedge or Wedge(-90, 90)
+        near = wedge.axis_distance(block.shape, block.device) <= self.reach
+        return near & (wedge.mask(block.shape, block.device) == 1) if self.wedge else near
 
 
 def signal_of(blocks: Sequence[Tensor], wedge: Wedge) -> Signal:
@@ -65,7 +65,7 @@ def signal_of(blocks: Sequence[Tensor], wedge: Wedge) -> Signal:
     edge = min(min(block.shape[1:]) for block in blocks)
     cubes = (block[:, :edge, :edge, :edge] for block in blocks)
     measures = torch.stack([measure_halves(cube, wedge).cpu().double() for cube in cubes])
-    return Signal.of(measures.mean(0), len(measures))
+    return Signal.of(measures.mean(0), len(measures), wedge)
 
 
 def shared_reach(blocks: Sequence[Tensor], wedge: Wedge) -> float:
@@ -195,8 +195,7 @@ def measure_filling(model: Model, sample: Blocks) -> Filling:
     for block in sample.blocks:
         for plane, rotation in _TURNS:
             halves = block.to(model.device)
-            tilts = halves.new_tensor(sample.wedge.limits)
-            kept = wedge_mask(tilts, halves.shape, halves.new_tensor(rotation).T)
+            kept = sample.wedge.mask(halves.shape, rotation=halves.new_tensor(rotation).T)
             shown = filtered(mixed(halves, mix), kept).rot90(1, plane)
             predictions = _as_recorded(answers(model, shown).rot90(-1, plane), sample.ctf)
             hidden = ((sample.wedge.mask(halves.shape, halves.device) == 1) & (kept == 0)).float()

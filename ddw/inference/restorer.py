@@ -23,7 +23,7 @@ from ddw.physics.scale import Scale
 from ddw.tomograms.blank import blank_voxels
 from ddw.tomograms.tomogram import Tomogram
 from ddw.volumes.tiling import Tiling, Windows, covered, largest_tile, run_tiles
-from ddw.volumes.volume import cut
+from ddw.volumes.volume import cut, offsets
 
 _MIN_SLAB_ROWS = 32
 _MAX_TILE_ELEMENTS = 2**31  # cuDNN indexes with 32 bits
@@ -65,8 +65,10 @@ class Restorer:
         device = self._slab_device(shape, len(all_rows[0]))
         reader = InputReader(tomogram, self.model, scales, wedge, without_beads, device)
 
-        def read(rows: range) -> tuple[range, list[Tensor], dict[int, Patch]]:
-            return rows, *reader.read(self.source_box(shape, rows))
+        def read(own: range) -> tuple[range, range, list[Tensor], dict[int, Patch]]:
+            context = self.finish.context_rows(wedge)
+            rows = range(max(own.start - context, 0), min(own.stop + context, shape[1]))
+            return own, rows, *reader.read(self.source_box(shape, rows))
 
         def advance(fraction: float) -> None:
             nonlocal done
@@ -74,7 +76,7 @@ class Restorer:
             on_progress(done)
 
         in_runs = _dealt_in_runs(all_rows, world.size)
-        for rows, inputs, patches in world.loader(in_runs, read, min(threads, 1)):
+        for own, rows, inputs, patches in world.loader(in_runs, read, min(threads, 1)):
             shares = [scale.deviation / units.deviation / len(inputs) for scale in scales]
             before = likeness and sum(
                 likeness.binned(self._kept(one, shape, rows)) for one in inputs
@@ -89,8 +91,8 @@ class Restorer:
                 self.finish.mix(slab, measured, tomogram.wedge)
             for row in () if self.erase_beads else patches.keys() & rows:
                 patches[row].blend_into(slab[:, row - rows.start])
-            slab = units.undo(self.finish.shape_wedge(slab, wedge)).cpu()
-            yield rows.start, self.finish.set_contrast(_with_blank_regions(slab, tomogram, rows))
+            slab = units.undo(self.finish.shape_wedge(slab, wedge)[:, offsets(own, rows)]).cpu()
+            yield own.start, self.finish.set_contrast(_with_blank_regions(slab, tomogram, own))
             del slab, measured
             return_freed_memory()
 

@@ -22,7 +22,7 @@ class ModelCard(Stored):
     recipe: Literal["matched", "paper", "tuned"]
     network: dict[str, Any]
     subtomo_size: int | None = None
-    wedge: Wedge | None = None  # if all the fitted tomograms had the same
+    wedge: Wedge | None = None  # the typical one, if all the fitted tomograms had about the same
     voxel_size: float = 0.0
     standardized: bool = False
     ctf_corrected: bool = False

@@ -9,7 +9,7 @@ from ddw.events import note
 from ddw.models.model import Model, TileOptions
 from ddw.networks.unet import UNet3D
 from ddw.physics.scale import Scale
-from ddw.physics.wedge import Wedge, filtered_by_plane
+from ddw.physics.wedge import Wedge
 from ddw.tomograms.tomogram import Statistics
 from ddw.volumes.tiling import Blending
 
@@ -25,11 +25,8 @@ class PaperModel(Model):
         return list(statistics.plain_scales)
 
     def shown(self, halves: Tensor, wedge: Wedge | None) -> Tensor:
-        """Each half under its wedge."""
-        if wedge is None:
-            return halves
-        _, depth, _, width = halves.shape
-        return filtered_by_plane(halves, wedge.mask((depth, 1, width), halves.device))
+        """Each half under its wedge, if that is upright. Another would mix the planes."""
+        return wedge.measured_part(halves) if wedge and wedge.upright else halves
 
     def tiling(self, options: TileOptions) -> Blending:
         size = options.subtomo_size or self.card.subtomo_size

@@ -10,9 +10,9 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-BLOCK = 8  # channels
+from ddw.physics.wedge import Mirror
 
-Mirror = Sequence[int]  # the axes that it reverses, of z, y and x
+BLOCK = 8  # channels
 
 
 class SharedWeights:

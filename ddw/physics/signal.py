@@ -14,7 +14,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from ddw.physics.fourier import frequencies, radii, spectrum, taper
+from ddw.physics.fourier import radii, spectrum, taper
 from ddw.physics.wedge import Wedge
 
 SHARED_REACH = 0.07  # from the tilt axis, in cycles a voxel: any halves hold one signal there
@@ -35,10 +35,9 @@ def measure_halves(halves: Tensor, wedge: Wedge) -> Tensor:
     window = taper(shape, device)
     centred = parts - parts.mean((1, 2, 3), keepdim=True)
     spectra = spectrum(centred * window) / window.square().mean().sqrt()
-    inset = min(_INSET_DEGREES, (wedge.tilt_max - wedge.tilt_min) / 4)
-    inside = Wedge(wedge.tilt_min + inset, wedge.tilt_max - inset).mask(shape, device)
+    inside = wedge.inset(_INSET_DEGREES).mask(shape, device)
     shell = (radii(shape, device) * 2 * shells).round().long().clamp(max=shells + 1)
-    cell = shell * (len(_RINGS) + 1) + _ring(shape, device)
+    cell = shell * (len(_RINGS) + 1) + _ring(wedge, shape, device)
     terms = torch.cat([inside[None], spectra.abs().square() * inside]).flatten(1)
     sums = terms.new_zeros(3, (shells + 2) * (len(_RINGS) + 1)).index_add_(1, cell.flatten(), terms)
     return sums.flatten()
@@ -53,9 +52,10 @@ class Signal:
     ring_noise: Tensor  # the same by shell and ring
     streaks: Tensor  # by ring: the share of the signal that the halves' difference holds
     texture: Tensor  # signal that is not in `power`, and counts as noise
+    wedge: Wedge
 
     @classmethod
-    def of(cls, means: Tensor, count: float) -> Self:
+    def of(cls, means: Tensor, count: float, wedge: Wedge) -> Self:
         """From the mean `measure_halves` of `count` blocks."""
         held, both, noise = means.view(3, -1, len(_RINGS) + 1)
         both, noise = both / held.clamp(min=1e-9), noise / held.clamp(min=1e-9)
@@ -75,6 +75,7 @@ class Signal:
             noise.where(held > 0, by_shells[:, None]).float(),
             streaks.float(),
             torch.zeros(len(power)),
+            wedge,
         )
 
     def with_texture(self, shares: Tensor) -> Self:
@@ -100,12 +101,12 @@ class Signal:
     def noise_at(self, shape: tuple[int, ...]) -> Tensor:
         """The power of d at each frequency."""
         rings = torch.stack([by_frequency(curve, shape) for curve in self.ring_noise.T])
-        return rings.gather(0, _ring(shape, None)[None])[0].clamp(min=1e-12)
+        return rings.gather(0, _ring(self.wedge, shape, None)[None])[0].clamp(min=1e-12)
 
     def true_noise(self, shape: tuple[int, ...]) -> Tensor:
         """At each frequency, the power of the mean's noise and texture over that of d."""
         power, texture = (by_frequency(curve, shape) for curve in (self.power, self.texture))
-        noise, streaks = self.noise_at(shape), self.streaks[_ring(shape, None)]
+        noise, streaks = self.noise_at(shape), self.streaks[_ring(self.wedge, shape, None)]
         return (1 + ((1 - streaks) * texture - streaks * power) / noise).clamp(min=0)
 
 
@@ -128,9 +129,8 @@ def _shell_count(edge: int) -> int:
     return min(max(edge * 3 // 8, 2), _MOST_SHELLS)
 
 
-def _ring(shape: tuple[int, ...], device: torch.device | None) -> Tensor:
-    k = frequencies(shape, device)
-    distance = torch.hypot(k[..., 0], k[..., 2])
+def _ring(wedge: Wedge, shape: tuple[int, ...], device: torch.device | None) -> Tensor:
+    distance = wedge.axis_distance(shape, device)
     return torch.stack([distance > limit for limit in _RINGS]).sum(0)
 
 

@@ -1,6 +1,7 @@
 """The streaks that a missing wedge draws out of small, dense objects such as gold beads.
 
-They stay within the objects' XZ planes, so each plane is treated alone.
+Each XZ plane is treated alone. The streaks of a turned wedge leave their plane, and only the part
+within it is found.
 """
 
 from collections.abc import Iterator
@@ -65,7 +66,7 @@ def _density(points: Tensor, plane: Tensor, wedge: Wedge, reaches: Extent) -> Te
 def _images(
     points: Tensor, density: Tensor, wedge: Wedge, reaches: Extent, plane: Extent
 ) -> tuple[tuple[slice, ...], Tensor]:
-    """The part of the plane that an object reaches, and its three images there."""
+    """The part of the plane that an object reaches, and its images there."""
     corner = points.amin(0)
     starts = (corner - torch.tensor(reaches)).tolist()
     stops = (points.amax(0) + torch.tensor(reaches) + 1).tolist()
@@ -97,8 +98,8 @@ def _spectra(wedge: Wedge, reaches: Extent, size: Extent, device: torch.device) 
 @lru_cache(maxsize=16)
 def _spread(wedge: Wedge, reaches: Extent, device: torch.device) -> Tensor:
     """A central point's image through the measured sector, and a sliver about each of its edges."""
-    edges = max(wedge.tilt_min - _HALF_STEP, -89.9), min(wedge.tilt_max + _HALF_STEP, 89.9)
-    sectors = [Wedge(*edges), *(Wedge(edge - _EDGE, edge + _EDGE) for edge in edges)]
+    wide = wedge.inset(-_HALF_STEP)
+    sectors = [wide, *(Wedge(at - _EDGE, at + _EDGE) for span in wide.sectors for at in span)]
     z, x = (torch.arange(-reach, reach + 1) for reach in reaches)
     z, grid = z[:, None], 8 * (max(reaches) + 1)  # so wide that the periodic copies are faint
     fade = (torch.cos(z * (torch.pi / 2 / REACH)) * torch.cos(x * (torch.pi / 2 / REACH))).square()

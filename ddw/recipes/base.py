@@ -16,6 +16,7 @@ from torch import Tensor
 from ddw.models.model import Model, ModelCard
 from ddw.physics.ctf import Ctf
 from ddw.physics.fourier import from_spectrum, mean_power, radii, spectrum
+from ddw.physics.wedge import Wedge
 from ddw.settings.stages import FitSettings, RecipeName
 from ddw.subtomos.dataset import Subtomo
 from ddw.subtomos.folder import SubtomoFolder
@@ -104,7 +105,9 @@ class Recipe(ABC):
         """What the recipe needs to know of a tomogram. Its mean over subtomograms is kept."""
         return None
 
-    def calibrate(self, means: Tensor, model: Model, seed: int, fresh: bool) -> None:  # noqa: B027
+    def calibrate(  # noqa: B027
+        self, means: Tensor, wedges: Sequence[Wedge], model: Model, seed: int, fresh: bool
+    ) -> None:
         """For each tomogram: a count, and the mean `measure`. A `fresh` model is not yet fitted."""
 
     @abstractmethod

@@ -23,12 +23,12 @@ from ddw.physics.fourier import filtered, from_spectrum, radii, spectrum
 from ddw.physics.placing import constants
 from ddw.physics.signal import Signal, by_frequency, measure_halves
 from ddw.physics.texture import bright_probability, gathering, texture_shares
-from ddw.physics.wedge import Wedge
+from ddw.physics.wedge import Wedge, shared_mirrors, typical_wedge
 from ddw.recipes.base import Arguments, Defaults, Examples, Generators
 from ddw.recipes.compact import CompactRecipe
 from ddw.recipes.prior import PRIOR_FADES, Prior, Reference
 from ddw.recipes.recorruption import displaced, guessable
-from ddw.recipes.turning import mirrors, posed, upright
+from ddw.recipes.turning import posed, upright
 from ddw.subtomos.dataset import Subtomo
 from ddw.subtomos.folder import SubtomoFolder
 from ddw.tomograms.tomogram import ASSUMED_VOXEL_SIZE
@@ -49,7 +49,6 @@ _PRIOR_SHARES = (0.5, 0.15)  # of the examples at real dose, until it fades and 
 # learns the noise of the upright ones by heart.
 _TURNED = (0.6, 0.95)
 _GRADIENT_LENGTH = 0.01
-_USUAL_WEDGE = Wedge(-60, 60)
 _LARGEST_BOX = {"cpu": 64, "cuda": 80}
 _SHRINKING_VOXELS, _SMALLEST_BOX_SHARE = (11.0, 20.0), 0.625  # Å
 _SPECIMENS = {"cpu": 400, "cuda": 4000}
@@ -92,7 +91,7 @@ class _Weights:
             ratio = self.signal.true_noise(shape)
             self._gains[shape] = None if (ratio == 1).all() else ratio.sqrt().to(difference.device)
         if self.noisy and self.signal.streaks.any():
-            difference = displaced(difference)
+            difference = displaced(difference, self.signal.wedge)
         gain = self._gains[shape]
         return difference if gain is None else filtered(difference, gain)
 
@@ -130,19 +129,24 @@ class Matched(CompactRecipe):
         moments = torch.stack([gathered, gathered**2])
         return torch.cat([moments, measure_halves(subtomo.halves, subtomo.wedge)])
 
-    def calibrate(self, means: Tensor, model: Model, seed: int, fresh: bool) -> None:
+    def calibrate(
+        self, means: Tensor, wedges: Sequence[Wedge], model: Model, seed: int, fresh: bool
+    ) -> None:
         reference = Reference(self.box, self._voxel_size, seed)
-        pooled = Signal.of(means[:, 3:].mean(0), float(means[:, 0].sum()))
+        pooled = Signal.of(means[:, 3:].mean(0), float(means[:, 0].sum()), typical_wedge(wedges))
         texture = (1 - _clarity(pooled)) * texture_shares(
             float(means[:, 1].abs().mean()),
-            reference.gathering(pooled, self.card.wedge or _USUAL_WEDGE),
+            reference.gathering(pooled, pooled.wedge),
             pooled.frequencies / self._voxel_size,
         )
         pooled = pooled.with_texture(texture)
-        signals = [Signal.of(row[3:], float(row[0])).with_texture(texture) for row in means]
+        signals = [
+            Signal.of(row[3:], float(row[0]), wedge).with_texture(texture)
+            for row, wedge in zip(means, wedges, strict=True)
+        ]
         shape, device = (self.box,) * 3, model.device
         self._parameters = list(model.parameters())
-        self._shared = SharedWeights(model.unet.convolutions(), mirrors(self.card.wedge))
+        self._shared = SharedWeights(model.unet.convolutions(), shared_mirrors(wedges))
         if fresh:
             self._shared.share_values()
             model.unet.kernels[:, 0].copy_(_kernels(pooled))
@@ -197,7 +201,7 @@ class Matched(CompactRecipe):
         fresh = spectrum(self._cropped(subtomo, rng)[1]) * (1 - known)
         shown = from_spectrum(mask * (mean + _ADDED_NOISE * difference + fresh), both.shape)
         weight = known * (mask + _TURNED_WEDGE_WEIGHT * (1 - mask))
-        taken = guessable(difference, mask) if weights.noisy else mask * difference
+        taken = guessable(difference, mask, subtomo.wedge) if weights.noisy else mask * difference
         return shown, mean - taken / _ADDED_NOISE, weights.emphasis * weight
 
     def _simulated(self, specimen: Tensor, subtomo: Subtomo, rng: np.random.Generator) -> Example:

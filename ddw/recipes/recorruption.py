@@ -8,24 +8,25 @@ import torch
 from torch import Tensor
 
 from ddw.physics.fourier import from_spectrum, spectrum
+from ddw.physics.wedge import Wedge
 
-_TIED_VOXELS = 4  # from the faces across z and x
+_TIED_VOXELS = 4  # from the faces that cut the streaks
 _BLANK = 0.02  # of the usual amplitude
-_HALF_TURN = (0, 2)  # about the tilt axis, which keeps any wedge and the direction of each tilt
 
 
-def guessable(noise: Tensor, mask: Tensor) -> Tensor:
+def guessable(noise: Tensor, mask: Tensor, wedge: Wedge) -> Tensor:
     """Of the spectrum of a cube's noise: the part under `mask`, and what that part tells of.
 
     The faces cut the noise's streaks, which ties it to the hidden noise beside them. A network that
     is asked for the latter learns to draw a checkerboard on the faces of a tomogram.
     """
     hidden = from_spectrum(noise * (1 - mask), (len(mask),) * 3)
-    hidden[_TIED_VOXELS:-_TIED_VOXELS, :, _TIED_VOXELS:-_TIED_VOXELS] = 0
+    inner = slice(_TIED_VOXELS, -_TIED_VOXELS)
+    hidden[inner, slice(None) if wedge.upright else inner, inner] = 0
     return mask * noise + (1 - mask) * spectrum(hidden)
 
 
-def displaced(difference: Tensor) -> Tensor:
+def displaced(difference: Tensor, wedge: Wedge) -> Tensor:
     """The same noise, but no longer beside the density whose streaks it holds.
 
     Halves that are split by tilt differ by ripples along the tangents of a membrane. A network that
@@ -34,4 +35,5 @@ def displaced(difference: Tensor) -> Tensor:
     size = difference.abs()
     size = size + size.roll(1, 1) + size.roll(-1, 1)
     blank = size < _BLANK * size.mean()
-    return torch.where(blank | blank.flip(_HALF_TURN), difference, difference.flip(_HALF_TURN))
+    axes = (0, 2) if wedge.upright else (0, 1, 2)  # either keeps the direction of each tilt
+    return torch.where(blank | blank.flip(axes), difference, difference.flip(axes))

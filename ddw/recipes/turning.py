@@ -6,28 +6,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ddw.networks.mirrors import Mirror
 from ddw.physics.placing import constants
 from ddw.physics.rotation import permuted, random_rotation, rotated
-from ddw.physics.wedge import Wedge, wedge_mask
+from ddw.physics.wedge import Wedge
 from ddw.subtomos.dataset import Subtomo
 
-_SYMMETRIC_DEGREES = 2.0
 _TIPPING = ((1, 0, 2), (1, 2, 0), (2, 0, 1), (2, 1, 0))  # orders of z, y and x
-
-
-def mirrors(wedge: Wedge | None) -> list[Mirror]:
-    """These and their combinations leave the wedge as it is. None stands for any wedge."""
-    if wedge and abs(sum(wedge.limits)) <= _SYMMETRIC_DEGREES:
-        return [(0,), (1,), (2,)]
-    return [(1,), (0, 2)]
 
 
 def upright(volumes: Tensor, box: int, wedge: Wedge, rng: np.random.Generator) -> Tensor:
     """A box from anywhere in (n, z, y, x), mirrored in a way that keeps the wedge."""
     corner = rng.integers(0, volumes.shape[-1] - box + 1, 3).tolist()
     z, y, x = (slice(start, start + box) for start in corner)
-    drawn = [mirror for mirror in mirrors(wedge) if rng.random() < 0.5]
+    drawn = [mirror for mirror in wedge.mirrors if rng.random() < 0.5]
     return volumes[:, z, y, x].flip([axis + 1 for mirror in drawn for axis in mirror])
 
 
@@ -63,8 +54,11 @@ def posed(
 
 def wedge_masks(subtomos: Sequence[Subtomo], rotations: Tensor, box: int) -> tuple[Tensor, Tensor]:
     """M and M_R."""
-    tilts = constants([subtomo.wedge.limits for subtomo in subtomos], rotations.device)
-    return wedge_mask(tilts, (box,) * 3), wedge_mask(tilts, (box,) * 3, rotations)
+    shape, pairs = (box,) * 3, zip(subtomos, rotations, strict=True)
+    return (
+        torch.stack([one.wedge.mask(shape, rotations.device) for one in subtomos]),
+        torch.stack([one.wedge.mask(shape, rotation=rotation) for one, rotation in pairs]),
+    )
 
 
 def loss_weights(measured: Tensor, hidden: Tensor, wedge_weight: float) -> Tensor:

@@ -15,7 +15,7 @@ from ddw.physics.view import View
 from ddw.physics.wedge import Wedge
 from ddw.storage.remote import absolute
 from ddw.storage.versioned import Record, Stored
-from ddw.tomograms.acquisition import differ_in_voxel_size, wedge_distance
+from ddw.tomograms.acquisition import differ_in_voxel_size
 from ddw.tomograms.tomogram import ASSUMED_VOXEL_SIZE, Tomogram
 from ddw.volumes.volume import AXIS_NAMES
 
@@ -101,7 +101,7 @@ class Origin(Stored):
         if self.wedge and all(one.wedge == one.measured_wedge for one in (self, other)):
             return True
         if self.wedge and other.wedge:
-            return wedge_distance(self.wedge, other.wedge) <= _SAME_TILTS_DEGREES
+            return self.wedge.distance(other.wedge) <= _SAME_TILTS_DEGREES
         return self.wedge == other.wedge
 
 

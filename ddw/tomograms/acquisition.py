@@ -125,7 +125,7 @@ def refuse_tilt_stack(half: VoxelSource, tilt_file: Path) -> None:
 
 
 def contradicts(stated: Wedge, measured: Wedge | None) -> bool:
-    return measured is not None and wedge_distance(stated, measured) > CONTRADICTION_DEGREES
+    return measured is not None and stated.distance(measured) > CONTRADICTION_DEGREES
 
 
 def warn_if_contradicted(stated: Wedge, measured: Wedge | None, name: str) -> None:
@@ -139,14 +139,10 @@ def warn_if_contradicted(stated: Wedge, measured: Wedge | None, name: str) -> No
 def _leaning_as_measured(wedge: Wedge, measured: Wedge | None, file: str) -> Wedge:
     """Programs disagree on the sign of a tilt, so only the data says which way a wedge leans."""
     if measured:
-        return min(wedge, wedge.mirrored(), key=lambda option: wedge_distance(option, measured))
-    if contradicts(wedge, wedge.mirrored()):
+        return min(wedge, wedge.with_opposite_tilts(), key=measured.distance)
+    if contradicts(wedge, wedge.with_opposite_tilts()):
         warn(f"The data cannot confirm the sign of the tilts in {file}; taking {wedge}.")
     return wedge
-
-
-def wedge_distance(first: Wedge, second: Wedge) -> float:
-    return max(abs(a - b) for a, b in zip(first.limits, second.limits, strict=True))
 
 
 def choose_ctf(

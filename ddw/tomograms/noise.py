@@ -13,8 +13,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from ddw.physics.fourier import mean_power
-from ddw.physics.wedge import filtered_by_plane
+from ddw.physics.fourier import filtered, mean_power
 from ddw.volumes.volume import reflected
 
 _ORDER = 4  # of the difference along y
@@ -53,5 +52,5 @@ class NoiseModel:
         size, planes = (self.shape[0], 1, self.shape[2]), []
         for row in y.tolist():
             white = torch.randn(size, generator=torch.Generator().manual_seed(row))
-            planes.append(filtered_by_plane(white, self.amplitude)[z][..., x])
+            planes.append(filtered(white, self.amplitude)[z][..., x])
         return torch.cat(planes, dim=1)

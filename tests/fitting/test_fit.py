@@ -332,7 +332,7 @@ def test_a_step_makes_no_tensor_on_another_device(models, recipe, monkeypatch):
     method = recipe_for(checkpoint.card)
     model = checkpoint.model().placed(device, "float32")
     if means := checkpoint.fit.state.calibration:
-        method.calibrate(torch.tensor(means), model, 0, fresh=False)
+        method.calibrate(torch.tensor(means), [Wedge(-60, 60)] * len(means), model, 0, fresh=False)
     halves = torch.zeros(2, 24, 24, 24, device=device)
     sample = Subtomo(halves, halves[0], Wedge(-50, 60), Ctf(3, 10))
     with OneDevice():

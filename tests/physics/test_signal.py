@@ -28,7 +28,7 @@ def measured(seed, power=SPECTRUM, shared=1.0):
         signal, streaks = field(power, generator), field(power * (1 - shared), generator)
         halves = [signal + sign * streaks + field(2.0, generator) for sign in (1, -1)]
         rows.append(measure_halves(torch.stack(halves), WEDGE).double())
-    return Signal.of(torch.stack(rows).mean(0), BLOCKS)
+    return Signal.of(torch.stack(rows).mean(0), BLOCKS, WEDGE)
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -6,10 +6,17 @@ from hypothesis import strategies as st
 
 from ddw.physics.fourier import convolved, filtered, mean_power, spectrum
 from ddw.physics.rotation import permuted
-from ddw.physics.wedge import Wedge, filtered_by_plane, wedge_mask
+from ddw.physics.wedge import Wedge, shared_mirrors
 
 shapes = st.tuples(*[st.integers(2, 13)] * 3)
 wedges = st.builds(Wedge, st.floats(-85, -5), st.floats(5, 85))
+ODD_WEDGES = [
+    Wedge(-50, 62, ((10.3, 24.1),)),
+    Wedge(-55, 55, about_x=11),
+    Wedge(-55, 55, about_z=-14),
+    Wedge(-41, 63, about_x=-9, about_z=7),
+    Wedge(-52, 52, second_series=(-38, 57)),
+]
 
 
 def noise(*shape, seed=0):
@@ -37,16 +44,50 @@ def test_masking_is_self_adjoint_and_loses_nothing_to_the_real_fft(shape, wedge)
 @given(shapes, wedges)
 def test_any_slab_of_y_is_masked_as_the_whole_volume_is(shape, wedge):
     volume = noise(*shape)
-    slab = filtered_by_plane(volume[:, 1:], wedge.mask((shape[0], 1, shape[2])))
+    slab = wedge.measured_part(volume[:, 1:])
     assert torch.allclose(slab, filtered(volume, wedge.mask(shape))[:, 1:], atol=1e-5)
 
 
-@given(wedges, st.permutations(range(3)), st.tuples(*[st.sampled_from([-1, 1])] * 3))
+@given(
+    wedges | st.sampled_from(ODD_WEDGES),
+    st.permutations(range(3)),
+    st.tuples(*[st.sampled_from([-1, 1])] * 3),
+)
 def test_the_rotated_mask_is_where_a_rotated_volume_has_its_power(wedge, order, signs):
     symmetry, shape = np.eye(3)[list(order)] * signs, (9, 9, 9)
     turned = permuted(filtered(noise(*shape), wedge.mask(shape))[None], symmetry, 9, np.zeros(3))[0]
-    mask = wedge_mask(torch.tensor(wedge.limits), shape, torch.tensor(symmetry).float())
+    mask = wedge.mask(shape, rotation=torch.tensor(symmetry).float())
     assert torch.equal(spectrum(turned).abs() > 1e-4, mask > 0)
+
+
+def test_a_list_of_tilts_has_a_gap_where_several_are_missing():
+    wedge = Wedge.of_tilts(tilt for tilt in range(60, -61, -3) if tilt not in (-30, 12, 15, 18))
+    assert wedge == Wedge(-60, 60, ((10.5, 19.5),))
+    assert len(wedge.tilts) == 37
+    mask = wedge.mask((21, 1, 21))
+    assert (mask[2, 0, 8], mask[-2, 0, 8]) == (0, 1)  # ±14°
+
+
+@pytest.mark.parametrize("wedge", ODD_WEDGES)
+def test_the_mirrors_are_those_that_keep_the_mask(wedge):
+    shape = (15,) * 3
+    volume = filtered(noise(*shape), wedge.mask(shape))
+    for axis in range(3):
+        held = spectrum(volume.flip(axis)).abs() > 1e-4
+        assert torch.equal(held, wedge.mirrored(axis).mask(shape) > 0)
+        assert torch.equal(held, wedge.mask(shape) > 0) == ((axis,) in wedge.mirrors)
+    assert shared_mirrors([wedge, Wedge(-60, 61)]) == wedge.mirrors
+
+
+@pytest.mark.parametrize("wedge", ODD_WEDGES)
+def test_slabs_with_their_context_give_the_measured_part_of_any_wedge(wedge, monkeypatch):
+    volume, reach = noise(24, 100, 25), wedge.context_rows
+    whole = wedge.measured_part(volume)
+    monkeypatch.setattr("ddw.physics.wedge._FILTERED_VOXELS", 1)
+    slab = wedge.measured_part(volume[:, 30 - reach : 70 + reach])
+    assert torch.allclose(slab[:, reach : reach + 40], whole[:, 30:70], atol=1e-5)
+    exact = filtered(volume, wedge.mask(volume.shape))
+    assert (whole - exact).square().mean() < 0.03
 
 
 @given(shapes)

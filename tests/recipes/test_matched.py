@@ -33,7 +33,7 @@ def calibrated(wedge, signal, prior):
     recipe = Matched(card)
     means = torch.stack([recipe.measure(one) for one in subtomos]).double().mean(0)
     row = torch.cat([torch.tensor([len(subtomos)]), means])
-    recipe.calibrate(row[None], Model(card, recipe.network()), 0, fresh=True)
+    recipe.calibrate(row[None], [wedge], Model(card, recipe.network()), 0, fresh=True)
     return recipe, subtomos
 
 
@@ -71,8 +71,8 @@ def test_only_halves_split_by_tilt_get_noise_from_another_place(by_tilt):
     """Density and the halves' difference are both strongest at low x."""
     wedge, measured = Wedge(-60, 60), Signal.of
 
-    def with_streaks(means, count):
-        signal = measured(means, count)
+    def with_streaks(*measures):
+        signal = measured(*measures)
         return replace(signal, streaks=torch.full_like(signal.streaks, by_tilt))
 
     with mock.patch.object(Signal, "of", with_streaks):
@@ -168,7 +168,9 @@ def test_a_step_goes_the_same_way_and_as_far_whatever_the_size_of_its_loss():
     recipe, subtomos = calibrated(Wedge(-60, 60), signal=1.0, prior=False)
     model = Model(recipe.card, recipe.network())
     means = torch.stack([recipe.measure(one) for one in subtomos]).double().mean(0)
-    recipe.calibrate(torch.cat([torch.tensor([16]), means])[None], model, 0, fresh=True)
+    recipe.calibrate(
+        torch.cat([torch.tensor([16]), means])[None], [subtomos[0].wedge], model, 0, fresh=True
+    )
 
     def gradient(factor):
         model.zero_grad()
