@@ -29,16 +29,14 @@ def _function(name: str) -> Callable[..., Any]:
 
     def function(*arguments: Any, **options: Any) -> Any:
         if len(arguments) > len(positional) or options.keys() & positional[: len(arguments)]:
-            raise TypeError(
-                f"{function.__name__}() takes {positional or 'nothing'} by position, once"
-            )
+            raise TypeError(f"Give the options by name, once each, as in {command.example_call}")
         return command(dict(zip(positional, arguments, strict=False)) | options)
 
     function.__signature__ = signature_of(command)  # type: ignore[attr-defined]
     function.__name__ = function.__qualname__ = name.replace("-", "_")
     function.__module__ = "ddw"
     described = "".join(f"\n{option}: {field.description}" for option, field in fields.items())
-    function.__doc__ = f"{command.settings.__doc__}\n{described}"
+    function.__doc__ = f"{command.settings.__doc__}\n\n{command.example_call}\n{described}"
     return function
 
 

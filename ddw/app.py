@@ -1,9 +1,7 @@
 """The command line: one typer command for each of `COMMANDS`, with flags made from its settings."""
 
 import inspect
-import os
-import re
-from pathlib import PurePath
+from textwrap import fill
 from typing import Annotated, Any
 
 import typer
@@ -11,16 +9,14 @@ from pydantic.fields import FieldInfo
 from typer.core import TyperCommand
 
 from ddw import console
+from ddw.arguments import with_repeated_flags
 from ddw.commands import COMMANDS, CONFIG_HELP, Command
 from ddw.errors import DdwError
-from ddw.formats.names import is_volume
-from ddw.settings.describing import default_text, is_list, is_switch, value_name
+from ddw.settings.describing import COMMON, grouped, is_list, is_switch, meaning, usage
 from ddw.settings.groups import flag
 from ddw.version import VERSION
 
-_NUMBERS = re.compile(r"(?=.*\d)[-−+\d.,\[\] ]+|,")
-_METADATA = re.compile(r"\.(tlt|rawtlt|txt|csv|mdoc|aln|xml|tomostar|json|defocus)")
-_NAMES = ("--fit-only", "--leave-out")
+_MOST_HELP_LINES = 80
 
 app = typer.Typer(
     help="Remove the noise of cryo-electron tomograms and fill their missing wedge.",
@@ -32,59 +28,69 @@ app = typer.Typer(
 )
 
 
-class _ListCommand(TyperCommand):
-    """Also takes a list after one flag: `--tilt-range -48 66`, `--tomo0-files even/*.mrc`."""
+class _Command(TyperCommand):
+    allow_extra_args = True  # so that `parse_args` can show the right call
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        kind = COMMANDS[str(self.name)].settings
-        lists = {flag(name) for name, field in kind.model_fields.items() if is_list(field)}
-        valued = {flag(name) for name, field in kind.model_fields.items() if not is_switch(field)}
-        spelled: list[str] = []
-        awaited = bool(kind.arguments)  # no argument has come yet
-        for word in args:
-            last = spelled[-2] if len(spelled) > 1 else ""
-            if last in lists and _continues(last, spelled[-1], word, bool(kind.arguments), awaited):
-                spelled.append(last)
-            elif not (word.startswith("-") or {*spelled[-1:]} & {*valued, "--config"}):
-                awaited = False
-            name, equals, value = word.partition("=")
-            spelled += [name, value] if equals and name in lists else [word]
-        return super().parse_args(ctx, spelled)
+        command = COMMANDS[str(self.name)]
+        if "--help-all" in args:
+            print(self._help(ctx, whole=True))
+            raise typer.Exit
+        if extra := super().parse_args(ctx, with_repeated_flags(args, command.settings)):
+            ctx.fail(f"No option takes {extra[0]}. For example: {command.example_line}")
+        return extra
+
+    def get_help(self, ctx: Any) -> str:
+        whole = self._help(ctx, whole=True)
+        return whole if whole.count("\n") < _MOST_HELP_LINES else self._help(ctx, whole=False)
+
+    def _help(self, ctx: Any, whole: bool) -> str:
+        """Unless it is `whole`, only the common options are explained, and the others are named."""
+        command, page = COMMANDS[str(self.name)], ctx.make_formatter()
+        self.format_usage(ctx, page)
+        page.write(f"  e.g. {command.example_line}\n")
+        self.format_help_text(ctx, page)
+        for title, options in grouped(_options(command)).items():
+            with page.section(title):
+                if whole or title == COMMON:
+                    page.write_dl(
+                        (
+                            name.upper()
+                            if name in command.settings.arguments
+                            else usage(name, one),
+                            meaning(one),
+                        )
+                        for name, one in options.items()
+                    )
+                else:
+                    flags = ", ".join(usage(*one).split()[0] for one in options.items())
+                    page.write(
+                        fill(
+                            flags,
+                            page.width,
+                            initial_indent="  ",
+                            subsequent_indent="  ",
+                            break_on_hyphens=False,
+                        )
+                        + "\n"
+                    )
+        if not whole:
+            page.write(f"\n`ddw {self.name} --help-all` explains every option.")
+        return str(page.getvalue().rstrip())
 
 
-def _continues(option: str, previous: str, word: str, has_arguments: bool, awaited: bool) -> bool:
-    """Whether `word` is one more value of a list, and not an option or an argument."""
-    if option in _NAMES and not word.startswith("-"):
-        return not (awaited and ("/" in word or os.path.lexists(word)))
-    if not option.endswith("-files"):
-        return bool(_NUMBERS.fullmatch(word))
-    if word.startswith("-") or not has_arguments:
-        return not word.startswith("-")
-    if option == "--mask-files":
-        return not awaited or ("mask" in word.lower() and is_volume(PurePath(word).name))
-    path = PurePath(word.lower().rstrip(","))
-    if path.suffix == ".star":  # it may also be the list of tomograms
-        return previous.lower().endswith(".star") and not path.name.startswith("tomograms")
-    return bool(_METADATA.fullmatch(path.suffix)) and not os.path.isdir(word)
+def _options(command: Command) -> dict[str, FieldInfo]:
+    config = FieldInfo(annotation=str, default=None, description=CONFIG_HELP)
+    return command.settings.options() | ({"config": config} if command.takes_config else {})
 
 
 def _parameter(name: str, field: FieldInfo, positional: bool) -> inspect.Parameter:
     """Flags only collect text; the settings check it and know the defaults."""
     kind: Any = list[str] if is_list(field) else bool if is_switch(field) else str
-    help_text = f"{field.description} {default_text(field)}".strip()
-    if positional:
-        info = typer.Argument(help=help_text, metavar=name.upper(), show_default=False)
-    elif kind is bool:
-        info = typer.Option(
-            f"{flag(name)}/{flag('no_' + name)}", help=help_text, show_default=False
-        )
-    else:
-        info = typer.Option(
-            flag(name), help=help_text, metavar=value_name(name, field), show_default=False
-        )
-    annotation = Annotated[kind | None, info]
+    spelled = f"{flag(name)}/{flag('no_' + name)}" if kind is bool else flag(name)
+    info = typer.Argument(metavar=name.upper()) if positional else typer.Option(spelled)
     return inspect.Parameter(
-        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
+        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, info]
     )
 
 
@@ -98,19 +104,14 @@ def _register(command: Command) -> None:
             console.show_error(error)
             raise typer.Exit(error.exit_code) from None
 
-    fields = (
-        {"config": FieldInfo(annotation=str, default=None, description=CONFIG_HELP)}
-        if command.takes_config
-        else {}
-    )
-    fields |= command.settings.options()
     parameters = [
         _parameter(name, field, name in command.settings.arguments)
-        for name, field in fields.items()
+        for name, field in _options(command).items()
     ]
     invoke.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     invoke.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    app.command(command.name, cls=_ListCommand, help=command.settings.__doc__)(invoke)
+    summary = command.settings.__doc__
+    app.command(command.name, cls=_Command, help=summary, short_help=summary)(invoke)
 
 
 def _show_version(wanted: bool) -> None:

@@ -10,11 +10,10 @@ from typing import Any
 from ddw.console import Console, show_error
 from ddw.distributed.job import Job
 from ddw.distributed.launch import launch
-from ddw.errors import DdwError, Interrupted, SettingsError
+from ddw.errors import SettingsError
 from ddw.events import listening
 from ddw.formats.text import read_text
 from ddw.layout import Project
-from ddw.settings.advice import advice_for
 from ddw.settings.config import SECTIONS, checked, options_in
 from ddw.settings.groups import Devices, Settings, flag
 from ddw.settings.handover import ExecutablesSettings, ExportSettings
@@ -35,6 +34,7 @@ class Command:
     name: str
     settings: type[Settings]
     stage: str  # "module:function"
+    example: dict[str, Any]  # the options of a usual call
     returns: str = "None"  # its type, for api.pyi
     computes: bool = True
     exclusive: bool = False
@@ -43,23 +43,23 @@ class Command:
     def takes_config(self) -> bool:
         return self.settings in SECTIONS.values()
 
+    @property
+    def example_line(self) -> str:
+        words = (
+            f"{value}" if name in self.settings.arguments else f"{flag(name)} {value}"
+            for name, value in self.example.items()
+        )
+        return f"ddw {self.name} {' '.join(words)}"
+
+    @property
+    def example_call(self) -> str:
+        words = (
+            repr(value) if name in self.settings.arguments else f"{name}={value!r}"
+            for name, value in self.example.items()
+        )
+        return f"ddw.{self.name.replace('-', '_')}({', '.join(words)})"
+
     def __call__(self, options: dict[str, Any], owns_process: bool = False) -> Any:
-        try:
-            return self._call(options, owns_process)
-        except DdwError as error:
-            self._fit_advice(error)
-            raise
-
-    def _fit_advice(self, error: DdwError) -> None:
-        flags = {name: set(map(flag, one.settings.options())) for name, one in COMMANDS.items()}
-        if not isinstance(error, Interrupted):
-            error.args = (advice_for(self.name, str(error), flags),)
-
-    def _show_error(self, error: DdwError) -> None:
-        self._fit_advice(error)
-        show_error(error)
-
-    def _call(self, options: dict[str, Any], owns_process: bool) -> Any:
         given = {name: value for name, value in options.items() if value is not None}
         config = given.pop("config", None) if self.takes_config else None
         if path := config and Path(config).expanduser():
@@ -82,18 +82,10 @@ class Command:
             settings = with_visible_gpus(settings)
         if isinstance(settings, Devices):
             again = self._how_to_go_on(owns_process)
-            return launch(
-                Job(
-                    self.stage,
-                    settings,
-                    Console,
-                    self._show_error,
-                    self.computes,
-                    self.exclusive,
-                    again,
-                ),
-                owns_process,
+            job = Job(
+                self.stage, settings, Console, show_error, self.computes, self.exclusive, again
             )
+            return launch(job, owns_process)
         module, _, function = self.stage.partition(":")
         with listening(Console(not settings.verbose)):
             return getattr(import_module(module), function)(settings)
@@ -114,28 +106,66 @@ def with_visible_gpus(settings: RunSettings) -> RunSettings:
     return settings.model_copy(update={"gpu": list(range(torch.cuda.device_count()))})
 
 
+_PROJECT = {"project_dir": "project"}
+_HALVES = {"tomo0_files": "even.mrc", "tomo1_files": "odd.mrc"}
 COMMANDS = {
     command.name: command
     for command in (
-        Command("run", RunSettings, "ddw.pipeline.run:run", "list[str]", exclusive=True),
-        Command("inspect", InspectSettings, "ddw.surveying.stage:inspect", "Inspection"),
-        Command("prepare-data", PrepareSettings, "ddw.preparing.stage:prepare", computes=False),
-        Command("fit-model", FitSettings, "ddw.fitting.stage:fit_model", "str", exclusive=True),
+        Command(
+            "run",
+            RunSettings,
+            "ddw.pipeline.run:run",
+            {"even": "even.mrc", "odd": "odd.mrc"} | _PROJECT,
+            "list[str]",
+            exclusive=True,
+        ),
+        Command(
+            "inspect",
+            InspectSettings,
+            "ddw.surveying.stage:inspect",
+            {"even": "even.mrc", "odd": "odd.mrc"},
+            "Inspection",
+        ),
+        Command(
+            "prepare-data",
+            PrepareSettings,
+            "ddw.preparing.stage:prepare",
+            _HALVES | {"subtomo_size": 64} | _PROJECT,
+            computes=False,
+        ),
+        Command(
+            "fit-model", FitSettings, "ddw.fitting.stage:fit_model", _PROJECT, "str", exclusive=True
+        ),
         Command(
             "refine-tomogram",
             RefineSettings,
             "ddw.refining.stage:refine_tomogram",
+            _HALVES | _PROJECT,
             "list[Tensor] | None",
         ),
-        Command("report", ReportSettings, "ddw.reporting.stage:report", "Report"),
-        Command("export", ExportSettings, "ddw.exporting.stage:export", "list[str]"),
+        Command("report", ReportSettings, "ddw.reporting.stage:report", _PROJECT, "Report"),
+        Command(
+            "export",
+            ExportSettings,
+            "ddw.exporting.stage:export",
+            _PROJECT | {"to": "warp", "output_dir": "exported"},
+            "list[str]",
+        ),
         Command(
             "cryocare-executables",
             ExecutablesSettings,
             "ddw.cryocare.executables:write_executables",
+            {"directory": "ddw_for_relion"},
             "list[str]",
         ),
-        Command("simulate", SimulateSettings, "ddw.simulating.phantom:simulate"),
-        Command("make-halves", HalvesSettings, "ddw.simulating.halves:make_halves"),
+        Command(
+            "simulate", SimulateSettings, "ddw.simulating.phantom:simulate", {"output_dir": "demo"}
+        ),
+        Command(
+            "make-halves",
+            HalvesSettings,
+            "ddw.simulating.halves:make_halves",
+            {"tilt_series": "ts.mrc", "angles": "ts.tlt", "thickness": 200, "output_dir": "halves"},
+        ),
     )
 }

@@ -2,9 +2,10 @@
 
 from collections import defaultdict
 
-from ddw.commands import COMMANDS
-from ddw.settings.describing import default_text, is_switch, value_name
-from ddw.settings.groups import flag
+from pydantic.fields import FieldInfo
+
+from ddw.commands import COMMANDS, Command
+from ddw.settings.describing import COMMON, grouped, meaning, usage
 
 _INTRODUCTION = """\
 # Options
@@ -24,30 +25,32 @@ An option has one name: `--subtomo-size` on the command line, and `subtomo_size`
 
 
 def reference() -> str:
-    """Each option once, under the commands that take it."""
-    takers: dict[str, list[str]] = defaultdict(list)
+    """Each command's common options, and then each group once."""
+    sections, groups = [], defaultdict[str, dict[str, list[str]]](lambda: defaultdict(list))
     for command in COMMANDS.values():
-        for name, field in command.settings.options().items():
-            value = "" if is_switch(field) else " " + value_name(name, field).replace("|", "\\|")
-            usage = name.upper() if name in command.settings.arguments else flag(name) + value
-            meaning = f"{field.description} {default_text(field)}".strip()
-            takers[f"| `{usage}` | {meaning} |"].append(command.name)
-    groups: dict[tuple[str, ...], list[str]] = defaultdict(list)
-    for row, commands in takers.items():
-        groups[tuple(commands)].append(row)
-    sections = []
-    for own, rows in sorted(groups.items(), key=lambda group: len(group[0]) > 1):
-        shared = [group for group in groups if len(own) == 1 and set(own) < set(group)]
-        links = [f"[{_names(groups[group])}](#{'-'.join(group)})" for group in shared]
-        more = [f"It also takes {'; '.join(links)}.", ""] if links else []
-        header = [f"## {', '.join(own)}\n", "| option | meaning |", "|---|---|"]
-        sections.append("\n".join([*header, *rows, "", *more]))
-    return "\n".join([_INTRODUCTION, *sections])
+        by_title = grouped(command.settings.options())
+        rows = [_row(*one, command) for one in by_title.pop(COMMON).items()]
+        sections += [
+            f"## {command.name}",
+            command.settings.__doc__ or "",
+            f"    {command.example_line}",
+        ]
+        sections.append("\n".join(["| option | meaning |", "|---|---|", *rows]))
+        if links := [f"[{title}](#{title.lower().replace(' ', '-')})" for title in by_title]:
+            sections.append(f"More options: {', '.join(links)}.")
+        for title, options in by_title.items():
+            for name, field in options.items():
+                groups[title][_row(name, field, command)].append(command.name)
+    for title, takers in groups.items():
+        rows = [f"{row} {', '.join(names)} |" for row, names in takers.items()]
+        header = ["| option | meaning | commands |", "|---|---|---|"]
+        sections += [f"## {title}", "\n".join([*header, *rows])]
+    return _INTRODUCTION + "\n" + "\n\n".join(sections) + "\n"
 
 
-def _names(rows: list[str]) -> str:
-    names = [row.split("`")[1].split()[0] for row in rows]
-    return ", ".join(f"`{name}`" for name in names[:4]) + " and more" * (len(names) > 4)
+def _row(name: str, field: FieldInfo, command: Command) -> str:
+    shown = name.upper() if name in command.settings.arguments else usage(name, field)
+    return "| `" + shown.replace("|", "\\|") + f"` | {meaning(field)} |"
 
 
 if __name__ == "__main__":

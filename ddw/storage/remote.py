@@ -2,12 +2,12 @@
 
 import hashlib
 import os
-import time
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from http import HTTPStatus
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from ddw import heartbeat
 from ddw.errors import InputError, StorageError, writing
@@ -16,9 +16,8 @@ from ddw.storage.atomic import Draft, check_space, make_folder
 from ddw.storage.extras import require_extra
 from ddw.storage.lease import leased
 
-T = TypeVar("T")
-
-RETRY_SECONDS = 300.0
+_ATTEMPTS = 25  # they take three to four minutes
+_TAKEN = {HTTPStatus.PRECONDITION_FAILED, HTTPStatus.CONFLICT}
 _CHUNK_BYTES = 32 * 2**20
 
 
@@ -39,7 +38,7 @@ def fetched(location: str, staging: Path) -> Path:
     """
     if not is_remote(location):
         return Path(location)
-    info = _retrying(location, lambda s3: s3.info(location))
+    info = _info(location)
     if info["type"] != "file":
         raise InputError(f"{location} is a folder. On S3, name each file.")
     folder = staging / "inputs" / _digest(f"{location} {info.get('ETag')} {info['size']}")
@@ -76,8 +75,8 @@ class Destination:
         """What this folder holds, on either side."""
         names = {path.name for path in self.local.glob("*")}
         if self.url:
-            with suppress(InputError):
-                keys = _retrying(self.url, lambda s3: s3.ls(self.url, detail=False))
+            with suppress(InputError), _s3(self.url) as s3:
+                keys = s3.ls(self.url, detail=False)
                 names |= {key.rstrip("/").rpartition("/")[2] for key in keys}
         return names
 
@@ -90,56 +89,55 @@ class Destination:
 
     def claim(self) -> bool:
         """Create this as an empty object on S3, unless another process has."""
-        try:
-            if self.url:
-                _retrying(self.url, lambda s3: s3.pipe_file(self.url, b"", mode="create"))
-        except FileExistsError:
-            return False
+        if not self.url:
+            return True
+        with _s3(self.url) as s3:
+            try:
+                s3.pipe_file(self.url, b"", mode="create")
+            except OSError as error:
+                response = getattr(error.__cause__, "response", {})
+                status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+                if status not in _TAKEN | {HTTPStatus.NOT_IMPLEMENTED}:
+                    raise
+                if status in _TAKEN or s3.exists(self.url):
+                    return False
+                s3.pipe_file(self.url, b"")  # this server has no conditional put
         return True
 
     def publish(self, keep_old: bool = False) -> None:
         """Copy this file to S3, where it appears whole or not at all."""
         if self.url:
-            if keep_old and _retrying(self.url, lambda s3: s3.exists(self.url)):
-                _retrying(self.url, lambda s3: s3.cp_file(self.url, f"{self.url}~"))
-            _retrying(
-                self.url, lambda s3: s3.put_file(str(self.local), self.url, callback=_beats())
-            )
+            with _s3(self.url) as s3:
+                if keep_old and s3.exists(self.url):
+                    s3.cp_file(self.url, f"{self.url}~")
+                s3.put_file(str(self.local), self.url, callback=_beats())
 
     def retrieve(self, fresh: bool = False) -> bool:
         """Have this file on the local side if it is on either; with `fresh`, S3's copy wins."""
         if self.url and (fresh or not self.local.exists()):
             with suppress(InputError):
-                info = _retrying(self.url, lambda s3: s3.info(self.url))
-                _download(self.url, info, self.local, make_folder(self.local.parent))
+                _download(self.url, _info(self.url), self.local, make_folder(self.local.parent))
         return self.local.exists()
 
     def head(self, count: int) -> bytes:
         """The first bytes of the copy on S3."""
-        return bytes(_retrying(str(self), lambda s3: s3.cat_file(self.url, start=0, end=count)))
+        return _read(str(self), 0, count)
 
     def remove(self) -> None:
         if self.url:
-            _retrying(self.url, lambda s3: s3.rm_file(self.url))
+            with _s3(self.url) as s3:
+                s3.rm_file(self.url)
         with writing(self.local):
             self.local.unlink(missing_ok=True)
 
 
 def _download(url: str, info: dict, path: Path, workspace: Path) -> None:
-    def chunks() -> Iterator[tuple[int, bytes]]:
-        for start in range(0, info["size"], _CHUNK_BYTES):
-            yield start, chunk(start)
-
-    def chunk(start: int) -> bytes:
-        return bytes(
-            _retrying(url, lambda s3: s3.cat_file(url, start=start, end=start + _CHUNK_BYTES))
-        )
-
     check_space(workspace, info["size"], f"a copy of {url}")
     draft = Draft.begin(path, workspace)
     try:
-        draft.write(chunks())
-        if _retrying(url, lambda s3: s3.info(url)).get("ETag") != info.get("ETag"):
+        starts = range(0, info["size"], _CHUNK_BYTES)
+        draft.write((start, _read(url, start, _CHUNK_BYTES)) for start in starts)
+        if _info(url).get("ETag") != info.get("ETag"):
             raise StorageError(f"{url} changed while it was fetched. Run the command again.")
         if modified := info.get("LastModified"):  # so that every copy has the same fingerprint
             os.utime(draft.temporary, (modified.timestamp(),) * 2)
@@ -148,34 +146,41 @@ def _download(url: str, info: dict, path: Path, workspace: Path) -> None:
         draft.discard()
 
 
-def _retrying(url: str, request: Callable[[Any], T]) -> T:
-    """Make a request, again and again while the server is failing."""
-    s3, deadline, pause = _filesystem(url), time.monotonic() + RETRY_SECONDS, 0.5
-    while True:
-        try:
-            return request(s3)
-        except FileExistsError:
-            raise
-        except FileNotFoundError as error:
-            raise InputError(f"{url} does not exist. Check the bucket and the key.") from error
-        except Exception as error:
-            if isinstance(error, PermissionError) or "Credential" in type(error).__name__:
-                raise StorageError(f"S3 refused {url}: {error}. Check your credentials.") from error
-            if time.monotonic() > deadline:
-                raise StorageError(
-                    f"S3 kept failing on {url}: {error}. Check AWS_ENDPOINT_URL, then run again."
-                ) from error
-            warn(f"S3 failed on {url} ({error}); trying again.")
-        heartbeat.beat()
-        time.sleep(pause)
-        pause = min(2 * pause, 20.0)
-
-
-def _filesystem(url: str) -> Any:
+@contextmanager
+def _s3(url: str) -> Iterator[Any]:
+    """The file system. botocore repeats requests that may work later, with growing pauses."""
     require_extra("s3", url)
     import fsspec
 
-    return fsspec.filesystem("s3", use_listings_cache=False)
+    attempts = int(os.environ.get("AWS_MAX_ATTEMPTS", _ATTEMPTS))
+    config = {"retries": {"mode": "standard", "total_max_attempts": attempts}}
+    try:
+        s3 = fsspec.filesystem("s3", use_listings_cache=False, config_kwargs=config)
+        s3.retries = 2  # its own, around botocore's, are for downloads that break off
+        s3.s3.meta.events.register("needs-retry.s3", _after_attempt, unique_id=__name__)
+        yield s3
+    except FileNotFoundError as error:
+        raise InputError(f"{url} does not exist. Check the bucket and the key.") from error
+    except Exception as error:  # s3fs and botocore share no base class
+        refused = isinstance(error, PermissionError) or "Credential" in type(error).__name__
+        fix = "your credentials" if refused else "AWS_ENDPOINT_URL, then run the command again"
+        raise StorageError(f"S3 failed on {url}: {error}. Check {fix}.") from error
+
+
+def _after_attempt(attempts: int, **_: Any) -> None:
+    heartbeat.beat()
+    if attempts == 3:
+        warn("S3 is failing. ddw goes on trying for a few minutes.")
+
+
+def _info(url: str) -> dict[str, Any]:
+    with _s3(url) as s3:
+        return dict(s3.info(url))
+
+
+def _read(url: str, start: int, count: int) -> bytes:
+    with _s3(url) as s3:
+        return bytes(s3.cat_file(url, start=start, end=start + count))
 
 
 def _beats() -> Any:

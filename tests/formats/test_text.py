@@ -34,7 +34,6 @@ def test_characters_of_file_names_are_kept(tmp_path, text):
         gzip.compress(b"60", mtime=0),
         b"\xff\xfe6\x000",
         b"-60\n0\0\n60\n",
-        b"\xef\xbb\xbf-60\xb0\n",
     ],
 )
 def test_binary_and_damaged_files_are_refused(tmp_path, raw):
@@ -75,6 +74,11 @@ def test_any_bytes_are_read_or_refused(tmp_path_factory, raw):
 def test_short_files_are_not_taken_for_another_script(tmp_path, text, encoding):
     (tmp_path / "a.tlt").write_bytes(text.encode(encoding))
     assert read_text(tmp_path / "a.tlt") == text
+
+
+def test_a_mark_of_utf_8_on_other_text_does_not_hide_the_first_line(tmp_path):
+    (tmp_path / "a.tlt").write_bytes(b"\xef\xbb\xbf-60\xb0\n")
+    assert read_text(tmp_path / "a.tlt") == "-60°\n"
 
 
 def test_a_late_sign_decides_the_encoding(tmp_path):

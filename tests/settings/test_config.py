@@ -11,6 +11,7 @@ from ddw import commands
 from ddw.app import app
 from ddw.errors import SettingsError
 from ddw.recipes.registry import asked_recipe
+from ddw.settings.config import checked
 
 DEEPDEWEDGE = """\
 shared:
@@ -41,8 +42,10 @@ def parse(monkeypatch, tmp_path):
     monkeypatch.setattr(commands, "launch", lambda job, _: jobs.append(job))
 
     def run(*words, config=DEEPDEWEDGE):
-        Path("c.yaml").write_bytes(config if isinstance(config, bytes) else config.encode())
-        result = CliRunner().invoke(app, [*words, "--config", "c.yaml"], catch_exceptions=False)
+        if config is not None:
+            Path("c.yaml").write_bytes(config if isinstance(config, bytes) else config.encode())
+            words += ("--config", "c.yaml")
+        result = CliRunner().invoke(app, words, catch_exceptions=False)
         run.output = result.output
         return jobs.pop().settings if result.exit_code == 0 else result.output
 
@@ -89,6 +92,7 @@ def test_values_are_read_as_users_type_them(parse, words, name, value):
     ("words", "message"),
     [
         ("fit-model --gpu 0,0", "--gpu"),
+        ("fit-model --recipe tuned", "leave it out. Its fits still restore"),
         ("fit-model --mw-angle nan", "--mw-angle"),
         ("fit-model --num-processes 3", "--num-processes"),
         ("fit-model --time-limit soon", "90s, 8m or 2h"),
@@ -214,25 +218,42 @@ def test_a_second_mask_or_name_is_not_taken_for_a_half(parse, words, name, value
 
 
 @pytest.mark.parametrize(
-    ("raised", "shown"),
+    ("words", "even", "odd", "gpu"),
     [
-        ("Full. Lower --batch-size or --subtomo-size.", "Full. Lower --subtomo-size."),
-        ("Gone. Run it again; for a fit, add --resume.", "Gone. Run it again."),
-        ("No room for 9 (see --max-subtomos). Free some.", "No room for 9. Free some."),
-        ("Busy. Choose another --subtomo-dir.", "Busy. Choose another --project-dir."),
-        ("Bad. Give --recompute-normalization.", "Bad. `ddw refine-tomogram` has an option"),
-        ("Cut. Run prepare-data with --overwrite.", "Cut. Run prepare-data with --overwrite."),
-        ("a--resume.mrc. Use srun --ntasks=1.", "a--resume.mrc. Use srun --ntasks=1."),
+        ("--gpu 0 20240115", "20240115", None, [0]),
+        ("--gpu 0 1 2024-01-15", "2024-01-15", None, [0, 1]),
+        ("even --gpu 0 20240115", "even", "20240115", [0]),
+        ("--gpu 0 1 7", "7", None, [0, 1]),
+        ("--gpu 6 7 halves", "halves", None, [6, 7]),
+        ("--gpu 0 --tilt-range -48 66 7", "7", None, [0]),
+        ("--gpu 0 --fit-only TS_1 TS_2 7", "7", None, [0]),
     ],
 )
-def test_an_error_advises_only_options_of_the_command_in_use(monkeypatch, raised, shown):
-    def fail(job, _):
-        raise SettingsError(raised)
+def test_a_folder_named_by_a_number_is_no_value_of_a_list(parse, words, even, odd, gpu):
+    for folder in ("20240115", "7"):
+        Path(folder).mkdir()
+    settings = parse("run", *words.split(), "--project-dir", "p", config=None)
+    assert (settings.even, settings.odd, settings.gpu) == (even, odd, gpu)
 
-    monkeypatch.setattr(commands, "launch", fail)
-    with pytest.raises(SettingsError) as refusal:
-        ddw.run("a.mrc", project_dir="p", num_processes=1)
-    assert str(refusal.value).startswith(shown)
+
+def test_halves_by_position_get_the_right_call(parse):
+    with pytest.raises(TypeError, match=r"ddw.refine_tomogram\(tomo0_files='even.mrc', tomo1_"):
+        ddw.refine_tomogram("a.mrc", "b.mrc")
+    assert "refine-tomogram --tomo0-files even.mrc" in parse("refine-tomogram", "a.mrc", "b.mrc")
+
+
+@pytest.mark.parametrize("command", commands.COMMANDS.values(), ids=commands.COMMANDS)
+def test_help_is_short_and_leaves_out_nothing(command):
+    def shown(*words):
+        return CliRunner().invoke(app, words, catch_exceptions=False).output
+
+    short, whole = shown(command.name, "--help"), shown(command.name, "--help-all")
+    assert len(short.splitlines()) <= 80
+    for name, field in command.settings.options().items():
+        assert name.replace("_", "-") in short or name.upper() in short
+        assert "".join(field.description.split()) in "".join(whole.split())
+    assert "".join(command.settings.__doc__.split()) in "".join(shown("--help").split())
+    checked(command.settings, command.example)
 
 
 @pytest.mark.parametrize("path", ["é" * 128, "a/" * 2048], ids=["name", "path"])

@@ -14,7 +14,8 @@ from moto.moto_server.werkzeug_app import DomainDispatcherApplication, create_ba
 from werkzeug.serving import make_server
 
 import ddw
-from ddw.errors import InputError
+from ddw.errors import InputError, StorageError
+from ddw.storage.remote import Destination
 from tests.support import TINY_SUBTOMOS, assert_same_model, halves_in, tiny_fit
 
 
@@ -24,8 +25,13 @@ class Server:
     def __init__(self):
         self.moto = DomainDispatcherApplication(create_backend_app)
         self.downloads, self.failures, self.failing_until, self.fail_at = [], 0, 0.0, None
+        self.conditional_status = None
 
     def __call__(self, environ, respond):
+        if self.conditional_status and environ.get("HTTP_IF_NONE_MATCH"):
+            self.failures += 1
+            respond(self.conditional_status, [("Content-Length", "0")])
+            return [b""]
         if self.fail_at and self.fail_at in environ["PATH_INFO"]:
             self.fail_at, self.failing_until = None, time.monotonic() + 4
         if time.monotonic() < self.failing_until:
@@ -50,7 +56,6 @@ def s3(monkeypatch, phantom, tmp_path):
         "AWS_SECRET_ACCESS_KEY": "test",
         "AWS_DEFAULT_REGION": "us-east-1",
         "AWS_EC2_METADATA_DISABLED": "true",
-        "AWS_MAX_ATTEMPTS": "1",
         "NO_PROXY": "127.0.0.1",
         "no_proxy": "127.0.0.1",
     }
@@ -139,3 +144,21 @@ def test_a_missing_object_is_named(s3, tmp_path):
         ddw.prepare_data(
             tomo0_files=f"{s3.url}/absent.mrc", single=True, subtomo_size=16, project_dir=tmp_path
         )
+
+
+@pytest.mark.parametrize(
+    ("status", "won"),
+    [(None, [True, False]), ("501 Not Implemented", [True, False]), ("412 No", [False, False])],
+)
+def test_a_claim_is_settled_at_once_by_any_kind_of_server(s3, tmp_path, status, won):
+    s3.conditional_status, claim = status, Destination.at(f"{s3.url}/claim", tmp_path).claim
+    assert [claim(), claim()] == won
+    assert s3.failures == (2 if status else 0)
+
+
+def test_a_server_that_keeps_failing_is_named(s3, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "3")
+    s3.failing_until = time.monotonic() + 600
+    with pytest.raises(StorageError, match=r"S3 failed on s3://.*AWS_ENDPOINT_URL"):
+        Destination.at(f"{s3.url}/claim", tmp_path).claim()
+    assert "goes on trying" in capsys.readouterr().err
