@@ -256,7 +256,6 @@ def report(
     project_dir: _Path = ...,
     subtomo_dir: _Path | None = None,
     model_checkpoint_file: _Path | None = None,
-    disagreement_map: bool | None = None,
     precision: Literal["auto", "float32", "bfloat16", "float16"] | None = None,
     num_workers: int | None = None,
     distributed_backend: Literal["nccl", "gloo"] | None = None,

@@ -44,7 +44,7 @@ def warn_if_short(world: World) -> None:
 
 
 @dataclass(frozen=True)
-class Allowance:
+class MemoryBudget:
     """In bytes: for the network's work on the device, for slabs, and the most of those on a GPU.
 
     Filtering a slab takes up to twice as much again, so it gets a small share of a GPU.

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ddw.distributed.memory import CPU_TILE_VOXELS, Allowance, return_freed_memory
+from ddw.distributed.memory import CPU_TILE_VOXELS, MemoryBudget, return_freed_memory
 from ddw.distributed.world import World
 from ddw.errors import DdwError
 from ddw.events import note
@@ -34,7 +34,7 @@ OnProgress = Callable[[float], None]
 @dataclass
 class Restorer:
     model: Model
-    allowance: Allowance
+    budget: MemoryBudget
     tiling: Tiling
     batch_size: int | None = None
     erase_beads: bool = False  # True: they are not put back
@@ -43,7 +43,7 @@ class Restorer:
 
     def slab_rows(self, shape: Sequence[int], ranks: int = 1) -> list[range]:
         """As few slabs as memory allows, and the same number for each rank."""
-        rows = self.allowance.slabs // self._bytes_per_row(shape) - self.tiling.margin
+        rows = self.budget.slabs // self._bytes_per_row(shape) - self.tiling.margin
         step = self.tiling.step
         count = ranks * math.ceil(shape[1] / max(rows, _MIN_SLAB_ROWS) / ranks)
         return cut(shape[1], step * math.ceil(shape[1] / count / step))
@@ -135,7 +135,7 @@ class Restorer:
     def _slab_device(self, shape: Sequence[int], rows: int) -> torch.device:
         """The model's, unless it has no room for slabs of so many rows."""
         needed = self._bytes_per_row(shape) * (rows + self.tiling.margin)
-        return self.model.device if needed <= self.allowance.device_slabs else HOST
+        return self.model.device if needed <= self.budget.device_slabs else HOST
 
     def _measured(
         self, inputs: list[Tensor], shares: list[float], shape: Sequence[int], rows: range
@@ -165,7 +165,7 @@ class Restorer:
     @property
     def _voxels_at_once(self) -> int:
         floats = self.model.unet.floats_per_voxel
-        allowed = self.allowance.tiles // (floats * self.model.dtype.itemsize + 16)
+        allowed = self.budget.tiles // (floats * self.model.dtype.itemsize + 16)
         if self.model.device.type == "cpu":
             allowed = min(allowed, CPU_TILE_VOXELS)
         return int(min(allowed, _MAX_TILE_ELEMENTS // floats, self._too_much // 2 or allowed))

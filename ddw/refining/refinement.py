@@ -3,31 +3,27 @@
 import hashlib
 import json
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
-from torch import Tensor
 
 from ddw.distributed.world import World
 from ddw.errors import DdwError, InputError
-from ddw.events import Progress, note
 from ddw.formats.mrc import HEADER_BYTES
-from ddw.inference.confidence import confidence_slabs
-from ddw.inference.likeness import Likeness, disagreement
 from ddw.inference.restorer import Restorer
 from ddw.project.reports import mark_outdated
 from ddw.project.results import Result, record_result
-from ddw.refining.choices import check_choices, scales_for
+from ddw.refining.choices import check_choices
 from ddw.refining.naming import companion_names, confidence_name, half_names
+from ddw.refining.restoration import Restoration
 from ddw.settings.stages import Refining
 from ddw.storage.atomic import check_name, check_space
 from ddw.storage.lease import Lease, leased
 from ddw.storage.remote import Destination, absolute
-from ddw.tomograms.scan import cell_edge
 from ddw.tomograms.tomogram import Tomogram
 from ddw.version import VERSION
 from ddw.volumes.sink import check_precision, gathered, open_sink
@@ -82,9 +78,9 @@ class Refiner:
         return replace(whole, companions=tuple(companions))
 
     def to_memory(self, tomogram: Tomogram, title: str) -> Outcome:
-        tomogram, likeness = tomogram.measured(self.world), _likeness(tomogram)
-        volume = gathered(self._slabs(tomogram, likeness, title), tomogram.axes, self.world)
-        if fault := self._fault(tomogram, likeness):
+        made = self._restoration(tomogram.measured(self.world))
+        volume = gathered(made.slabs(title), tomogram.axes, self.world)
+        if fault := made.fault():
             raise DdwError(fault)
         return Outcome(tomogram.name, "refined", "", volume)
 
@@ -145,13 +141,13 @@ class Refiner:
         world, path, dtype = self.world, folder.local / name, self.settings.output_dtype
         labels = [f"ddw {VERSION}, checkpoint {self.digest}", *stamps, self._method()]
         labels += [f"ddw {', '.join(finish)}"] if (finish := self._finish()) else []
-        sink, likeness = open_sink(path, tomogram.volumes[0], labels, dtype), _likeness(tomogram)
+        sink = open_sink(path, tomogram.volumes[0], labels, dtype)
         if self.kind != "confidence":
             check_precision(dtype, tomogram.statistics.moments[0], path)
         world.on_rank_zero(lambda: check_space(folder.local, sink.size, name))
-        slabs = self._slabs(tomogram, likeness, title)
-        written = sink.write(slabs, world, lease.folder if lease else None)
-        fault = self._fault(tomogram, likeness)
+        made = self._restoration(tomogram)
+        written = sink.write(made.slabs(title), world, lease.folder if lease else None)
+        fault = made.fault()
         file = folder / (f"{path.stem}_REJECTED{path.suffix}" if fault else name)
 
         def commit() -> None:
@@ -181,18 +177,6 @@ class Refiner:
         }
         return [choice for choice in made if made[choice]]
 
-    def _fault(self, tomogram: Tomogram, likeness: Likeness) -> str | None:
-        if self.kind == "confidence":
-            return None
-        found = disagreement(likeness.correlation(self.world), tomogram)
-        if not (found and self.settings.check_result):
-            return None
-        return (
-            f"The result of {tomogram.name} disagrees with its input: {found}. The fit was too "
-            "short, or was made on other data. Fit for longer on this tomogram; "
-            "--no-check-result accepts the result as it is."
-        )
-
     def _record(self, tomogram: Tomogram, output: Path, seconds: float | None) -> None:
         if project := self.settings.project:
             result = Result(
@@ -213,24 +197,6 @@ class Refiner:
             )
             record_result(project, result)
 
-    def _slabs(
-        self, tomogram: Tomogram, likeness: Likeness, title: str
-    ) -> Iterator[tuple[int, Tensor]]:
-        scales = scales_for(tomogram, self.settings, self.restorer.model)
-        if self.kind == "confidence":
-            with Progress(f"Confidence of {tomogram.name}") as progress:
-                yield from confidence_slabs(
-                    self.restorer, tomogram, scales, self.world, progress.show
-                )
-            return
-        if count := len(tomogram.statistics.beads):
-            fate = "erased" if self.settings.erase_beads else "kept (see --erase-beads)"
-            note(f"{tomogram.name}: {count} gold bead(s) or other dense spots, which are {fate}.")
-        with Progress(title) as progress:
-            yield from self.restorer.restored(
-                tomogram, scales, self.world, self.settings.num_workers, progress.show, likeness
-            )
-
-
-def _likeness(tomogram: Tomogram) -> Likeness:
-    return Likeness(cell_edge(tomogram.shape, tomogram.angstrom_per_voxel))
+    def _restoration(self, tomogram: Tomogram) -> Restoration:
+        confidence = self.kind == "confidence"
+        return Restoration(tomogram, self.restorer, self.settings, self.world, confidence)

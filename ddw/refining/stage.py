@@ -7,12 +7,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ddw.distributed.memory import Allowance
+from ddw.distributed.memory import MemoryBudget
 from ddw.distributed.world import World
 from ddw.errors import DdwError, InputError
 from ddw.events import note, warn
 from ddw.formatting import table
-from ddw.inference.finish import Finish
 from ddw.inference.restorer import Restorer
 from ddw.models.model import TileOptions, memory_advice
 from ddw.project.reports import warn_if_outdated
@@ -87,12 +86,11 @@ def _refiner(settings: Refining, world: World) -> Refiner:
     location, checkpoint = world.on_rank_zero(lambda: load_checkpoint(settings))
     with memory_advice(world.device, "Free it, or choose another --gpu"):
         model = checkpoint.model().placed(world.device, settings.precision).eval()
-        allowance = Allowance.of(world)
+        budget = MemoryBudget.of(world)
     world.warn_of_idle_gpus()
     tiles = TileOptions(settings.subtomo_size, settings.subtomo_overlap, settings.tile_size)
     tiling = model.tiling(tiles)
-    finish = Finish(settings.strength, settings.fill_wedge, settings.invert_contrast)
-    restorer = Restorer(model, allowance, tiling, settings.batch_size, settings.erase_beads, finish)
+    restorer = Restorer(model, budget, tiling, settings.batch_size)
     return Refiner(settings, world, restorer, location, checkpoint.digest)
 
 

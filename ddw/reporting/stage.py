@@ -3,11 +3,10 @@
 import json
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from ddw.checkpoints.checkpoint import Checkpoint
-from ddw.distributed.memory import Allowance
 from ddw.distributed.world import World
 from ddw.errors import InputError
 from ddw.events import Progress, note, warn
@@ -17,7 +16,6 @@ from ddw.project.results import read_results
 from ddw.reporting.assessment import Assessment, Assessor
 from ddw.reporting.cases import Case, Listing, list_tomograms
 from ddw.reporting.comparison import OtherCheckpoint, find_other_checkpoints, pooled
-from ddw.reporting.disagreement import write_disagreement
 from ddw.reporting.document import Section, compose
 from ddw.reporting.fit import Fitted, find_fit, read_config
 from ddw.reporting.pictures import draw
@@ -47,9 +45,7 @@ def report(settings: ReportSettings, world: World, known: Sequence[Tomogram] = (
         [(other, placed(other.checkpoint)) for other in others],
     )
     by_files = {tuple(map(absolute, tomogram.files)): tomogram for tomogram in known}
-    examiner = _Examiner(
-        settings, by_files, assessor, Detail.for_count(len(listings)), Allowance.of(world)
-    )
+    examiner = _Examiner(settings, by_files, assessor, Detail.for_count(len(listings)))
     with Progress("Reporting") as progress:
 
         def examine(index: int) -> Section:
@@ -76,7 +72,6 @@ class _Examiner:
     known: Mapping[tuple[str, ...], Tomogram]
     assessor: Assessor
     detail: Detail
-    allowance: Allowance
 
     def entry(self, listing: Listing, with_others: bool) -> Section:
         """A tomogram that cannot be read is listed as such, and stops no other."""
@@ -89,27 +84,18 @@ class _Examiner:
             return Section(listing, Assessment.impossible(str(error).removesuffix(".")))
 
     def _examined(self, listing: Listing, with_others: bool) -> Section:
-        project, model = Project(Path(self.settings.project_dir)), self.assessor.model
+        model = self.assessor.model
         known = self.known.get(tuple(listing.files))
         case = Case.open(
             listing, known, self.assessor.fitted, model, self.settings.staging_dir, self.detail
         )
         tomogram = case.tomogram
-        entry = Section(
+        return Section(
             listing,
             self.assessor.assess(case, with_others),
             tomogram.shape,
             draw(case, model, self.detail),
         )
-        if not self.settings.disagreement_map:
-            return entry
-        if tomogram.single or (case.model.needs_wedge and tomogram.wedge is None):
-            warn(f"{listing.name} gets no disagreement map: {entry.assessment.why_no_filling}.")
-            return entry
-        path = write_disagreement(
-            tomogram, listing.name, model, self.allowance, project.disagreement
-        )
-        return replace(entry, disagreement_map=str(path))
 
 
 def _write(project: Project, fitted: Fitted, entries: list[Section], began: float) -> Report:

@@ -119,9 +119,6 @@ class ReportSettings(Computing, Logs):
     model_checkpoint_file: Location | None = option(
         None, "The model. Default: that of an unfinished fit, or the one that made the results."
     )
-    disagreement_map: bool = option(
-        False, "Also write PROJECT_DIR/disagreement/: where the halves' restorations differ."
-    )
 
 
 class SimulateSettings(Settings):

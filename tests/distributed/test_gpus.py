@@ -102,7 +102,7 @@ def test_a_jobs_memory_limit_leaves_room_for_cuda_itself(monkeypatch, limit, sla
     monkeypatch.setattr(memory.psutil, "virtual_memory", lambda: plenty)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (80 * GIB, 80 * GIB))
     world = World(device=GPU, local_size=4)
-    assert memory.Allowance.of(world).slabs == slabs * GIB
+    assert memory.MemoryBudget.of(world).slabs == slabs * GIB
     with listening(events.append):
         memory.warn_if_short(world)
     assert sum("--mem-per-gpu" in event.text for event in events) == warnings

@@ -17,7 +17,7 @@ import torch
 
 import ddw
 from ddw.checkpoints.checkpoint import read_checkpoint
-from ddw.distributed.memory import Allowance
+from ddw.distributed.memory import MemoryBudget
 from ddw.fitting.step import Stepper
 from ddw.inference.inputs import InputReader
 from ddw.models.model import ModelCard
@@ -156,7 +156,7 @@ def slabs(folder, phantom):
 
     def refined(room):
         before = standin.ledger.copy()
-        with patch.object(Allowance, "of", lambda _: Allowance(2**30, 0, room)):
+        with patch.object(MemoryBudget, "of", lambda _: MemoryBudget(2**30, 0, room)):
             volume = ddw.refine_tomogram(**options, gpu=0)[0]
         lines = by_kind(standin.ledger - before)["operation"]
         error = float((volume - expected).abs().max() / expected.std())

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import ddw
-from ddw.distributed.memory import Allowance
+from ddw.distributed.memory import MemoryBudget
 from ddw.errors import SettingsError
 from ddw.inference import restorer
 from ddw.physics.fourier import filtered
@@ -40,7 +40,7 @@ def test_each_choice_changes_only_its_own_part(refine, phantom, recipe, monkeypa
     (plain,) = refine(recipe)
     mean = torch.tensor(sum(mrcfile.read(phantom / f"{half}.mrc") for half in ("even", "odd")) / 2)
     monkeypatch.setattr(restorer, "_MIN_SLAB_ROWS", 24)
-    monkeypatch.setattr(Allowance, "of", lambda _: Allowance(2**30, 0))
+    monkeypatch.setattr(MemoryBudget, "of", lambda _: MemoryBudget(2**30, 0))
     assert_close(refine(recipe, fill_wedge=False, invert_contrast=True)[0], -measured_part(plain))
     assert_close(refine(recipe, strength=0.25)[0], plain + 0.75 * measured_part(mean - plain))
 

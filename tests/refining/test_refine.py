@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import ddw
-from ddw.distributed.memory import Allowance
+from ddw.distributed.memory import MemoryBudget
 from ddw.errors import DdwError, InputError, SettingsError
 from ddw.inference import inputs, restorer
 from ddw.models.matched import MatchedModel
@@ -68,7 +68,7 @@ def test_a_volume_comes_back_as_it_was_stored(refine, phantom, tmp_path, recipe,
 def test_slabs_and_tiles_leave_no_trace(refine, monkeypatch, recipe):
     whole = refine(recipe=recipe)
     monkeypatch.setattr(restorer, "_MIN_SLAB_ROWS", 12)
-    monkeypatch.setattr(Allowance, "of", lambda _: Allowance(2**30, 0))
+    monkeypatch.setattr(MemoryBudget, "of", lambda _: MemoryBudget(2**30, 0))
     assert_close(refine(recipe=recipe, tile_size=19, batch_size=3), whole)
 
 
@@ -97,7 +97,7 @@ def test_rows_that_slabs_share_are_read_once(refine, monkeypatch):
 
     monkeypatch.setattr(inputs, "read_standardized", counted)
     monkeypatch.setattr(restorer, "_MIN_SLAB_ROWS", 12)
-    monkeypatch.setattr(Allowance, "of", lambda _: Allowance(2**30, 0))
+    monkeypatch.setattr(MemoryBudget, "of", lambda _: MemoryBudget(2**30, 0))
     refine()
     assert set(rows) == set(range(48))
     assert len(rows) <= 48 + 2 * beads.CONTEXT_ROWS
@@ -119,7 +119,7 @@ def test_the_streaks_of_beads_are_removed_whatever_the_slabs(
     beaded, away = rewritten(phantom, tmp_path, lambda v: v + gold), np.s_[:, 9:12, 34:]
     whole = refine(beaded)
     monkeypatch.setattr(restorer, "_MIN_SLAB_ROWS", 12)
-    monkeypatch.setattr(Allowance, "of", lambda _: Allowance(2**30, 0))
+    monkeypatch.setattr(MemoryBudget, "of", lambda _: MemoryBudget(2**30, 0))
     assert_close(refine(beaded, tile_size=19), whole)
     monkeypatch.setattr(beads, "streaks", lambda *_: 0)
     assert (whole - plain)[away].std() < 0.7 * (refine(beaded) - plain)[away].std()
