@@ -58,7 +58,7 @@ def write_pair(folder: Path, shape: tuple[int, int, int]) -> None:
 def write_model(folder: Path, width: int | None = None) -> None:
     """The default recipe's network, not fitted."""
     recipe = recipe_named(None)
-    network = recipe.default_network(lambda: 0, False) | ({"width": width} if width else {})
+    network = recipe.default_network(0) | ({"width": width} if width else {})
     card = ModelCard(recipe=recipe.name, network=network)
     (folder / "model.ckpt").write_bytes(
         Checkpoint(card, weights_of(new_model(card)), 1, 1, [], None).to_bytes()

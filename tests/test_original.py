@@ -12,8 +12,7 @@ from ddw.checkpoints.checkpoint import read_checkpoint
 from ddw.physics.fourier import filtered, mean_power, spectrum
 from ddw.physics.rotation import rotated
 from ddw.physics.wedge import Wedge
-from ddw.recipes.paper import WEDGE_WEIGHT, Paper
-from ddw.recipes.turning import loss_weights
+from ddw.recipes.paper import WEDGE_WEIGHT, Paper, loss_weights
 from ddw.subtomos.dataset import Subtomo
 from tests.support import contents, correlation, metrics
 

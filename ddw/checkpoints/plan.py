@@ -5,6 +5,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from ddw.models.model import ModelCard
+from ddw.recipes.constants import Constants
 from ddw.storage.versioned import Stored
 
 MAX_MEASURED_SUBTOMOS = 256  # for validation and statistics, so that their cost has a bound
@@ -23,6 +24,7 @@ class Plan(Stored):
     time_limit: float | None
     every: dict[Task, int | None]  # epochs between the runs of a task; None: spaced by steps
     adam: dict[str, Any]
+    constants: Constants | None = None  # of the matched recipe; None: today's
     validated_subtomos: int = Field(MAX_MEASURED_SUBTOMOS, alias="validated_cubes")  # at most
     # Fitting subtomograms in each generation; None: all.
     filled_subtomos: int | None = Field(None, alias="filled_cubes")

@@ -211,15 +211,14 @@ class Fit:
 
     def _calibrate(self, fresh: bool) -> None:
         state, prepared = self.state, self.dataset.with_generation(None)
-        if not state.calibration:
-            state.calibration = statistics.calibration(
-                self.recipe, prepared, self.schedule, self.world
-            )
-        if state.calibration:
-            means = torch.tensor(state.calibration, dtype=torch.float64)
-            self.recipe.calibrate(
-                means, self.dataset.wedges, self.model, self.schedule.plan.seed, fresh
-            )
+        known = bool(state.calibration)
+        state.calibration = state.calibration or statistics.calibration(
+            self.recipe, prepared, self.schedule, self.world
+        )
+        means = torch.tensor(state.calibration, dtype=torch.float64)
+        self.recipe.calibrate(means, self.dataset.wedges, self.model, self.schedule.plan.seed)
+        if not known:
+            self.recipe.initialize(self.model, fresh)
 
     # Records
 

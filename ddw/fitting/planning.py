@@ -91,6 +91,7 @@ class Planner:
             time_limit=self._length[1],
             every=self._cadences(),
             adam=self._adam(),
+            constants=earlier.constants if earlier else self._recipe.default_constants,
             validated_subtomos=self._validated_subtomos(),
             filled_subtomos=self._filled_subtomos(),
         )
@@ -117,9 +118,11 @@ class Planner:
     def _network(self) -> Arguments:
         if self.start:
             return self.start.card.network
-        timed = self._length[1] is not None
-        default = self._recipe.default_network(lambda: self._samples * self._box**3, timed)
-        return default | self._asked_network
+        if self._asked_network:
+            return self._asked_network
+        # A recipe with a fixed network need not time its steps.
+        timed = self._recipe.epochs_between_tasks is None
+        return self._recipe.default_network(self._samples * self._box**3 if timed else 0)
 
     def _prior(self) -> bool:
         """Weights that have seen a prior are never passed off as free of one."""
@@ -235,7 +238,7 @@ class Planner:
         return affordable * min(self._global_batch, self.folder.counts["fitting"])
 
     def _step_seconds(self) -> float:
-        base = self._recipe.default_network(lambda: 0, False)
+        base = self._recipe.default_network(0)
         card = ModelCard(recipe=self._recipe.name, network=base, subtomo_size=self._box)
         model = new_model(card).placed(self.world.device, self.settings.precision)
         batch = self._global_batch // self.world.size or 1

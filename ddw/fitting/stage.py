@@ -53,7 +53,7 @@ def fit_model(settings: FitSettings, world: World) -> str:
         state = (
             saved.fit.state if saved else carried_over(resumed, schedule) if resumed else FitState()
         )
-        recipe = recipe_for(schedule.plan.card)
+        recipe = recipe_for(schedule.plan.card, schedule.plan.constants)
         model = _model(
             schedule.plan, resumed or request.start, state.step * world.size + world.rank
         )

@@ -20,9 +20,8 @@ def step_seconds(model: Model, edge: int, wedge: Wedge, batch: int) -> float:
     halves = torch.from_numpy(rng.standard_normal((2, edge, edge, edge), np.float32))
     subtomo = Subtomo(halves.to(model.device), None, wedge, None)
     if (measured := recipe.measure(subtomo)) is not None:
-        recipe.calibrate(
-            torch.cat([torch.ones(1), measured.cpu()]).double()[None], [wedge], model, 0, False
-        )
+        means = torch.cat([torch.ones(1), measured.cpu()]).double()[None]
+        recipe.calibrate(means, [wedge], model, 0)
     optimizers, seconds = recipe.optimizers(model, {}), list[float]()
     # The first step is slow, because the libraries choose their kernels.
     while len(seconds) < 2 or (len(seconds) < _MOST_STEPS and sum(seconds[1:]) < _ENOUGH_SECONDS):

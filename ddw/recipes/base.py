@@ -17,6 +17,7 @@ from ddw.models.model import Model, ModelCard
 from ddw.physics.ctf import Ctf
 from ddw.physics.fourier import from_spectrum, mean_power, radii, spectrum
 from ddw.physics.wedge import Wedge
+from ddw.recipes.constants import Constants
 from ddw.settings.stages import FitSettings, RecipeName
 from ddw.subtomos.dataset import Subtomo
 from ddw.subtomos.folder import SubtomoFolder
@@ -46,16 +47,17 @@ class Examples:
 class Recipe(ABC):
     name: ClassVar[RecipeName]
     defaults: ClassVar[dict[str, Defaults]]  # by the device's type
+    default_constants: ClassVar[Constants | None] = None  # for a new plan
     epochs_between_tasks: ClassVar[int | None] = None  # None: they are spaced by steps
-    update_share: ClassVar[float] = 0.14  # of a fit, for wedge updates that are spaced by steps
+    update_share: ClassVar[float] = 0.06  # of a fit, for wedge updates that are spaced by steps
     takes_prior: ClassVar[bool] = False
     smallest_good_box: ClassVar[int] = 0
     replayable: ClassVar[bool] = False  # whether its network can be captured as a CUDA graph
     gradient_limit: ClassVar[float | None] = None
     scales_each_tomogram: ClassVar[bool] = True  # False: by the statistics of all its inputs
 
-    def __init__(self, card: ModelCard) -> None:
-        self.card = card
+    def __init__(self, card: ModelCard, constants: Constants | None = None) -> None:
+        self.card, self.constants = card, constants or Constants()
 
     @property
     def box(self) -> int:
@@ -91,8 +93,8 @@ class Recipe(ABC):
 
     @classmethod
     @abstractmethod
-    def default_network(cls, voxels: Callable[[], float], timed: bool) -> Arguments:
-        """`voxels` gives the fit's budget. If it is `timed`, a smaller network gets more steps."""
+    def default_network(cls, voxels: float) -> Arguments:
+        """For a fit that can afford so many voxels with the smallest network."""
 
     @classmethod
     @abstractmethod
@@ -106,9 +108,12 @@ class Recipe(ABC):
         return None
 
     def calibrate(  # noqa: B027
-        self, means: Tensor, wedges: Sequence[Wedge], model: Model, seed: int, fresh: bool
+        self, means: Tensor, wedges: Sequence[Wedge], model: Model, seed: int
     ) -> None:
-        """For each tomogram: a count, and the mean `measure`. A `fresh` model is not yet fitted."""
+        """For each tomogram: a count, and the mean `measure`."""
+
+    def initialize(self, model: Model, fresh: bool) -> None:  # noqa: B027
+        """After the first calibration on these subtomograms. A `fresh` model has random weights."""
 
     @abstractmethod
     def examples(self, subtomos: Sequence[Subtomo], rngs: Generators, progress: float) -> Examples:

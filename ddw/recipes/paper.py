@@ -1,6 +1,6 @@
 """DeepDeWedge as published (Wiedemann and Heckel, 2024): the input is M·R v0, the target R v1."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -12,7 +12,6 @@ from ddw.physics.fourier import filtered, spectrum
 from ddw.physics.placing import constants
 from ddw.physics.rotation import random_rotation, rotated
 from ddw.recipes.base import Arguments, Defaults, Examples, Generators, Recipe
-from ddw.recipes.turning import loss_weights, wedge_masks
 from ddw.settings.stages import FitSettings, UnetParams
 from ddw.subtomos.dataset import Subtomo
 from ddw.subtomos.folder import SubtomoFolder
@@ -55,7 +54,7 @@ class Paper(Recipe):
         return _EPOCHS * steps_per_epoch
 
     @classmethod
-    def default_network(cls, voxels: Callable[[], float], timed: bool) -> Arguments:
+    def default_network(cls, voxels: float) -> Arguments:
         return UnetParams().network_arguments
 
     @classmethod
@@ -72,7 +71,9 @@ class Paper(Recipe):
         )
         rotations = constants([random_rotation(rng) for rng in rngs], halves.device)
         first, second = rotated(halves, rotations, self.box).unbind(1)
-        mask, turned = wedge_masks(subtomos, rotations, self.box)
+        shape, pairs = first.shape[1:], zip(subtomos, rotations, strict=True)
+        mask = torch.stack([one.wedge.mask(shape, halves.device) for one in subtomos])
+        turned = torch.stack([one.wedge.mask(shape, rotation=matrix) for one, matrix in pairs])
         weights = loss_weights(mask * turned, (1 - mask) * turned, WEDGE_WEIGHT)
         return Examples(filtered(first, mask), spectrum(second), weights)
 
@@ -84,3 +85,8 @@ class Paper(Recipe):
 
     def rates(self, step: int, progress: float, adam: Arguments) -> list[float]:
         return [adam["lr"]]
+
+
+def loss_weights(measured: Tensor, hidden: Tensor, wedge_weight: float) -> Tensor:
+    """Those of mean |M·M_R e|² + w · mean |(1 − M)·M_R e|², from M·M_R and (1 − M)·M_R."""
+    return measured**2 + wedge_weight * hidden**2

@@ -10,8 +10,9 @@ from torch import Tensor
 from ddw.physics.fourier import from_spectrum, smooth_size, spectrum
 from ddw.physics.signal import Signal, by_frequency, by_shell
 from ddw.physics.specimens import Specimens
-from ddw.physics.texture import gathering
+from ddw.physics.texture import skewness
 from ddw.physics.wedge import Wedge
+from ddw.recipes.constants import Constants
 from ddw.recipes.turning import upright
 from ddw.subtomos.dataset import Subtomo
 
@@ -19,11 +20,6 @@ _MARGIN = 8  # voxels around the box, whose streaks reach into it as they do in 
 _LAYERS = 8
 _IN_USE = 24  # specimens at any time; each serves for several examples, since making one is slow
 _REFERENCE_SPECIMENS = 32
-_CONTRAST_SPREAD = 0.25  # of the logarithm
-# Of a fit. Until then each specimen has one more membrane, since those take the longest to learn.
-# From then on the prior also gives way, or the fit would draw false wisps in a real cell.
-PRIOR_FADES = 0.6
-_FACING = 0.6  # of those membranes face the beam, so that the wedge erases much of them
 
 
 class Reference:
@@ -45,11 +41,11 @@ class Reference:
         gain[0, 0, 0] = 0
         return gain
 
-    def gathering(self, signal: Signal, wedge: Wedge) -> float:
-        """The `gathering` that a tomogram would have if all its signal came from such specimens."""
+    def skewness(self, signal: Signal, wedge: Wedge) -> float:
+        """The `skewness` that a tomogram would have if all its signal came from such specimens."""
         gain = self.gain(signal) * wedge.mask(self.shape)
         recorded = (from_spectrum(one * gain, self.shape) for one in self._spectra)
-        return float(np.mean([gathering(one, None, self._voxel_size) for one in recorded]))
+        return float(np.mean([skewness(one, None, self._voxel_size) for one in recorded]))
 
 
 class Prior:
@@ -66,9 +62,11 @@ class Prior:
         bright: list[float],
         count: int,
         seed: int,
+        constants: Constants,
         device: torch.device,
     ) -> None:
         self._box, self._bright, self._count, self._seed = box, bright, count, seed
+        self._constants = constants
         self._made = lru_cache(2 * max(_IN_USE, len(signals)))(self._make)
         self._shape, self._specimens = reference.shape, reference.specimens
         self._masks: dict[Wedge, Tensor] = {}
@@ -80,7 +78,7 @@ class Prior:
         number = (progress * self._count + rng.random() * _IN_USE) // len(self._gains)
         both = self._made(int(number), subtomo.tomogram, subtomo.wedge)
         sign = 1 if rng.random() < self._bright[subtomo.tomogram] else -1
-        contrast = sign * math.exp(rng.normal(0, _CONTRAST_SPREAD))
+        contrast = sign * math.exp(rng.normal(0, self._constants.contrast_spread))
         return upright(both, self._box, subtomo.wedge, rng) * contrast
 
     def _make(self, number: int, tomogram: int, wedge: Wedge) -> Tensor:
@@ -88,8 +86,9 @@ class Prior:
         if wedge not in self._masks:
             self._masks[wedge] = wedge.mask(self._shape, gain.device)
         density = self._specimens.draw(rng)
-        if number * len(self._gains) < PRIOR_FADES * self._count:
-            density = self._specimens.with_membrane(density, rng, facing=rng.random() < _FACING)
+        if number * len(self._gains) < self._constants.prior_fades * self._count:
+            facing = rng.random() < self._constants.facing_share
+            density = self._specimens.with_membrane(density, rng, facing)
         whole = spectrum(density) * gain
         both = from_spectrum(torch.stack([whole * self._masks[wedge], whole]), self._shape)
         inner = slice(_MARGIN // 2, -_MARGIN // 2)

@@ -14,7 +14,7 @@ _TIED_VOXELS = 4  # from the faces that cut the streaks
 _BLANK = 0.02  # of the usual amplitude
 
 
-def guessable(noise: Tensor, mask: Tensor, wedge: Wedge) -> Tensor:
+def correlated_part(noise: Tensor, mask: Tensor, wedge: Wedge) -> Tensor:
     """Of the spectrum of a cube's noise: the part under `mask`, and what that part tells of.
 
     The faces cut the noise's streaks, which ties it to the hidden noise beside them. A network that
@@ -26,7 +26,7 @@ def guessable(noise: Tensor, mask: Tensor, wedge: Wedge) -> Tensor:
     return mask * noise + (1 - mask) * spectrum(hidden)
 
 
-def displaced(difference: Tensor, wedge: Wedge) -> Tensor:
+def flipped_noise(difference: Tensor, wedge: Wedge) -> Tensor:
     """The same noise, but no longer beside the density whose streaks it holds.
 
     Halves that are split by tilt differ by ripples along the tangents of a membrane. A network that

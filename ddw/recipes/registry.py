@@ -2,6 +2,7 @@
 
 from ddw.models.model import ModelCard
 from ddw.recipes.base import Recipe
+from ddw.recipes.constants import Constants
 from ddw.recipes.matched import Matched
 from ddw.recipes.paper import Paper
 from ddw.settings.stages import FitSettings, RecipeName
@@ -19,5 +20,5 @@ def asked_recipe(settings: FitSettings) -> RecipeName | None:
     return settings.recipe or ("paper" if settings.unet_params_dict else None)
 
 
-def recipe_for(card: ModelCard) -> Recipe:
-    return recipe_named(card.recipe)(card)
+def recipe_for(card: ModelCard, constants: Constants | None = None) -> Recipe:
+    return recipe_named(card.recipe)(card, constants)

@@ -1,6 +1,6 @@
-"""Turning a subtomogram, and cutting the wedge out of it anew."""
+"""Random boxes from a subtomogram: upright, or rotated."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -22,18 +22,17 @@ def upright(volumes: Tensor, box: int, wedge: Wedge, rng: np.random.Generator) -
     return volumes[:, z, y, x].flip([axis + 1 for mirror in drawn for axis in mirror])
 
 
-def posed(
+def randomly_rotated(
     subtomo: Subtomo,
     box: int,
     exact_share: float,
     rng: np.random.Generator,
-    tipped: bool = False,
-    as_noise: Callable[[Tensor], Tensor] = lambda difference: difference,
+    as_noise: Callable[[Tensor], Tensor],
 ) -> tuple[Tensor, np.ndarray]:
     """The filled mean and ± the half difference, turned and cut from anywhere, and the matrix.
 
-    `exact_share` of the turns are symmetries of the cube, which need no interpolation. If
-    `tipped`, those all move the beam's axis; the others would hide little that was measured.
+    `exact_share` of the turns are symmetries of the cube, which need no interpolation. Those
+    all move the beam's axis; the others would hide little that was measured.
     """
     mean = subtomo.halves.mean(0)
     difference = as_noise(subtomo.halves[0] - mean) * rng.choice([-1, 1])
@@ -42,7 +41,7 @@ def posed(
         len(mean),
     )
     if rng.random() < exact_share:
-        order = rng.choice(_TIPPING) if tipped else rng.permutation(3)
+        order = rng.choice(_TIPPING)
         symmetry = np.eye(3)[order] * rng.choice([-1, 1], 3)
         shift = rng.integers(0, edge - box + 1, 3) - (edge - box) / 2
         return permuted(both, symmetry, box, shift), symmetry
@@ -50,17 +49,3 @@ def posed(
     room = np.maximum(edge - 1 - 0.85 * np.abs(matrix).sum(axis=1) * (box - 1), 0) / 2
     shifts = constants(room * rng.uniform(-1, 1, (1, 3)), both.device)
     return rotated(both[None], constants(matrix[None], both.device), box, shifts)[0], matrix
-
-
-def wedge_masks(subtomos: Sequence[Subtomo], rotations: Tensor, box: int) -> tuple[Tensor, Tensor]:
-    """M and M_R."""
-    shape, pairs = (box,) * 3, zip(subtomos, rotations, strict=True)
-    return (
-        torch.stack([one.wedge.mask(shape, rotations.device) for one in subtomos]),
-        torch.stack([one.wedge.mask(shape, rotation=rotation) for one, rotation in pairs]),
-    )
-
-
-def loss_weights(measured: Tensor, hidden: Tensor, wedge_weight: float) -> Tensor:
-    """Those of mean |M·M_R e|² + w · mean |(1 − M)·M_R e|², from M·M_R and (1 − M)·M_R."""
-    return measured**2 + wedge_weight * hidden**2

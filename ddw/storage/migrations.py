@@ -45,7 +45,7 @@ class Format:
         return lambda upgrade: self.upgrades.setdefault(version, upgrade)
 
 
-CHECKPOINT = Format("ddw_format", 3, unnamed=0)  # 0 is DeepDeWedge's
+CHECKPOINT = Format("ddw_format", 4, unnamed=0)  # 0 is DeepDeWedge's
 
 MANIFEST = Format("ddw_subtomo_format", 2)
 RUN = Format("ddw_run_format", 2)

@@ -24,6 +24,7 @@ from ddw.models.model import Model
 from ddw.physics.ctf import Ctf
 from ddw.physics.wedge import Wedge
 from ddw.recipes.base import Recipe
+from ddw.recipes.constants import Constants
 from ddw.recipes.matched import Matched
 from ddw.recipes.registry import recipe_for
 from ddw.subtomos.dataset import Subtomo
@@ -243,7 +244,28 @@ def test_a_time_limit_ends_the_fit_decayed_and_counts_across_resumes(run, monkey
         run(**options)
     checkpoint = read_checkpoint(Path(run(**options)))
     assert 45 < checkpoint.step < checkpoint.fit.state.seconds <= 60
-    assert checkpoint.optimizers[0]["param_groups"][0]["lr"] < 0.05 * Matched.kernel_rate
+    assert checkpoint.optimizers[0]["param_groups"][0]["lr"] < 0.05 * Constants.kernel_rate
+
+
+def test_a_fit_from_another_model_has_the_filters_of_its_own_data(run, models, phantom, tmp_path):
+    rng = np.random.default_rng(0)
+    noisy = rewritten(phantom, tmp_path, lambda v: v + rng.normal(0, v.std(), v.shape).astype("f"))
+    own = {"subtomo_dir": tmp_path / "subtomos"}
+    ddw.prepare_data(**halves_in(noisy), **TINY_SUBTOMOS, **own)
+    fits = models["matched"], run(**own, num_epochs=1), run(**own, init_from=models["matched"])
+    old, fresh, adapted = (read_checkpoint(Path(one)).weights for one in fits)
+    for name in ("unet.kernels", "unet.gain"):
+        assert torch.equal(adapted[name], fresh[name])
+        assert not torch.allclose(adapted[name], old[name], rtol=0.05)
+
+
+def test_a_fit_goes_on_with_the_constants_that_its_checkpoint_holds(run, monkeypatch):
+    with monkeypatch.context() as patched:
+        patched.setattr(Matched, "default_constants", Constants(momentum=0.5))
+        first = run(num_epochs=1)
+    second = read_checkpoint(Path(run(num_epochs=2, resume_from_checkpoint=first)))
+    assert second.fit.plan.constants == Constants(momentum=0.5)
+    assert second.optimizers[0]["param_groups"][0]["momentum"] == 0.5
 
 
 @pytest.mark.parametrize("folder", [False, True])
@@ -332,7 +354,7 @@ def test_a_step_makes_no_tensor_on_another_device(models, recipe, monkeypatch):
     method = recipe_for(checkpoint.card)
     model = checkpoint.model().placed(device, "float32")
     if means := checkpoint.fit.state.calibration:
-        method.calibrate(torch.tensor(means), [Wedge(-60, 60)] * len(means), model, 0, fresh=False)
+        method.calibrate(torch.tensor(means), [Wedge(-60, 60)] * len(means), model, 0)
     halves = torch.zeros(2, 24, 24, 24, device=device)
     sample = Subtomo(halves, halves[0], Wedge(-50, 60), Ctf(3, 10))
     with OneDevice():

@@ -115,7 +115,7 @@ def test_what_cannot_be_planned_is_refused(options, cause):
         ({"ranks": 4}, True),
         ({"ranks": 2, "batch_size": 2}, True),
         ({"batch_size": 2}, False),
-        ({"recipe": "matched"}, False),
+        ({"recipe": "paper"}, False),
         ({"num_epochs": 3}, False),
         ({"seed": 1}, False),
         ({"wedges": [Wedge.of_width(80)]}, False),

@@ -27,9 +27,8 @@ def stepper_and_model(recipe, device_batch=5, dtype=torch.float32):
     model.dtype = dtype
     fitted, subtomos = recipe_for(card), batch_of(2).subtomos
     if (measure := fitted.measure(subtomos[0])) is not None:
-        fitted.calibrate(
-            torch.cat([torch.ones(1), measure])[None], [subtomos[0].wedge], model, 0, fresh=True
-        )
+        fitted.calibrate(torch.cat([torch.ones(1), measure])[None], [subtomos[0].wedge], model, 0)
+        fitted.initialize(model, fresh=True)
     module = FitModule(model, fitted, {"lr": 1e-3})
     return Stepper(module, World(), "gloo", device_batch), model
 

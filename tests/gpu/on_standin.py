@@ -25,7 +25,7 @@ from ddw.models.registry import new_model
 from ddw.physics.fourier import filtered
 from ddw.physics.wedge import Wedge
 from ddw.recipes.base import Recipe
-from ddw.recipes.compact import CompactRecipe
+from ddw.recipes.matched import Matched
 from ddw.recipes.registry import NAMES
 from ddw.settings.stages import UnetParams
 from tests.support import TINY_SUBTOMOS, correlation, halves_in, rewritten, tiny_fit
@@ -131,7 +131,7 @@ def graphs(folder, phantom):
         found["refused"] = compared()
     with patch.object(standin.Graph, "forget_results", lambda graph: graph._calls.clear()):
         found["stale"] = compared()
-    with patch.object(CompactRecipe, "losses", lambda *given: -Recipe.losses(*given), create=True):
+    with patch.object(Matched, "losses", lambda *given: -Recipe.losses(*given), create=True):
         found["another loss"] = compared()
     return found
 

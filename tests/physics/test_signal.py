@@ -9,7 +9,7 @@ import torch
 from ddw.physics.fourier import filtered, frequencies, radii
 from ddw.physics.signal import Signal, by_frequency, measure_halves
 from ddw.physics.specimens import Specimens
-from ddw.physics.texture import bright_probability, gathering, texture_shares
+from ddw.physics.texture import bright_probability, skewness, texture_shares
 from ddw.physics.wedge import Wedge
 
 SHAPE, WEDGE, BLOCKS = (32, 32, 32), Wedge(-60, 60), 24
@@ -65,7 +65,7 @@ def test_molecules_gather_their_detail_and_texture_of_the_same_spectrum_does_not
         specimen = sign * specimens.draw(rng)
         amplitudes = torch.fft.rfftn(specimen, norm="ortho").abs()
         texture = filtered(torch.randn(specimen.shape, generator=generator), amplitudes)
-        found.append([float(gathering(one, None, 10.0)) for one in (specimen, texture)])
+        found.append([float(skewness(one, None, 10.0)) for one in (specimen, texture)])
     (molecules, texture), squares = np.mean(found, 0), np.square(found).mean(0)
     assert bright_probability(molecules, squares[0], 16) == pytest.approx((1 + sign) / 2, abs=0.01)
     coarse_and_fine = torch.tensor([1 / 500, 1 / 40])

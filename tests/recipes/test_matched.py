@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from ddw.models.model import Model, ModelCard
+from ddw.models.model import ModelCard
+from ddw.models.registry import new_model
 from ddw.physics.fourier import filtered, from_spectrum, radii, spectrum
 from ddw.physics.signal import Signal
 from ddw.physics.specimens import Specimens
@@ -33,7 +34,7 @@ def calibrated(wedge, signal, prior):
     recipe = Matched(card)
     means = torch.stack([recipe.measure(one) for one in subtomos]).double().mean(0)
     row = torch.cat([torch.tensor([len(subtomos)]), means])
-    recipe.calibrate(row[None], [wedge], Model(card, recipe.network()), 0, fresh=True)
+    recipe.calibrate(row[None], [wedge], new_model(card), 0)
     return recipe, subtomos
 
 
@@ -166,11 +167,9 @@ def test_turned_examples_count_texture_as_noise_as_upright_ones_do():
 
 def test_a_step_goes_the_same_way_and_as_far_whatever_the_size_of_its_loss():
     recipe, subtomos = calibrated(Wedge(-60, 60), signal=1.0, prior=False)
-    model = Model(recipe.card, recipe.network())
+    model = new_model(recipe.card)
     means = torch.stack([recipe.measure(one) for one in subtomos]).double().mean(0)
-    recipe.calibrate(
-        torch.cat([torch.tensor([16]), means])[None], [subtomos[0].wedge], model, 0, fresh=True
-    )
+    recipe.calibrate(torch.cat([torch.tensor([16]), means])[None], [subtomos[0].wedge], model, 0)
 
     def gradient(factor):
         model.zero_grad()
