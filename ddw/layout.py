@@ -8,6 +8,13 @@ from pathlib import Path
 class Project:
     root: Path
 
+    def relative(self, location: str) -> str:
+        """From the project if it lies in it, so that it follows a copy; otherwise absolute."""
+        path, root = Path(location).absolute(), self.root.absolute()
+        if "://" in location:
+            return location
+        return str(path.relative_to(root) if path.is_relative_to(root) else path)
+
     @property
     def subtomos(self) -> Path:
         return self.root / "subtomos"

@@ -1,8 +1,10 @@
+import gzip
 import io
 import json
 import os
 import subprocess
 import tarfile
+from pathlib import Path
 
 import mrcfile
 import pytest
@@ -69,7 +71,25 @@ def test_one_bad_pair_leaves_no_output(relion, phantom, models, capsys):
     with pytest.raises(ddw.InputError, match=r"bad/even\.mrc was not restored"):
         jobs.predict(conf(relion, **halves, **keys), {})
     assert "it is blank" in capsys.readouterr().err
-    assert not contents(relion / "out")
+    assert contents(relion / "out") == {Path("even.mrc~"): b"from an earlier job"}
+
+
+def test_a_model_that_cannot_be_used_costs_no_earlier_result(relion):
+    (relion / "out").mkdir()
+    (relion / "out/rec_TS_1_half1.mrc").write_text("from an earlier job")
+    file = conf(relion, path=EVEN, even=EVEN, odd=ODD, output="out", overwrite=True)
+    for _ in range(2):
+        with pytest.raises(ddw.InputError, match="is not a model"):
+            jobs.predict(file, {})
+    assert contents(relion / "out") == {Path("rec_TS_1_half1.mrc~"): b"from an earlier job"}
+
+
+def test_the_result_of_compressed_halves_is_not_named_like_a_compressed_file(relion, models):
+    for half in (EVEN, ODD):
+        Path(f"{half}.gz").write_bytes(gzip.compress(Path(half).read_bytes(), 1))
+    halves = {"even": f"{EVEN}.gz", "odd": f"{ODD}.gz"}
+    jobs.predict(conf(relion, **halves, path=models["matched"], output="out"), {})
+    assert os.listdir(relion / "out") == ["rec_TS_1_half1.mrc"]
 
 
 def test_a_failed_extraction_fails_the_training_and_leaves_no_model(relion):

@@ -1,6 +1,6 @@
 """What each executable does.
 
-RELION ignores exit codes and only looks for the output, so each job first takes away what an
+RELION ignores exit codes and only looks for the output, so each job first moves aside what an
 earlier one left under that name, and gives its own output that name last.
 """
 
@@ -19,6 +19,7 @@ from ddw.distributed.job import Job
 from ddw.distributed.launch import launch
 from ddw.errors import InputError, SettingsError, StorageError, writing
 from ddw.events import note, warn
+from ddw.formats.names import is_zarr, stem_of, uncompressed_name
 from ddw.layout import Project
 from ddw.project.results import Result, read_results
 from ddw.settings.config import checked
@@ -40,7 +41,6 @@ class TrainData(Record):
     format_key = "ddw_train_data_format"
     remedy = "Run cryoCARE_extract_train_data.py again."
 
-    ddw_train_data_format: int = 1
     pairs: Pairs
 
 
@@ -57,9 +57,7 @@ def extract_train_data(file: Path, _: Options) -> None:
 def train(file: Path, defaults: Options) -> None:
     conf = TrainConf.read(file)
     model = Path(conf.path) / f"{conf.model_name}.tar.gz"
-    if _replaceable([model], conf.overwrite, file):
-        with writing(model):
-            os.replace(model, f"{model}~")
+    _set_aside([model], conf.overwrite, file)
     data = TrainData.read(Path(conf.train_data) / _TRAIN_DATA)
     if not (data and data.pairs):
         raise InputError(
@@ -82,14 +80,14 @@ def predict(file: Path, defaults: Options) -> None:
         raise SettingsError(
             f"The results would replace the halves in {output}. Give another `output` in {file}."
         )
-    _clear([output / Path(even).name for even, _ in pairs], conf.overwrite, file)
-    names = [found.tomo0.name for found in discover_listed(pairs).found]
+    _set_aside([output / _result_name(even) for even, _ in pairs], conf.overwrite, file)
+    names = [_result_name(found.tomo0) for found in discover_listed(pairs).found]
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise SettingsError(
             f"Several even halves are named {repeated[0]}, and each result takes the name of its "
             "even half. Rename them, or restore them in separate jobs."
         )
-    _clear([output / name for name in names], conf.overwrite, file)  # those found in folders
+    _set_aside([output / name for name in names], conf.overwrite, file)  # those found in folders
     # It outlasts a failure, so that the next attempt keeps the results that are finished.
     work = output.parent / f".{output.name}.ddw"
     options = {name: value for name, value in defaults.items() if name not in Budget.model_fields}
@@ -109,7 +107,7 @@ def _run(pairs: Pairs, project: Path, options: Options, gpus: list[int]) -> list
     outputs = {Path(output).name for output in launch(job, owns_process=True)}
     results = [one for one in read_results(Project(project)) if Path(one.output).name in outputs]
     if missing := {str(one.tomo0) for one in discover_listed(pairs).found}.difference(
-        one.files[0] for one in results
+        one.tomogram.files[0] for one in results
     ):
         raise InputError(f"{min(missing)} was not restored. Mend the fault that is shown above.")
     return results
@@ -130,24 +128,25 @@ def _devices(options: Options, gpus: list[int]) -> Options:
     return {"gpu": gpus, "num_processes": None}
 
 
-def _replaceable(paths: Sequence[Path], overwrite: bool, file: Path) -> list[Path]:
-    there = [path for path in paths if os.path.lexists(path)]
-    if there and not overwrite:
-        raise StorageError(f'{there[0]} exists. Remove it, or set "overwrite": true in {file}.')
-    return there
+def _result_name(even: str | Path) -> str:
+    """That of the even half, as far as it suits a plain MRC file."""
+    name = Path(even).name
+    return f"{stem_of(name)}.mrc" if is_zarr(name) else uncompressed_name(name)
 
 
-def _clear(paths: Sequence[Path], overwrite: bool, file: Path) -> None:
-    for path in _replaceable(paths, overwrite, file):
+def _set_aside(paths: Sequence[Path], overwrite: bool, file: Path) -> None:
+    for path in filter(os.path.lexists, paths):
+        if not overwrite:
+            raise StorageError(f'{path} exists. Remove it, or set "overwrite": true in {file}.')
         with writing(path):
-            path.unlink()
+            os.replace(path, f"{path}~")
 
 
 def _hand_over(results: Sequence[Result], folder: Path) -> None:
     moved: list[tuple[Path, str]] = []
     try:
         for result in results:
-            path = folder / Path(result.files[0]).name
+            path = folder / _result_name(result.tomogram.files[0])
             with writing(path):
                 os.replace(result.output, path)
             moved.append((path, result.output))

@@ -7,32 +7,32 @@ import numpy as np
 
 from ddw.errors import SettingsError
 from ddw.events import note
-from ddw.exporting.item import Item
+from ddw.project.results import Result
 from ddw.settings.handover import ExportSettings
-from ddw.volumes.source import VoxelSource
+from ddw.volumes.source import open_source
 from ddw.volumes.volume import sample_boxes
 
 _CLEAR_SKEW = 0.2  # restored lamellae and cells have more than 2
 
 
-def to_invert(items: Sequence[Item], settings: ExportSettings) -> set[str]:
+def to_invert(results: Sequence[Result], settings: ExportSettings) -> set[str]:
     """The outputs of those results whose export is inverted."""
     if settings.contrast != "auto" or settings.to != "warp":
-        return {item.result.output for item in items if settings.contrast == "invert"}
-    dark = not all(map(_is_warps, items)) and _halves_are_dark(items)
-    return {item.result.output for item in items if dark != item.is_inverted}
+        return {result.output for result in results if settings.contrast == "invert"}
+    dark = not all(map(_is_warps, results)) and _halves_are_dark(results)
+    return {result.output for result in results if dark != _is_inverted(result)}
 
 
-def _halves_are_dark(items: Sequence[Item]) -> bool:
+def _halves_are_dark(results: Sequence[Result]) -> bool:
     """One answer for all, since the tomograms of a project were made alike."""
-    some = items[:: len(items) // 9 + 1]
-    skew = float(np.median([_skew(one.source) * (-1 if one.is_inverted else 1) for one in some]))
+    some = results[:: len(results) // 9 + 1]
+    skew = float(np.median([_skewness(one) * (-1 if _is_inverted(one) else 1) for one in some]))
     if abs(skew) < _CLEAR_SKEW:
         raise SettingsError(
             "Warp expects bright density, and the results do not show which contrast they have. "
             "Give --contrast invert if membranes are dark in them, or else --contrast keep."
         )
-    dark = (skew < 0) != some[0].is_inverted
+    dark = (skew < 0) != _is_inverted(some[0])
     seen, done, other = ("dark", "inverted", "keep") if dark else ("bright", "kept", "invert")
     note(
         f"Density seems to be {seen} in the results, so their contrast is {done} for Warp. If "
@@ -41,12 +41,26 @@ def _halves_are_dark(items: Sequence[Item]) -> bool:
     return skew < 0
 
 
-def _is_warps(item: Item) -> bool:
+def _is_inverted(result: Result) -> bool:
+    """Against its halves."""
+    return bool(result.choices.get("invert_contrast"))
+
+
+def _is_warps(result: Result) -> bool:
     """Then its halves have the contrast of Warp's other volumes, whichever that is."""
-    return "reconstruction" in Path(item.result.files[0]).parts[-3:-1]
+    return "reconstruction" in Path(result.tomogram.files[0]).parts[-3:-1]
 
 
-def _skew(source: VoxelSource) -> float:
-    blocks = [source.read(box) for box in sample_boxes(source.shape, 128)]
-    values = np.concatenate([(block - block.mean()).ravel() for block in blocks]).astype(float)
+def _skewness(result: Result) -> float:
+    source = open_source(result.output)
+    blocks = (_without_padding(source.read(box)) for box in sample_boxes(source.shape, 128))
+    values = np.concatenate([[0.0], *(block - block.mean() for block in blocks if block.size)])
     return float((values * values * values).mean() / values.std() ** 3) if values.any() else 0.0
+
+
+def _without_padding(block: np.ndarray) -> np.ndarray:
+    """Padding has one value, so its voxels equal their neighbours along two axes or more."""
+    flat = np.zeros(block.shape, np.int8)
+    for axis in range(3):
+        flat += (block == np.roll(block, 1, axis)) | (block == np.roll(block, -1, axis))
+    return block[flat < 2]

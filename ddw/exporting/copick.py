@@ -5,20 +5,21 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from ddw.exporting.item import Copy, Item, Layout
+from ddw.exporting.layout import Copy, Layout, known_voxel_size, series_name
 from ddw.formats.mrc import Placement
+from ddw.project.results import Result
 from ddw.settings.handover import ExportSettings
 from ddw.storage.extras import require_extra
 
 
-def layout(items: Sequence[Item], settings: ExportSettings) -> Layout:
+def layout(results: Sequence[Result], settings: ExportSettings) -> Layout:
     require_extra("zarr", "--to copick")
     root, copies = Path(os.path.abspath(settings.output_dir)), []
-    for item in items:
-        size = round(item.known_voxel_size("copick"), 3)
-        folder = root / "ExperimentRuns" / item.name / f"VoxelSpacing{size:.3f}"
+    for result in results:
+        size = round(known_voxel_size(result, "copick"), 3)
+        folder = root / "ExperimentRuns" / series_name(result) / f"VoxelSpacing{size:.3f}"
         # copick counts positions from the first voxel, so the header's origin is left out.
-        copies.append(Copy(item, folder / f"{settings.tomo_type}.zarr", Placement((size,) * 3)))
+        copies.append(Copy(result, folder / f"{settings.tomo_type}.zarr", Placement((size,) * 3)))
     config = {
         "config_type": "filesystem",
         "name": root.name,

@@ -15,10 +15,10 @@ from ddw.errors import InputError, SettingsError, StorageError
 from ddw.events import Progress, note, warn
 from ddw.exporting import copick, relion, warp
 from ddw.exporting.contrast import to_invert
-from ddw.exporting.item import Copy, Item
-from ddw.formats.mrc import Moments
+from ddw.exporting.layout import Copy
+from ddw.formats.mrc import Moments, Placement
 from ddw.layout import Project
-from ddw.project.results import read_results
+from ddw.project.results import Result, read_results
 from ddw.settings.handover import ExportSettings
 from ddw.storage.atomic import check_name, check_space, make_folder, write_file
 from ddw.storage.lease import leased
@@ -32,11 +32,11 @@ _LABEL = "ddw export"
 
 def export(settings: ExportSettings) -> list[str]:
     """Returns where the volumes are."""
-    root, items = Path(settings.output_dir), _items(settings)
-    layout = _LAYOUTS[settings.to](items, settings)
-    _check_names(layout.copies, settings)
-    outputs = to_invert(items, settings)
-    copies = [replace(one, inverted=one.item.result.output in outputs) for one in layout.copies]
+    root, results = Path(settings.output_dir), _results(settings)
+    layout = _LAYOUTS[settings.to](results, settings)
+    copies = _one_for_each_name(layout.copies, settings)
+    outputs = to_invert(results, settings)
+    copies = [replace(one, inverted=one.result.output in outputs) for one in copies]
     with interruptible(), leased(root / ".ddw-export", str(root)) as lease:
         due = [copy for copy in copies if _is_due(copy, settings.overwrite)]
         check_space(root, sum(_sink(copy).size for copy in due), "the export")
@@ -50,41 +50,44 @@ def export(settings: ExportSettings) -> list[str]:
         for path, text in layout.documents.items():
             if not (path.exists() and path.read_bytes() == os.fsencode(text)):
                 write_file(path, os.fsencode(text), keep_old=True)
-    kept = len(layout.copies) - len(due)
+    kept = len(copies) - len(due)
     note(f"Exported {len(due)} tomogram(s); {kept} were up to date. {layout.advice}")
-    return [str(copy.path) for copy in layout.copies]
+    return [str(copy.path) for copy in copies]
 
 
-def _items(settings: ExportSettings) -> list[Item]:
-    items = []
+def _results(settings: ExportSettings) -> list[Result]:
+    results = []
     for result in read_results(Project(Path(settings.project_dir))):
-        if result.view.crops:
+        tomogram = result.tomogram
+        if tomogram.view.crops:
             warn(f"{result.output} is left out: positions in a --region are not the tomogram's.")
             continue
-        if result.beam_axis != 0:
+        if tomogram.axes.beam != 0:
             warn("The beam is not along z in the results. They are exported with their own axes.")
-        size = settings.voxel_size_angstrom or result.voxel_size
-        items.append(Item(result, open_source(result.output), size))
-    if not items:
+        size = {"voxel_size": settings.voxel_size_angstrom or tomogram.voxel_size}
+        results.append(result.model_copy(update={"tomogram": tomogram.model_copy(update=size)}))
+    if not results:
         raise InputError(
             f"{settings.project_dir} has no whole restored tomograms. Check --project-dir, or run "
             "`ddw run` first."
         )
-    return items
+    return results
 
 
-def _check_names(copies: Sequence[Copy], settings: ExportSettings) -> None:
+def _one_for_each_name(copies: Sequence[Copy], settings: ExportSettings) -> list[Copy]:
+    """Of one tomogram's results at several voxel sizes, a layout may have room for the newest."""
     if not copies:
         raise InputError(f"No result in {settings.project_dir} is of use to {settings.to}.")
-    taken: dict[Path, str] = {}
-    for copy in copies:
-        own = copy.item.result.output
-        check_name(copy.path.name, own)
-        if (other := taken.setdefault(copy.path, own)) != own:
+    taken: dict[Path, Result] = {}
+    for copy in sorted(copies, key=lambda copy: -copy.result.recorded):
+        own, other = copy.result, taken.setdefault(copy.path, copy.result)
+        check_name(copy.path.name, own.output)
+        if other.tomogram.files != own.tomogram.files:
             raise SettingsError(
-                f"{other} and {own} would both become {copy.path}. Move one of them away, or give "
-                "each tomogram's halves a name of their own."
+                f"{other.output} and {own.output} would both become {copy.path}. Move one of them "
+                "away, or give each tomogram's halves a name of their own."
             )
+    return [copy for copy in copies if taken[copy.path] is copy.result]
 
 
 def _is_due(copy: Copy, overwrite: bool) -> bool:
@@ -108,20 +111,25 @@ def _is_due(copy: Copy, overwrite: bool) -> bool:
 
 
 def _stamp(copy: Copy) -> str:
-    facts = copy.item.source.fingerprint(), copy.placement
+    facts = open_source(copy.result.output).fingerprint(), _placement(copy)
     digest = hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
     return f"{_LABEL} {digest}{', contrast inverted' * copy.inverted}"
 
 
 def _sink(copy: Copy) -> VoxelSink:
-    source = copy.item.source
+    source = open_source(copy.result.output)
     labels = [*source.labels[:9], _stamp(copy)]
-    return sink_at(copy.path, source.shape, Axes(), copy.placement, labels)
+    return sink_at(copy.path, source.shape, Axes(), _placement(copy), labels)
+
+
+def _placement(copy: Copy) -> Placement:
+    own = open_source(copy.result.output).placement
+    return copy.placement or own.with_voxel_size(copy.result.tomogram.voxel_size)
 
 
 def _slabs(copy: Copy) -> Iterator[tuple[int, Tensor]]:
     """Inverting about the mean keeps the mean and the deviation."""
-    volume = Volume(copy.item.source, Axes())
+    volume = Volume(open_source(copy.result.output), Axes())
     boxes = [(range(volume.shape[0]), y, range(volume.shape[2])) for y in slabs(volume.shape)]
     parts = (Moments.of(volume.read(box).numpy()) for box in boxes if copy.inverted)
     mean = sum(parts, Moments()).mean

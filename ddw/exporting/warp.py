@@ -3,14 +3,15 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from ddw.exporting.item import Copy, Item, Layout
+from ddw.exporting.layout import Copy, Layout, known_voxel_size, series_name
+from ddw.project.results import Result
 from ddw.settings.handover import ExportSettings
 
 
-def layout(items: Sequence[Item], settings: ExportSettings) -> Layout:
+def layout(results: Sequence[Result], settings: ExportSettings) -> Layout:
     folder = Path(settings.output_dir) / "denoised"
     copies = [
-        Copy(one, folder / f"{one.name}_{one.known_voxel_size('Warp'):.2f}Apx.mrc", one.placement)
-        for one in items
+        Copy(one, folder / f"{series_name(one)}_{known_voxel_size(one, 'Warp'):.2f}Apx.mrc")
+        for one in results
     ]
     return Layout(copies, f"They are in {folder}.")

@@ -84,7 +84,7 @@ def calibration(
 def _own_scales(recipe: Recipe, dataset: SubtomoDataset) -> list[Scale] | None:
     manifest = dataset.folder.manifest
     if manifest and recipe.scales_each_tomogram:
-        return [origin.scale for origin in manifest.tomograms]
+        return manifest.scales
     return None
 
 

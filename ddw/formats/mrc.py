@@ -73,6 +73,11 @@ class Placement:
     start: tuple[int, ...] = (0, 0, 0)
     axis_map: tuple[int, ...] = (1, 2, 3)
 
+    def with_voxel_size(self, size: float) -> Self:
+        """A size that is known from elsewhere beats the header's. 0 is no size."""
+        agrees = not size or math.isclose(size, self.voxel_size[0], rel_tol=1e-6)
+        return self if agrees else replace(self, voxel_size=(size,) * 3)
+
 
 @dataclass(frozen=True)
 class MrcFile:

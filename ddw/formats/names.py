@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 _SUFFIX = re.compile(r"\.((mrc|rec|map)(\.gz|\.bz2)?|(ome\.)?zarr)$", re.IGNORECASE)
@@ -31,6 +32,10 @@ def stem_of(file_name: str) -> str:
     return _SUFFIX.sub("", file_name)
 
 
+def uncompressed_name(file_name: str) -> str:
+    return re.sub(r"\.(gz|bz2)$", "", file_name, flags=re.IGNORECASE)
+
+
 def half_of(file_name: str) -> int | None:
     """0 for even, EVN or half1, and 1 for odd or half2. Of several such words, the last counts."""
     marks = list(_HALF.finditer(file_name))
@@ -51,3 +56,13 @@ def tomogram_of(file_name: str) -> str:
     if marks[-1][0] in ("half1", "half2") and not after:
         before = before.removeprefix("rec_")
     return (before.rstrip(_SEPARATORS) + after).strip(_SEPARATORS)
+
+
+def short_name_of(files: Sequence[str | Path]) -> str:
+    """Of the tomogram with these halves, or this one file; their folder's for even.mrc."""
+    first, last = Path(files[0]), Path(files[-1])
+    if first.name == last.name and (len(files) == 1 or tomogram_of(first.name)):
+        name = stem_of(first.name)
+    else:
+        name = tomogram_of(first.name) or Path(os.path.abspath(first)).parent.name
+    return name.strip(".") or "tomogram"

@@ -14,18 +14,18 @@ from ddw.layout import Project
 from ddw.pipeline.earlier import FIT_OPTIONS, EarlierRun
 from ddw.pipeline.selection import eligible, is_named, own_masks
 from ddw.preparing.masks import mask_digest
-from ddw.project.results import restored_inputs
+from ddw.project.results import restored_tomograms
 from ddw.project.run_record import Options
 from ddw.settings.groups import OPTICS_LIMITS, Acquisition, Wedges, flag
 from ddw.settings.stages import Budget
 from ddw.settings.workflows import RunSettings
 from ddw.storage.remote import absolute
-from ddw.subtomos.manifest import Fact, Origin
 from ddw.surveying.inventory import Entry, Inventory
 from ddw.surveying.pairing import name_for
+from ddw.tomograms.record import TomogramRecord as Origin
 from ddw.volumes.source import open_source
 
-_OPTIONS_FOR: dict[Fact, set[str]] = {
+_OPTIONS_FOR: dict[str, set[str]] = {
     "voxels": set(),
     "axes": {"beam_axis", "tilt_axis"},
     "tilts": {*Wedges.model_fields, "beam_axis", "tilt_axis"},
@@ -169,8 +169,8 @@ class Comparison:
 
     def _by_voxels(self, origin: Origin, taken: set[str]) -> Entry | None:
         """One that was restored but not fitted on is another tomogram, and need not be read."""
-        restored = self.world.on_rank_zero(lambda: restored_inputs(self.project))
-        old = {Path(file).name for file in restored}
+        restored = self.world.on_rank_zero(lambda: restored_tomograms(self.project))
+        old = {Path(file).name for one in restored for file in one.files}
         old -= {Path(file).name for file in self.earlier.record.fitted}
         for entry in list(self.inventory.entries):
             tomogram = entry.tomogram

@@ -25,7 +25,6 @@ from ddw.pipeline.selection import are_enough, leave_out
 from ddw.pipeline.subtomos import Preparation
 from ddw.project.progress import open_progress
 from ddw.project.reports import warn_if_outdated
-from ddw.project.results import forget_results
 from ddw.project.run_record import Options, RunRecord
 from ddw.refining.choices import check_choices
 from ddw.refining.naming import companion_names, output_names, result_name
@@ -215,7 +214,6 @@ def _report(
     settings: RunSettings, project: Project, outcomes: list[Outcome], checkpoint: str, world: World
 ) -> None:
     outputs = _outputs(outcomes)
-    world.on_rank_zero(lambda: forget_results(project, {Path(one).name for one in outputs}))
     if settings.report and outputs:
         local = world.on_rank_zero(lambda: str(fetched(checkpoint, settings.staging_dir)))
         options = settings.options_for(ReportSettings) | {"model_checkpoint_file": local}

@@ -13,6 +13,7 @@ from torch import Tensor
 from ddw.distributed.world import World
 from ddw.errors import InputError, SettingsError
 from ddw.events import Progress, note, warn
+from ddw.physics.scale import Scale
 from ddw.preparing.selection import grid_corners, inside_mask, quotas, split_corners
 from ddw.settings.stages import Cutting, PrepareSettings
 from ddw.storage.atomic import check_space, make_folder
@@ -20,10 +21,11 @@ from ddw.storage.lease import Lease
 from ddw.storage.versioned import DamagedFile
 from ddw.subtomos import ownership
 from ddw.subtomos.folder import SubtomoFolder, write_subtomo
-from ddw.subtomos.manifest import MANIFEST, SPLITS, Manifest, Origin, read_manifest
+from ddw.subtomos.manifest import MANIFEST, SPLITS, Manifest, read_manifest
 from ddw.tomograms.acquisition import warn_of_mixed_voxel_sizes
 from ddw.tomograms.examine import require_same_shape
 from ddw.tomograms.opening import open_tomogram
+from ddw.tomograms.record import TomogramRecord
 from ddw.tomograms.tomogram import Tomogram
 from ddw.tomograms.viewing import on_grid_of
 from ddw.volumes.source import VoxelSource, open_source
@@ -107,7 +109,7 @@ def _replace(
             for fraction in _write_subtomos(tomograms[index], index, manifest, root):
                 progress.show((index + fraction * world.size) / len(tomograms))
     world.barrier()
-    world.on_rank_zero(lambda: _commit(root, manifest, lease))
+    world.on_rank_zero(lambda: _commit(root, manifest, tomograms, lease))
     fitting, val = (len(manifest.subtomos[split]) for split in SPLITS)
     note(f"Wrote {fitting} fitting and {val} validation subtomograms to {root}.")
 
@@ -135,8 +137,8 @@ def _is_prepared(root: Path, found: Sequence[Candidates], settings: Cutting, wor
 
 
 def _plan(settings: Cutting, found: Sequence[Candidates], seed: int | None) -> Manifest:
-    origins = [Origin.of(one.tomogram, settings.standardize_full_tomos) for one in found]
-    request = _request(settings, found, origins)
+    records = [TomogramRecord.of(one.tomogram) for one in found]
+    request = _request(settings, found, records)
     seed = int(request[:8], 16) if seed is None else seed
     kept = quotas([len(one.corners) for one in found], settings.max_subtomos)
     splits = [
@@ -160,7 +162,7 @@ def _plan(settings: Cutting, found: Sequence[Candidates], seed: int | None) -> M
             "No subtomogram could be set aside for validation; a smaller --subtomo-size leaves "
             "more room."
         )
-    warn_of_mixed_voxel_sizes([origin.voxel_size for origin in origins])
+    warn_of_mixed_voxel_sizes([record.voxel_size for record in records])
     return Manifest(
         request=request,
         seed=seed,
@@ -168,12 +170,18 @@ def _plan(settings: Cutting, found: Sequence[Candidates], seed: int | None) -> M
         stored_edge=settings.stored_edge,
         val_split=settings.val_split,
         standardized=settings.standardize_full_tomos,
-        tomograms=origins,
+        tomograms=records,
+        scales=[_scale(one.tomogram, settings.standardize_full_tomos) for one in found],
         subtomos=subtomos,
     )
 
 
-def _request(settings: Cutting, found: Sequence[Candidates], origins: list[Origin]) -> str:
+def _scale(tomogram: Tomogram, standardized: bool) -> Scale:
+    scale, unit = tomogram.scale, tomogram.statistics.plain_scales[0].deviation
+    return Scale(0.0, scale.deviation / unit) if standardized else scale
+
+
+def _request(settings: Cutting, found: Sequence[Candidates], records: list[TomogramRecord]) -> str:
     """A hash of what the subtomograms depend on: the inputs' voxels, and the options' effects."""
     options = {
         "subtomo_size",
@@ -182,9 +190,8 @@ def _request(settings: Cutting, found: Sequence[Candidates], origins: list[Origi
         "max_subtomos",
         "standardize_full_tomos",
     }
-    facts = {"digests", "beam_axis", "tilt_axis", "wedge", "ctf"}
     described = [settings.model_dump(include=options), settings.stored_edge]
-    described += [origin.model_dump(include=facts) for origin in origins]
+    described += [record.made_from for record in records]
     digest = hashlib.sha256(json.dumps(described, sort_keys=True).encode())
     for one in found:
         digest.update(one.corners.tobytes())
@@ -236,7 +243,11 @@ def _standardized(tomogram: Tomogram, halves: Tensor) -> Tensor:
     return halves
 
 
-def _commit(root: Path, manifest: Manifest, lease: Lease | None) -> None:
+def _commit(
+    root: Path, manifest: Manifest, tomograms: Sequence[Tomogram], lease: Lease | None
+) -> None:
+    for tomogram in tomograms:
+        tomogram.require_unchanged()
     assert lease is not None
     lease.check()
     manifest.write(ownership.staging_folder(root) / MANIFEST)

@@ -1,103 +1,125 @@
-"""A project's record of each restored tomogram: what it was made from. The report reads these."""
+"""A project's record of each restored tomogram. Records are added and replaced, never dropped."""
 
 import os
+import time
 from contextlib import suppress
 from pathlib import Path
 
 from pydantic import Field
 
-from ddw.errors import InputError, writing
+from ddw.errors import InputError
 from ddw.events import warn
 from ddw.layout import Project
-from ddw.physics.ctf import Ctf
-from ddw.physics.view import View
-from ddw.physics.wedge import Wedge
-from ddw.storage.remote import absolute, is_remote
+from ddw.project.stamps import Stamp, hashed
+from ddw.storage.remote import Destination, absolute, is_remote
 from ddw.storage.versioned import DamagedFile, Record
-
-_PLACES = ("output", "checkpoint")
+from ddw.tomograms.record import MadeFrom, TomogramRecord
 
 
 class Result(Record):
+    """`output` and `checkpoint` are stored relative to the project if they lie in it."""
+
     format_key = "ddw_result_format"
     remedy = "Its tomogram is left out until it is refined again."
 
-    ddw_result_format: int = 1
-    output: str  # a local, absolute path; stored relative to the project if it lies in it
-    files: list[str] = Field(min_length=1, max_length=2)  # absolute paths or addresses
-    beam_axis: int = Field(ge=0, le=2)
-    tilt_axis: int = Field(ge=0, le=2)
-    wedge: Wedge | None
-    ctf: Ctf | None
-    voxel_size: float = Field(ge=0)
-    checkpoint: str  # like `output`, or an address
+    output: str  # a local path
+    tomogram: TomogramRecord
+    made_from: MadeFrom = Field(default_factory=dict)  # its hash is in the output's `Stamp`
+    checkpoint: str  # a path or an address
     checkpoint_digest: str
-    seconds: float | None  # None if the output was found, not made
-    sources: dict[str, str] = Field(default_factory=dict)  # as in `Tomogram`
+    seconds: float | None  # that restoring took
     choices: dict[str, bool | float] = Field(default_factory=dict)  # such as invert_contrast
     confidence: str = ""  # the name of its confidence map, which lies beside it
     project: str = ""  # where the project was then
-    view: View = View()  # of `files`; `ctf` and `voxel_size` are the view's
+    recorded: float = 0.0  # when a command last made it, or found it up to date
+
+    def files_seen_from(self, project: Project) -> list[str]:
+        """Where its tomogram lies if it was moved or copied together with the project."""
+        return [_moved(file, self, project) for file in self.tomogram.files]
 
 
 def record_result(project: Project, result: Result) -> None:
-    path, root = (
-        project.result_records / f"{Path(result.output).name}.json",
-        project.root.absolute(),
-    )
-    if result.seconds is None:
-        with suppress(InputError):
-            earlier = Result.read(path)
-            result = result.model_copy(update={"seconds": earlier and earlier.seconds})
-    inside = {
-        name: str(place.relative_to(root))
-        for name in _PLACES
-        if (place := Path(getattr(result, name))).is_relative_to(root)
-    }
-    result.model_copy(update=inside | {"project": str(root)}).write(path)
+    root = project.root.absolute()
+    paths = {name: project.relative(getattr(result, name)) for name in ("output", "checkpoint")}
+    stored = result.model_copy(update=paths | {"project": str(root), "recorded": time.time()})
+    stored.write(_record_of(project, Path(result.output))[0])
+
+
+def result_at(project: Project, output: Path) -> Result | None:
+    return _record_of(project, output)[1]
 
 
 def read_results(project: Project) -> list[Result]:
-    """Those whose output is still there."""
+    """The newest result of each tomogram and view, of those that are still as they were written."""
     results = []
-    for path in sorted(project.result_records.glob("*.json")):
+    for path in project.result_records.glob("*.json"):
         try:
-            stored = Result.read(path)
+            results += filter(None, [_read(path, project)])
         except DamagedFile as error:
             warn(str(error))
+    newest, seen = [], set[object]()
+    for result in sorted(results, key=lambda result: (-result.recorded, result.output)):
+        one = result.tomogram
+        keys = {(*one.files, one.view), (one.short_name, *(one.digests or one.files), one.view)}
+        if keys & seen:
             continue
-        if stored:
-            places = {name: _place(getattr(stored, name), stored, project) for name in _PLACES}
-            files = [_place(file, stored, project) for file in stored.files]
-            if os.path.exists(places["output"]):
-                results.append(stored.model_copy(update={**places, "files": files}))
-            else:
-                warn(f"{places['output']} is gone, so it is left out.")
-    return results
+        if fault := _fault(result):
+            warn(f"{result.output} {fault}, so it is left out.")
+        else:
+            newest.append(result)
+            seen |= keys
+    return sorted(newest, key=lambda result: Path(result.output).name)
 
 
-def _place(location: str, result: Result, project: Project) -> str:
-    """A file that is gone may have been moved, or copied, together with the project."""
-    whole = absolute(location, project.root)
-    if is_remote(whole) or os.path.exists(whole) or not result.project or "\0" in whole:
-        return whole
-    moved = os.path.abspath(project.root / os.path.relpath(whole, result.project))
-    return moved if os.path.exists(moved) else whole
-
-
-def restored_inputs(project: Project) -> set[str]:
-    """The files that results were made from, as they were named then."""
-    files = set()
+def restored_tomograms(project: Project) -> list[TomogramRecord]:
+    """All that were ever restored."""
+    records = []
     for path in project.result_records.glob("*.json"):
         with suppress(InputError):
-            if result := Result.read(path):
-                files.update(result.files)
-    return files
+            records += [result.tomogram for result in filter(None, [_read(path, project)])]
+    return records
 
 
-def forget_results(project: Project, keep: set[str]) -> None:
-    """Drop the records, but not the files, of outputs whose names are not in `keep`."""
-    for path in project.result_records.glob("*.json"):
-        if path.stem not in keep:
-            with writing(path):
-                path.unlink(missing_ok=True)
+def _fault(result: Result) -> str | None:
+    if not os.path.exists(result.output):
+        return "is gone"
+    stamp = Stamp.on(Destination(Path(result.output)))
+    if result.made_from and (stamp and stamp.made_from) != hashed(result.made_from):
+        return "was replaced after the project recorded it"
+    return None
+
+
+def _record_of(project: Project, output: Path) -> tuple[Path, Result | None]:
+    """Where it is or would be stored. Outputs in two folders may have the same name."""
+    folder = hashed(project.relative(str(output.parent)))
+    free = []
+    for name in (output.name, f"{output.name}.{folder[:8]}"):
+        path, result = project.result_records / f"{name}.json", None
+        with suppress(DamagedFile):
+            result = _read(path, project)
+        if result and os.path.realpath(result.output) == os.path.realpath(output):
+            return path, result
+        free += [] if result else [path]
+    return [*free, path][0], None
+
+
+def _read(path: Path, project: Project) -> Result | None:
+    if (stored := Result.read(path)) is None:
+        return None
+
+    def place(location: str) -> str:
+        """A file that is gone may have been moved together with the project."""
+        whole = absolute(location, project.root)
+        moved = _moved(whole, stored, project)
+        return moved if os.path.exists(moved) and not os.path.exists(whole) else whole
+
+    files = list(map(place, stored.tomogram.files))
+    places = {"output": place(stored.output), "checkpoint": place(stored.checkpoint)}
+    tomogram = stored.tomogram.model_copy(update={"files": files})
+    return stored.model_copy(update={**places, "tomogram": tomogram})
+
+
+def _moved(location: str, result: Result, project: Project) -> str:
+    if is_remote(location) or not result.project or "\0" in location + result.project:
+        return location
+    return os.path.abspath(project.root / os.path.relpath(location, result.project))

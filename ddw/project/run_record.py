@@ -15,7 +15,7 @@ class RunRecord(Record):
     format_key = "ddw_run_format"
     remedy = "`ddw run` makes it anew from the project's other files."
 
-    ddw_run_format: int = 2
+    ddw_run_format: int = 3
     device: Literal["cpu", "cuda"]
     fit_on: int
     fitted: list[str] = Field(default_factory=list)  # the first file of each tomogram

@@ -1,12 +1,13 @@
 """The names of restored tomograms."""
 
+import itertools
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
 from ddw.errors import SettingsError
-from ddw.formats.names import is_zarr, stem_of
+from ddw.formats.names import is_zarr, stem_of, uncompressed_name
 from ddw.settings.stages import Output
 from ddw.storage.atomic import check_name
 from ddw.storage.remote import is_remote
@@ -43,6 +44,15 @@ def result_name(name: str, tomogram: Tomogram, settings: Output) -> str:
     return name
 
 
+def longer_names(name: str, tomogram: Tomogram) -> Iterator[str]:
+    """The name, and then what tells it from another tomogram's result: its folders, or a number."""
+    yield name
+    for folder in reversed(Path(os.path.abspath(tomogram.name)).parts[1:-1]):
+        if not (name.startswith(f"{folder}_") or f"_{folder}_" in name):
+            yield (name := f"{folder}_{name}")
+    yield from (f"{number}_{name}" for number in itertools.count(2))
+
+
 def half_names(name: str) -> list[str]:
     """Of a result's two halves, when each is restored by itself."""
     return [f"_refined_half{number}".join(name.rsplit("_refined", 1)) for number in (1, 2)]
@@ -59,7 +69,7 @@ def companion_names(name: str, settings: Output) -> list[str]:
 
 
 def _name(pair: Sequence[str]) -> str:
-    paths = [PurePosixPath(file.removesuffix(".gz").removesuffix(".bz2")) for file in pair]
+    paths = [PurePosixPath(uncompressed_name(file)) for file in pair]
     stems = (stem_of(path.name) if is_zarr(path.name) else path.stem for path in paths)
     return "+".join(stems) + "_refined" + paths[-1].suffix
 

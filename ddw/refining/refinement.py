@@ -1,37 +1,43 @@
 """Restoring one tomogram. Whatever can fail goes through the world, so all ranks fail together."""
 
-import hashlib
-import json
 import time
-from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal
 
 import numpy as np
 
 from ddw.distributed.world import World
-from ddw.errors import DdwError, InputError
-from ddw.formats.mrc import HEADER_BYTES
+from ddw.errors import DdwError
+from ddw.events import note
 from ddw.inference.restorer import Restorer
 from ddw.project.reports import mark_outdated
-from ddw.project.results import Result, record_result
+from ddw.project.results import Result, record_result, result_at
+from ddw.project.stamps import Stamp, hashed, is_restored
 from ddw.refining.choices import check_choices
-from ddw.refining.naming import companion_names, confidence_name, half_names
+from ddw.refining.naming import confidence_name, half_names, longer_names
+from ddw.refining.replacing import belongs_to_another, free_backup_name, place_of, set_aside
 from ddw.refining.restoration import Restoration
+from ddw.settings.groups import flag
 from ddw.settings.stages import Refining
 from ddw.storage.atomic import check_name, check_space
 from ddw.storage.lease import Lease, leased
-from ddw.storage.remote import Destination, absolute
+from ddw.storage.remote import Destination
+from ddw.tomograms.record import MadeFrom, TomogramRecord, differences
 from ddw.tomograms.tomogram import Tomogram
 from ddw.version import VERSION
-from ddw.volumes.sink import check_precision, gathered, open_sink
+from ddw.volumes.sink import check_precision, gathered, sink_at
 from ddw.volumes.source import open_source
 
 CLAIMS = ".ddw-claims"
 
-Kind = Literal["result", "half", "confidence"]
+# With the model and the tomogram, these options decide the voxels of a result.
+_OPTIONS = (
+    *("recompute_normalization", "standardize_full_tomos", "output_dtype"),
+    *("erase_beads", "fill_wedge", "strength", "invert_contrast"),
+)
+
+Part = Literal["result", "half1", "half2", "confidence"]
 
 
 @dataclass(frozen=True)
@@ -52,100 +58,119 @@ class Refiner:
     restorer: Restorer
     checkpoint: str
     digest: str
-    kind: Kind = "result"
+    kind: Part = "result"
 
-    def refined(
-        self, tomogram: Tomogram, folder: Destination | None, name: str, title: str
-    ) -> Outcome:
-        """Into the folder, or without one into memory."""
-
-        def restore(own: Tomogram, name: str, kind: Kind) -> Outcome:
-            refiner = replace(self, kind=kind)
-            if folder is None:
-                return refiner.to_memory(own, title)
-            return refiner.to_file(own, folder, name, title)
-
-        check_choices(tomogram, self.settings)
-        for companion in companion_names(name, self.settings):
-            check_name(companion, tomogram.name)
-            tomogram = tomogram.measured(self.world)
-        whole, companions = restore(tomogram, name, "result"), []
-        if self.settings.separate_halves:
-            for index, own in enumerate(half_names(name)):
-                companions.append(restore(tomogram.half(index), own, "half"))
-        if self.settings.confidence_map:
-            companions.append(restore(tomogram, confidence_name(name), "confidence"))
-        return replace(whole, companions=tuple(companions))
+    def made_from(self, tomogram: TomogramRecord) -> MadeFrom:
+        """A result is up to date for as long as this stays equal."""
+        return tomogram.made_from | {
+            "header": tomogram.model_dump(mode="json", include={"placement"}),
+            "model": self.digest,
+            "tiles": list(self.restorer.tiling.effect),
+            **{flag(name): getattr(self.settings, name) for name in _OPTIONS},
+        }
 
     def to_memory(self, tomogram: Tomogram, title: str) -> Outcome:
-        made = self._restoration(tomogram.measured(self.world))
-        volume = gathered(made.slabs(title), tomogram.axes, self.world)
-        if fault := made.fault():
-            raise DdwError(fault)
-        return Outcome(tomogram.name, "refined", "", volume)
+        check_choices(tomogram, self.settings)
+        tomogram, outcomes = tomogram.measured(self.world), []
+        for part in self._parts():
+            made = replace(self, kind=part)._restoration(tomogram)
+            volume = gathered(made.slabs(title), tomogram.axes, self.world)
+            self.world.on_rank_zero(tomogram.require_unchanged)
+            if fault := made.fault():
+                raise DdwError(fault)
+            outcomes.append(Outcome(made.tomogram.name, "refined", "", volume))
+        return replace(outcomes[0], companions=tuple(outcomes[1:]))
 
-    def to_file(self, tomogram: Tomogram, folder: Destination, name: str, title: str) -> Outcome:
-        began, world, file = time.monotonic(), self.world, folder / name
-        with world.holding(lambda: leased(folder.local / CLAIMS / name, str(file))) as lease:
-            prints = world.on_rank_zero(lambda: [v.source.fingerprint() for v in tomogram.volumes])
-            stamps = [self._stamp("job", tomogram, prints)]
-            if not (fresh := world.on_rank_zero(lambda: self._is_up_to_date(file, stamps[0]))):
-                # A file with another date may still hold the same voxels.
-                tomogram = tomogram.measured(world)
-                stamps.append(self._stamp("data", tomogram, tomogram.statistics.digests))
-                fresh = world.on_rank_zero(lambda: self._is_up_to_date(file, stamps[1]))
-            if not fresh:
-                self._write(tomogram, folder, name, stamps, lease, title)
-            seconds = None if fresh else time.monotonic() - began
-            if self.kind == "result":
-                world.on_rank_zero(lambda: self._record(tomogram, file.local, seconds))
-        wanted = self.settings.return_tomos and world.is_rank_zero
-        volume = open_source(file.local).read() if wanted and file.retrieve() else None
-        status: Literal["up to date", "refined"] = "up to date" if fresh else "refined"
-        return Outcome(tomogram.name, status, str(file), volume, tomogram=tomogram)
+    def to_folder(self, tomogram: Tomogram, folder: Destination, name: str, title: str) -> Outcome:
+        """Under this name, or under a longer one if this is another tomogram's."""
+        check_choices(tomogram, self.settings)
+        world, names = self.world, longer_names(name, tomogram)
+        while name := next(names):
+            for part in self._parts():
+                check_name(_names(name)[part], tomogram.name)
+            file = folder / name
+            with world.holding(partial(leased, folder.local / CLAIMS / name, str(file))) as lease:
+                digests = world.on_rank_zero(partial(self._known_digests, tomogram, folder, name))
+                tomogram = tomogram if digests else tomogram.measured(world)
+                record = TomogramRecord.of(tomogram, digests)
+                taken = partial(belongs_to_another, file, record, self.settings.project)
+                if not world.on_rank_zero(taken):
+                    return self._brought_up_to_date(tomogram, record, folder, name, lease, title)
+        raise AssertionError("the names never run out")
 
-    def _stamp(self, kind: str, tomogram: Tomogram, inputs: Sequence[str]) -> str:
-        """A header label that changes with the inputs, the model, or an option that matters."""
-        options = {"recompute_normalization", "standardize_full_tomos", "output_dtype"}
-        facts = [
-            self.digest,
-            [(mark, tomogram.axes.order) for mark in inputs],
-            tomogram.ctf and asdict(tomogram.ctf),
-            tomogram.wedge and [tomogram.wedge.limits, *self.restorer.tiling.effect],
-            self.settings.model_dump(include=options),
-            *(["without beads"] if self.settings.erase_beads else []),
-            *self._finish(),
-        ]
-        digest = hashlib.sha256(json.dumps(facts, sort_keys=True).encode())
-        return f"ddw {kind} {digest.hexdigest()[:16]}"
+    def _parts(self) -> list[Part]:
+        halves: list[Part] = ["half1", "half2"] if self.settings.separate_halves else []
+        return ["result", *halves, *(["confidence"] if self.settings.confidence_map else [])]
 
-    def _is_up_to_date(self, file: Destination, stamp: str) -> bool:
-        """With --resume, or when a command started beside this one has just written it."""
-        if not (self.settings.resume or self.world.written_meanwhile(file.local)):
-            return False
-        with suppress(InputError):
-            if file.url:
-                return stamp.encode() in file.head(HEADER_BYTES)
-            return stamp in open_source(file.local).labels
-        return False
+    def _known_digests(self, tomogram: Tomogram, folder: Destination, name: str) -> tuple[str, ...]:
+        """Those in the result's stamp, if that spares reading a tomogram with nothing to do."""
+        stamp = Stamp.on(folder / name)
+        if tomogram.is_measured or not stamp or stamp.fingerprint != _fingerprint(tomogram):
+            return ()
+        due = self._due(TomogramRecord.of(tomogram, stamp.digests), folder, name)
+        return () if due else stamp.digests
+
+    def _due(self, record: TomogramRecord, folder: Destination, name: str) -> list[Part]:
+        """Without --resume, all but what a command started beside this one has just written."""
+
+        def is_kept(file: Destination) -> bool:
+            may_stay = self.settings.resume or self.world.written_meanwhile(file.local)
+            return may_stay and self._is_current(file, record)
+
+        return [part for part in self._parts() if not is_kept(folder / _names(name)[part])]
+
+    def _is_current(self, file: Destination, record: TomogramRecord) -> bool:
+        stamp = Stamp.on(file)
+        return stamp is not None and stamp.made_from == hashed(self.made_from(record))
+
+    def _brought_up_to_date(
+        self,
+        tomogram: Tomogram,
+        record: TomogramRecord,
+        folder: Destination,
+        name: str,
+        lease: Lease | None,
+        title: str,
+    ) -> Outcome:
+        world, outcomes = self.world, []
+        due = world.on_rank_zero(lambda: self._due(record, folder, name))
+        for part in self._parts():
+            began, file = time.monotonic(), folder / _names(name)[part]
+            if part in due:
+                refiner, tomogram = replace(self, kind=part), tomogram.measured(world)
+                refiner._write(tomogram, record, folder, name, lease, title)
+            if part in ("result", "confidence"):
+                seconds = time.monotonic() - began if part == "result" and part in due else None
+                world.on_rank_zero(partial(self._record, record, folder, name, seconds))
+            wanted = self.settings.return_tomos and world.is_rank_zero
+            volume = open_source(file.local).read() if wanted and file.retrieve() else None
+            status: Literal["refined", "up to date"] = "refined" if part in due else "up to date"
+            source = tomogram.files[part == "half2"]
+            outcomes.append(Outcome(source, status, str(file), volume, tomogram=tomogram))
+        return replace(outcomes[0], companions=tuple(outcomes[1:]))
 
     def _write(
         self,
         tomogram: Tomogram,
+        record: TomogramRecord,
         folder: Destination,
-        name: str,
-        stamps: list[str],
+        result_name: str,
         lease: Lease | None,
         title: str,
     ) -> None:
-        world, path, dtype = self.world, folder.local / name, self.settings.output_dtype
-        labels = [f"ddw {VERSION}, checkpoint {self.digest}", *stamps, self._method()]
+        world, dtype, name = self.world, self.settings.output_dtype, _names(result_name)[self.kind]
+        made, path = self._restoration(tomogram), folder.local / name
+        made_from = hashed(self.made_from(record))
+        stamp = Stamp(
+            place_of(record.files), _fingerprint(tomogram), tuple(record.digests), made_from
+        )
+        labels = [f"ddw {VERSION}, checkpoint {self.digest}", *stamp.labels, self._method()]
         labels += [f"ddw {', '.join(finish)}"] if (finish := self._finish()) else []
-        sink = open_sink(path, tomogram.volumes[0], labels, dtype)
+        sink = sink_at(path, tomogram.shape, tomogram.axes, tomogram.placement, labels, dtype)
         if self.kind != "confidence":
-            check_precision(dtype, tomogram.statistics.moments[0], path)
+            check_precision(dtype, made.tomogram.statistics.moments[0], path)
+        world.on_rank_zero(tomogram.require_unchanged)
         world.on_rank_zero(lambda: check_space(folder.local, sink.size, name))
-        made = self._restoration(tomogram)
         written = sink.write(made.slabs(title), world, lease.folder if lease else None)
         fault = made.fault()
         file = folder / (f"{path.stem}_REJECTED{path.suffix}" if fault else name)
@@ -153,14 +178,49 @@ class Refiner:
         def commit() -> None:
             assert lease is not None
             lease.check()
-            if self.settings.project and not fault:
-                mark_outdated(self.settings.project)
+            tomogram.require_unchanged()
+            if self.kind == "result" and not fault:
+                self._clear_away(record, folder, name)
+            free_backup_name(folder, file.local.name, record)
             written.commit(keep_old=True, name=file.local.name)
             file.publish(keep_old=True)
 
         world.on_rank_zero(commit)
         if fault:
             raise DdwError(f"{fault} The volume is kept as {file}.")
+
+    def _clear_away(self, record: TomogramRecord, folder: Destination, name: str) -> None:
+        """What went with the result that is about to be replaced."""
+        for other in [*half_names(name), confidence_name(name)]:
+            if is_restored(folder / other) and not self._is_current(folder / other, record):
+                set_aside(folder, other, record)
+        if project := self.settings.project:
+            mark_outdated(project)
+            before = (earlier := result_at(project, folder.local / name)) and earlier.made_from
+            if before and (changes := differences(before, self.made_from(record))):
+                note(f"{name} is replaced, for a change in: {', '.join(changes)}.")
+
+    def _record(
+        self, record: TomogramRecord, folder: Destination, name: str, seconds: float | None
+    ) -> None:
+        if not (project := self.settings.project):
+            return
+        made_from, confidence = self.made_from(record), confidence_name(name)
+        earlier = result_at(project, folder.local / name)
+        if earlier and earlier.made_from == made_from and seconds is None:
+            measured = {"scale": earlier.tomogram.scale, "beads": earlier.tomogram.beads}
+            record, seconds = record.model_copy(update=measured), earlier.seconds
+        result = Result(
+            output=str((folder.local / name).absolute()),
+            tomogram=record,
+            made_from=made_from,
+            checkpoint=self.checkpoint,
+            checkpoint_digest=self.digest,
+            seconds=seconds,
+            choices=self.settings.choices,
+            confidence=confidence if self._is_current(folder / confidence, record) else "",
+        )
+        record_result(project, result)
 
     def _method(self) -> str:
         erased = ", beads erased" if self.settings.erase_beads else ""
@@ -177,26 +237,17 @@ class Refiner:
         }
         return [choice for choice in made if made[choice]]
 
-    def _record(self, tomogram: Tomogram, output: Path, seconds: float | None) -> None:
-        if project := self.settings.project:
-            result = Result(
-                output=str(output.absolute()),
-                files=[absolute(file) for file in tomogram.files],
-                beam_axis=tomogram.axes.beam,
-                tilt_axis=tomogram.axes.tilt,
-                wedge=tomogram.wedge,
-                ctf=tomogram.ctf,
-                voxel_size=tomogram.voxel_size,
-                checkpoint=self.checkpoint,
-                checkpoint_digest=self.digest,
-                seconds=seconds,
-                sources=dict(tomogram.sources),
-                choices=self.settings.choices,
-                view=tomogram.view,
-                confidence=confidence_name(output.name) if self.settings.confidence_map else "",
-            )
-            record_result(project, result)
-
     def _restoration(self, tomogram: Tomogram) -> Restoration:
-        confidence = self.kind == "confidence"
-        return Restoration(tomogram, self.restorer, self.settings, self.world, confidence)
+        """Of a measured tomogram."""
+        own = tomogram.half(self.kind == "half2") if self.kind in ("half1", "half2") else tomogram
+        return Restoration(own, self.restorer, self.settings, self.world, self.kind == "confidence")
+
+
+def _names(result_name: str) -> dict[Part, str]:
+    (first, second), confidence = half_names(result_name), confidence_name(result_name)
+    return {"result": result_name, "half1": first, "half2": second, "confidence": confidence}
+
+
+def _fingerprint(tomogram: Tomogram) -> str:
+    view = tomogram.view
+    return hashed([[mark for _, mark in tomogram.fingerprints], view.region, view.factor])

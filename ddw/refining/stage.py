@@ -71,7 +71,10 @@ def refine_all(
         try:
             tomogram = world.on_rank_zero(partial(lambda i: suited_to(tomogram_at(i), card), index))
             name = result_name(names[index], tomogram, settings)
-            outcomes.append(refiner.refined(tomogram, folder, name, title))
+            if folder:
+                outcomes.append(refiner.to_folder(tomogram, folder, name, title))
+            else:
+                outcomes.append(refiner.to_memory(tomogram, title))
         except DdwError as error:
             outcomes.append(Outcome(files[index][0], "failed", str(error), error=error))
             if world.is_rank_zero and len(names) > 1:

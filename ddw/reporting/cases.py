@@ -32,7 +32,7 @@ from ddw.tomograms.tomogram import Tomogram
 from ddw.tomograms.viewing import seen_through
 from ddw.volumes.slicing import Detail
 from ddw.volumes.source import open_source
-from ddw.volumes.volume import AXIS_NAMES, Axes, Volume, read_together
+from ddw.volumes.volume import Axes, Volume, read_together
 
 _SAME_VOXELS = 0.99  # the correlation of a subtomogram with the place that it was cut from
 _TYPICAL_EDGE, _TYPICAL_BLOCKS = 64, 16
@@ -53,7 +53,7 @@ class Listing:
 
     @property
     def facts(self) -> list[UsedFact]:
-        sources = self.result.sources if self.result else {}
+        sources = self.result.tomogram.sources if self.result else {}
         return used_facts(self.voxel_size, self.wedge, self.ctf, sources)
 
     def confidence(self) -> Volume | None:
@@ -74,12 +74,12 @@ def list_tomograms(results: Sequence[Result], fitted: Fitted) -> list[Listing]:
         return [
             Listing(
                 Path(result.output).name,
-                result.files,
-                Axes(result.beam_axis, result.tilt_axis),
-                result.wedge or prepared.get(result.files[0]),
-                result.ctf,
-                result.voxel_size,
-                result.view,
+                result.tomogram.files,
+                result.tomogram.axes,
+                result.tomogram.wedge or prepared.get(result.tomogram.files[0]),
+                result.tomogram.ctf,
+                result.tomogram.voxel_size,
+                result.tomogram.view,
                 result,
             )
             for result in results
@@ -89,7 +89,7 @@ def list_tomograms(results: Sequence[Result], fitted: Fitted) -> list[Listing]:
         Listing(
             name if names.count(name) == 1 else f"{index}_{name}",
             origin.files,
-            Axes(AXIS_NAMES.index(origin.beam_axis), AXIS_NAMES.index(origin.tilt_axis)),
+            origin.axes,
             origin.wedge or fitted.checkpoint.card.wedge,
             origin.ctf,
             origin.voxel_size,

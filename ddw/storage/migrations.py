@@ -47,10 +47,10 @@ class Format:
 
 CHECKPOINT = Format("ddw_format", 4, unnamed=0)  # 0 is DeepDeWedge's
 
-MANIFEST = Format("ddw_subtomo_format", 2)
-RUN = Format("ddw_run_format", 2)
+MANIFEST = Format("ddw_subtomo_format", 3)
+RUN = Format("ddw_run_format", 3)
 FIT = Format("ddw_fit_format", 1)
-RESULT = Format("ddw_result_format", 1)
+RESULT = Format("ddw_result_format", 2)
 
 REPORT = Format("ddw_report_format", 1)
 
@@ -93,3 +93,29 @@ def _checkpoint_of_deepdewedge(original: Document, path: Path) -> Document:
         "optimizer_states": optimizers,
         "fit": None,
     }
+
+
+@MANIFEST.upgrade_from(2)
+def _manifest_with_records(manifest: Document, path: Path) -> Document:
+    """Resampled voxels were hashed after resampling, which is of no use now."""
+    tomograms, scales = [], []
+    for old in manifest["tomograms"]:
+        scales.append([old["mean"], old["deviation"]])
+        new = {
+            "axes": {axis: "zyx".index(old[f"{axis}_axis"]) for axis in ("beam", "tilt")},
+            "scale": None if manifest["standardized"] else scales[-1],
+        }
+        resampled = "view" in old and old["view"]["factor"] != 1
+        tomograms.append(old | new | ({"digests": []} if resampled else {}))
+    return manifest | {"tomograms": tomograms, "scales": scales}
+
+
+@RESULT.upgrade_from(1)
+def _result_with_a_record(result: Document, path: Path) -> Document:
+    axes = {"beam": result["beam_axis"], "tilt": result["tilt_axis"]}
+    return result | {"tomogram": result | {"axes": axes}}
+
+
+@RUN.upgrade_from(2)
+def _run_with_records(run: Document, path: Path) -> Document:
+    return run | {"manifest": run.get("manifest") and MANIFEST.upgraded(run["manifest"], path)}

@@ -92,7 +92,7 @@ def take_inventory(
                 )
             except (InputError, SettingsError) as error:
                 return found.name, str(error)
-            return Entry(found.name, options, tomogram)
+            return Entry(found.name, options, replace(tomogram, short_name=found.name))
 
         results = world.map_partitioned(range(len(candidates)), attempt)
     opened = [result for result in results if isinstance(result, Entry)]

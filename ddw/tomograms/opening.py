@@ -4,6 +4,7 @@ from pathlib import Path
 
 from ddw.distributed.world import World
 from ddw.errors import InputError
+from ddw.formats.names import short_name_of
 from ddw.settings.groups import Halves, for_pair
 from ddw.storage.remote import fetched
 from ddw.tomograms.acquisition import (
@@ -16,10 +17,12 @@ from ddw.tomograms.acquisition import (
     warn_of_listed_voxel_size,
 )
 from ddw.tomograms.blank import find_blank_value
-from ddw.tomograms.examine import examine
+from ddw.tomograms.examine import examine, require_same_shape
+from ddw.tomograms.record import TomogramRecord
 from ddw.tomograms.scan import scan
 from ddw.tomograms.tomogram import ASSUMED_VOXEL_SIZE, Tomogram
-from ddw.tomograms.viewing import viewed
+from ddw.tomograms.viewing import seen_through, viewed
+from ddw.volumes.slicing import Detail
 from ddw.volumes.source import VoxelSource, open_source
 from ddw.volumes.volume import Axes, Volume
 
@@ -34,7 +37,7 @@ def open_tomogram(
     """The last two are from files near the tomogram, which the user did not give."""
     files = tuple(settings.files_of(index))
     name, sources = files[0], [open_source(file, staging) for file in files]
-    blanks = blank_values(sources)
+    fingerprints, blanks = _fingerprints(sources), blank_values(sources)
     findings = examine(sources, blanks)
     if findings.flat:  # where it was sampled; a full pass refuses a blank volume
         for source in sources:
@@ -66,8 +69,34 @@ def open_tomogram(
         findings,
         blanks,
         origins | {"tilts": tilt_source},
+        short_name=short_name_of(files),
+        fingerprints=fingerprints,
     )
     return viewed(whole, settings, staging)
+
+
+def reopen(record: TomogramRecord, staging: Path, detail: Detail | None = None) -> Tomogram:
+    """With the facts of the record. Its files may have changed since: see `record.changes_in`."""
+    sources = [open_source(file, staging) for file in record.files]
+    require_same_shape(sources[0], sources[-1])
+    whole = Tomogram(
+        tuple(record.files),
+        tuple(Volume(source, record.axes) for source in sources),
+        record.wedge,
+        record.measured_wedge,
+        record.ctf,
+        record.voxel_size,
+        fingerprints=_fingerprints(sources),
+        blank_values=blank_values(sources),
+        sources=record.sources,
+        detail=detail,
+        short_name=record.short_name,
+    )
+    return seen_through(whole, record.view, staging)
+
+
+def _fingerprints(sources: list[VoxelSource]) -> tuple[tuple[VoxelSource, str], ...]:
+    return tuple((source, source.fingerprint()) for source in sources)
 
 
 def blank_values(sources: list[VoxelSource]) -> tuple[float, ...]:

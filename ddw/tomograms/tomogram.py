@@ -1,4 +1,4 @@
-"""The record of one tomogram, which is made once and handed from stage to stage."""
+"""An open tomogram, which is made once and handed from stage to stage. record.py stores it."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from ddw.distributed.world import World
+from ddw.errors import InputError
 from ddw.events import note
-from ddw.formats.mrc import Moments
+from ddw.formats.mrc import Moments, Placement
 from ddw.physics.beads import Bead
 from ddw.physics.ctf import Ctf
 from ddw.physics.fourier import convolved
@@ -21,6 +22,7 @@ from ddw.physics.placing import HOST, uploaded
 from ddw.physics.scale import Scale
 from ddw.physics.view import View
 from ddw.physics.wedge import Wedge
+from ddw.settings.groups import Halves
 from ddw.tomograms.blank import blank_voxels
 from ddw.tomograms.examine import Findings
 from ddw.tomograms.gold import find_beads
@@ -28,6 +30,8 @@ from ddw.tomograms.mask import SpecimenMask
 from ddw.tomograms.noise import NoiseModel
 from ddw.tomograms.scan import Scan, cell_edge, scan
 from ddw.volumes.slicing import Detail, Slicer
+from ddw.volumes.source import VoxelSource
+from ddw.volumes.views import Resampled
 from ddw.volumes.volume import Axes, Volume, sample_ranges
 
 ASSUMED_VOXEL_SIZE = 10.0  # Å
@@ -68,6 +72,9 @@ class Tomogram:
     sources: Mapping[str, str] = field(default_factory=dict)  # where each fact came from
     view: View = field(default_factory=View)  # what `volumes` show of `files`
     detail: Detail | None = None  # of the slices that its pass keeps, which saves a report its own
+    short_name: str = ""  # such as TS_01
+    options: Halves | None = None  # that open it by itself, if it was found in a folder or a list
+    fingerprints: tuple[tuple[VoxelSource, str], ...] = ()  # of its files, when it was opened
     _statistics: Statistics | None = None
 
     @property
@@ -83,6 +90,11 @@ class Tomogram:
         return self.volumes[0].axes
 
     @property
+    def placement(self) -> Placement:
+        """For the header of a volume on its grid."""
+        return self.volumes[0].source.placement.with_voxel_size(self.voxel_size)
+
+    @property
     def wedge(self) -> Wedge | None:
         return self.stated_wedge or self.measured_wedge
 
@@ -93,6 +105,10 @@ class Tomogram:
     @property
     def angstrom_per_voxel(self) -> float:
         return self.voxel_size or ASSUMED_VOXEL_SIZE
+
+    @property
+    def is_measured(self) -> bool:
+        return self._statistics is not None
 
     @property
     def statistics(self) -> Statistics:
@@ -114,7 +130,17 @@ class Tomogram:
             scan(volume, edge, blank, world, slicer)
             for volume, blank in zip_longest(self.volumes, self.blank_values)
         ]
+        world.on_rank_zero(self.require_unchanged)
         return world.on_rank_zero(lambda: self._with_statistics(scans, edge))
+
+    def require_unchanged(self) -> None:
+        """Call it after reading, and before keeping what was made of the voxels."""
+        for file, fingerprint in self.fingerprints:
+            if file.fingerprint() != fingerprint:
+                raise InputError(
+                    f"{file.path} changed while ddw was using it. When it is no longer being "
+                    "written, give the command again."
+                )
 
     def slicer(self, shape: Sequence[int], detail: Detail) -> Slicer:
         """For plain and smooth slices of a part with this shape."""
@@ -183,7 +209,10 @@ class Tomogram:
         cells = [first.cells, last.cells / units.deviation][: len(scans)]
         means = first.moments.mean, (last.moments.mean - units.mean) / units.deviation
         found = Statistics(
-            tuple(one.digest for one in scans),
+            tuple(
+                volume.source.digest if isinstance(volume.source, Resampled) else one.digest
+                for volume, one in zip(self.volumes, scans, strict=True)
+            ),
             tuple(one.moments for one in scans),
             SpecimenMask.found_in(cells, edge, self.angstrom_per_voxel),
             tuple(find_beads(torch.stack(cells).mean(0), edge, self.angstrom_per_voxel)),

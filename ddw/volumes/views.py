@@ -23,14 +23,14 @@ from ddw.volumes.mrc_sink import MrcSink
 from ddw.volumes.source import VoxelSource
 from ddw.volumes.volume import SLAB_VOXELS, Axes, cut, slabs
 
-_COPY_FORMAT = 1  # part of each copy's name
+_COPY_FORMAT = 2  # part of each copy's name
 _WHOLE = (slice(None),) * 3
 
 
 def placement_of(view: View, source: VoxelSource, voxel_size: float = 0.0) -> Placement:
-    """What puts the view where it lies in the source. `voxel_size` stands in for the header's."""
-    own = source.placement
-    sizes = [(voxel_size or 1.0) if size in (0, 1) else size for size in own.voxel_size]
+    """What puts the view where it lies in the source. `voxel_size` beats the header's."""
+    own = source.placement.with_voxel_size(voxel_size)
+    sizes = [size or 1.0 for size in own.voxel_size]
     origin = list(own.origin)
     # As in viewers, the start indices count only where there is no origin.
     starts = (0, 0, 0) if any(own.origin) else own.start
@@ -119,6 +119,11 @@ class Resampled(Nearest):
     def read(self, box: Sequence[slice] = _WHOLE) -> np.ndarray:
         return self._copy.read(box)
 
+    @property
+    def digest(self) -> str:
+        """Of the source's voxels in the region. Another CPU may round the new ones otherwise."""
+        return self._copy.labels[0]
+
     @cached_property
     def _copy(self) -> MrcFile:
         folder = self.staging / "resampled"
@@ -141,12 +146,14 @@ class Resampled(Nearest):
         check_space(workspace, needed, f"a resampled copy of {self.path} (see --scratch-dir)")
         mean, picks = self._mean(region), self._picks
         blanks: dict[int, np.ndarray] = {}  # by the region's section, a bit for each new voxel
+        digest = hashlib.sha256(repr(region.shape).encode())
 
         def within_sections() -> Iterator[tuple[int, Tensor]]:
             voxels = SLAB_VOXELS * (4 if region.compressed else 1)
             for part in cut(region.shape[0], max(1, voxels // math.prod(region.shape[1:]))):
                 block = region.read((slice(part.start, part.stop), *_WHOLE[1:]))
                 for at, section in zip(part, block, strict=True):
+                    digest.update(hashlib.sha256(section.data).digest())
                     if self.blank:  # a step down to the blank value would ring into the data
                         blank = self.blank.find(section, self.blank.value)
                         section[blank] = mean
@@ -169,7 +176,8 @@ class Resampled(Nearest):
         swapped = between[1], between[0], between[2]
         first = MrcSink(workspace / "sections.mrc", swapped, Axes(1, 0), self.placement, [])
         first.write(within_sections(), World()).commit()
-        second = replace(first, path=path, shape=self.shape, axes=Axes())
+        labels = [digest.hexdigest()[:16]]
+        second = replace(first, path=path, shape=self.shape, axes=Axes(), labels=labels)
         second.write(across_sections(MrcFile.open(first.path)), World(), workspace).commit()
 
     def _mean(self, region: Nearest) -> float:

@@ -11,7 +11,9 @@ from ddw.formats.mrc import Placement, write_volume
 from ddw.layout import Project
 from ddw.physics.view import View
 from ddw.project.results import Result, record_result
-from tests.support import contents
+from ddw.tomograms.record import TomogramRecord
+from ddw.volumes.volume import Axes
+from tests.support import contents, correlation
 
 DENOISED = "rlnTomoReconstructedTomogramDenoised"
 DARK = (3 - np.random.default_rng(0).exponential(size=(8, 12, 14))).astype(np.float32)
@@ -35,11 +37,11 @@ def restored(root, even, odd, values=DARK, name="a.mrc", **changes):
     project = Project(root / "p")
     project.refined.mkdir(parents=True, exist_ok=True)
     write_volume(project.refined / name, values, Placement((10.0,) * 3, (5, 6, 7)), "ddw")
-    facts = {"beam_axis": 0, "tilt_axis": 1, "wedge": None, "ctf": None, "voxel_size": 10}
-    facts |= {"checkpoint": "m.ckpt", "checkpoint_digest": "0", "seconds": 1}
-    files = [str(root / even), str(root / odd)]
-    output = str(project.refined / name)
-    record_result(project, Result(output=output, files=files, **facts | changes))
+    choices, files = changes.pop("choices", {}), [str(root / even), str(root / odd)]
+    facts = {"files": files, "axes": Axes(), "wedge": None, "ctf": None, "voxel_size": 10}
+    model = {"checkpoint": "m.ckpt", "checkpoint_digest": "0", "seconds": 1, "choices": choices}
+    tomogram = TomogramRecord(**facts | changes)
+    record_result(project, Result(output=str(project.refined / name), tomogram=tomogram, **model))
     return project.root
 
 
@@ -93,6 +95,29 @@ def test_warp_gets_bright_density_from_a_result_that_was_inverted(tmp_path, fold
     np.testing.assert_allclose(mrcfile.read(path), 2 * DARK.mean() - DARK, atol=1e-5)
 
 
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("border", [((0, 0), (2, 2), (2, 2)), ((1, 0), (0, 0), (0, 0))])
+def test_a_padded_border_does_not_decide_the_contrast(tmp_path, sign, border):
+    padded = np.pad(sign * (DARK - 50), border)
+    project = restored(tmp_path, "TS_even.mrc", "TS_odd.mrc", padded)
+    (path,) = ddw.export(project_dir=project, to="warp", output_dir=tmp_path)
+    assert correlation(mrcfile.read(path)[padded != 0], DARK) == pytest.approx(-1)
+
+
+def test_the_newest_result_of_a_tomogram_is_exported_but_never_another_in_its_place(tmp_path):
+    restored(tmp_path, "TS_even.mrc", "TS_odd.mrc")
+    project = restored(
+        tmp_path, "TS_even.mrc", "TS_odd.mrc", 2 * DARK, "b.mrc", view=View(factor=2)
+    )
+    options = {"project_dir": project, "to": "relion", "output_dir": tmp_path / "out"}
+    (path,) = ddw.export(**options)
+    np.testing.assert_array_equal(mrcfile.read(path), 2 * DARK)
+    assert (tmp_path / "out/tomograms.star").read_text().count("rec_TS.mrc") == 1
+    restored(tmp_path, "other/TS_even.mrc", "other/TS_odd.mrc", name="c.mrc")
+    with pytest.raises(ddw.DdwError, match="would both become"):
+        ddw.export(**options)
+
+
 def test_copick_gets_a_pyramid_at_its_spacing(relion, tmp_path):
     root = tmp_path / "copick"
     ddw.export(project_dir=relion, to="copick", output_dir=root, voxel_size_angstrom=7.84)
@@ -137,11 +162,9 @@ def test_the_users_own_files_are_never_replaced(relion, tmp_path, to):
         ({"voxel_size": 0}, "--voxel-size-angstrom"),
         ({"view": View(((0, 8), None, None))}, "no whole restored tomograms"),
         ({"values": np.concatenate([DARK, -DARK])}, "--contrast invert"),
-        ({"name": "b.mrc"}, "would both become"),
     ],
 )
 def test_what_would_be_wrong_is_refused(tmp_path, changes, message):
-    restored(tmp_path, "TS_even.mrc", "TS_odd.mrc")
     project = restored(tmp_path, "TS_even.mrc", "TS_odd.mrc", **changes)
     with pytest.raises(ddw.DdwError, match=message):
         ddw.export(project_dir=project, to="warp", output_dir=tmp_path / "out")
