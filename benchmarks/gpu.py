@@ -14,6 +14,7 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 from unittest.mock import patch
@@ -29,8 +30,8 @@ from benchmarks.scale import write_model, write_pair
 from ddw.checkpoints.checkpoint import read_checkpoint
 from ddw.distributed import gpus
 from ddw.distributed.memory import peak_host_bytes
-from ddw.errors import DdwError, Interrupted
-from ddw.fitting.step import Stepper
+from ddw.errors import DdwError
+from ddw.fitting.fit import Fit
 from ddw.recipes.registry import NAMES, recipe_named
 from ddw.storage.atomic import write_file
 from ddw.version import VERSION
@@ -47,6 +48,23 @@ class Bench:
 
     def on(self, count: int) -> dict[str, Any]:
         return {"gpu": list(range(count))} if self.gpus else {"num_processes": count}
+
+    def seconds(self, work: Callable[[], object]) -> float:
+        began = time.perf_counter()
+        work()
+        if self.gpus:
+            torch.cuda.synchronize()
+        return time.perf_counter() - began
+
+    def working(self, work: Callable[[], object]) -> float:
+        """The seconds in which a kernel runs. The profiler slows the host, but not those."""
+        with profile(
+            activities=[ProfilerActivity.CUDA if self.gpus else ProfilerActivity.CPU]
+        ) as run:
+            self.seconds(work)
+        kind = DeviceType.CUDA if self.gpus else DeviceType.CPU
+        kernels = (one for one in run.profiler.kineto_results.events() if one.device_type() == kind)
+        return covered([(one.start_ns(), one.end_ns()) for one in kernels]) / 1e9
 
     def pair(self, shape: tuple[int, int, int]) -> dict[str, Any]:
         write_pair(self.folder, shape)
@@ -73,7 +91,8 @@ class Bench:
     def tiny_fit(self, recipe: str, **options: Any) -> Path:
         unet = {"unet_params_dict": {"chans": 4, "num_downsample_layers": 2}}
         short = {"num_epochs": 2, "batch_size": 2, "precision": "float32"}
-        network = unet if recipe == "paper" else {"width": 8}
+        # A GPU makes more specimens for the prior, so with that its fit is not the CPU's.
+        network = unet if recipe == "paper" else {"width": 8, "prior": False}
         return self.fit(recipe=recipe, **network | short | options)
 
 
@@ -137,38 +156,34 @@ def several(bench: Bench) -> Findings:
 
 
 def busy(bench: Bench) -> Findings:
-    """Steps of the default fit: their time without the profiler, and the device's with it."""
+    """A whole short fit of the default width, with its wedge updates and checkpoints."""
     bench.prepare_as_run_does()
-    warm_up, timed, profiled = (100, 160, 32) if bench.gpus else (2, 4, 2)
-    profiler = profile(activities=[ProfilerActivity.CUDA if bench.gpus else ProfilerActivity.CPU])
-    starts, take = [], Stepper.step
+    small = {"width": 8, "num_epochs": 1, "update_subtomo_missing_wedges_every_n_epochs": 1}
+    options = bench.on(1) | ({"width": 64, "num_epochs": 6} if bench.gpus else small)
+    run, fill, fits, updates = Fit.run, Fit._fill, [], []
 
-    def watched(stepper: Stepper, *arguments: Any) -> Tensor:
-        done = len(starts) - warm_up
-        if bench.gpus and done in (0, timed, timed + profiled):
-            torch.cuda.synchronize()
-        starts.append(time.perf_counter())
-        if done == timed:
-            profiler.start()
-        if done == timed + profiled:
-            profiler.stop()
-            raise Interrupted("That is enough.")
-        return take(stepper, *arguments)
+    def timed_fill(*arguments: Any) -> None:
+        updates.append(bench.seconds(lambda: fill(*arguments)))
+
+    def timed_run(fit: Fit) -> None:
+        clock = bench.working if fits else bench.seconds
+        fits.append((clock(lambda: run(fit)), fit.state.step, list(updates)))
 
     graph = torch.cuda.CUDAGraph
     counted = patch.object(graph, "replay", autospec=True, side_effect=graph.replay)
-    with patch.object(Stepper, "step", watched), counted as replays, suppress(Interrupted):
-        bench.fit(**bench.on(1), **({} if bench.gpus else {"width": 8}))
-    step = (starts[warm_up + timed] - starts[warm_up]) / timed
-    kind = DeviceType.CUDA if bench.gpus else DeviceType.CPU
-    kernels = [event for event in profiler.events() if event.device_type == kind]
-    working = covered([(one.time_range.start, one.time_range.end) for one in kernels]) / 1e6
+    with patch.object(Fit, "run", timed_run), patch.object(Fit, "_fill", timed_fill):
+        bench.fit(**options)
+        with counted as replays:
+            bench.fit(**options)
+    (seconds, steps, updates), (working, *_) = fits
     return {
-        "passed": working > 0,
-        "ms a step": 1e3 * step,
-        "graphs replayed a step": replays.call_count / len(starts),
-        "kernels a step": len(kernels) / profiled,
-        "busy share": working / profiled / step,
+        "passed": working > 0 and bool(updates),
+        "seconds": seconds,
+        "steps": steps,
+        "wedge updates": len(updates),
+        "seconds in wedge updates": sum(updates),
+        "graphs replayed a step": replays.call_count / steps,
+        "busy share": working / seconds,
         "peak GiB on the GPU": torch.cuda.max_memory_allocated() / GIB if bench.gpus else 0,
     }
 
@@ -182,15 +197,14 @@ def covered(spans: list[tuple[float, float]]) -> float:
 
 
 def memory(bench: Bench) -> Findings:
-    """Refining stays within the formula of docs/clusters.md."""
-    shape = (300, 800, 800) if bench.gpus else (32, 64, 64)
+    """How long refining takes, and that it stays within the formula of docs/clusters.md."""
+    shape = (500, 1000, 1000) if bench.gpus else (32, 64, 64)
     pair = bench.pair(shape)
     write_model(bench.folder, 64 if bench.gpus else 8)
     allowed = torch.cuda.mem_get_info(0)[0] * 7 / 8 if bench.gpus else 0
-    began = time.monotonic()
-    model = bench.folder / "model.ckpt"
-    ddw.refine_tomogram(**pair, model_checkpoint_file=model, output_dir=bench.folder, **bench.on(1))
-    seconds = time.monotonic() - began
+    options = {"model_checkpoint_file": bench.folder / "model.ckpt", "output_dir": bench.folder}
+    refine = partial(ddw.refine_tomogram, **pair, **options, **bench.on(1))
+    seconds = bench.seconds(refine)
     host = 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
     formula = peak_host_bytes(shape, "cuda" if bench.gpus else "cpu")
     device = torch.cuda.max_memory_allocated() if bench.gpus else 0
@@ -198,6 +212,7 @@ def memory(bench: Bench) -> Findings:
         "passed": host <= formula and device <= allowed,
         "voxels": shape,
         "seconds to refine": seconds,
+        "busy share": bench.working(refine) / seconds,
         "peak GiB on the host": host / GIB,
         "by the formula": formula / GIB,
         "peak GiB on the GPU": device / GIB,
@@ -208,9 +223,9 @@ def memory(bench: Bench) -> Findings:
 # Each with the seconds that it may take.
 CHECKS: dict[str, tuple[Callable[[Bench], Findings], int]] = {
     "results": (results, 100),
-    "several": (several, 220),
+    "several": (several, 170),
     "busy": (busy, 130),
-    "memory": (memory, 130),
+    "memory": (memory, 190),
 }
 
 

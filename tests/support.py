@@ -49,6 +49,9 @@ def flags(options):
     for name, value in options.items():
         flag = "--" + name.replace("_", "-")
         for item in value if isinstance(value, list) else [value]:
+            if item is False:
+                words.append(f"--no-{flag[2:]}")
+                continue
             words += [flag] if item is True else [] if item is None else [flag, str(item)]
     return words
 

@@ -1,14 +1,19 @@
 """Taking a GPU. One that cannot work is refused now, with the remedy, and not after an hour."""
 
+import gc
 import os
 import socket
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
+from torch.torch_version import TorchVersion
 
 from ddw.errors import DdwError, SettingsError
 
 _FIRST_WITHOUT_CUDA_12_6 = 10  # Blackwell's compute capability
+_LAST_TORCH_WITH_CUDA_12_6 = "2.14.0"
 
 
 def take(device: torch.device) -> None:
@@ -25,6 +30,19 @@ def take(device: torch.device) -> None:
             f"torch {torch.__version__} cannot use GPU {device.index} on {socket.gethostname()} "
             f"({cause}). {_remedy(device, cause)}"
         ) from error
+
+
+@contextmanager
+def fitting_on(device: torch.device) -> Iterator[None]:
+    """A fit's shapes never change, so cuDNN may try its kernels. Its memory is freed after it."""
+    before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.benchmark = before
+    if device.type == "cuda":
+        gc.collect()  # reference cycles hold the CUDA graphs, and those their memory
+        torch.cuda.empty_cache()
 
 
 def identity(index: int) -> str:
@@ -67,5 +85,7 @@ def _remedy(device: torch.device, cause: str) -> str:
 
 def _install(build: str) -> str:
     release = torch.__version__.partition("+")[0]
+    if build == "cu126" and TorchVersion(release) > _LAST_TORCH_WITH_CUDA_12_6:
+        release = _LAST_TORCH_WITH_CUDA_12_6
     index = f"https://download.pytorch.org/whl/{build}"
     return f"pip install --force-reinstall torch=={release} --index-url {index}"

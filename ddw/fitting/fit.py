@@ -57,6 +57,8 @@ class Fit:
                     self._update_within_epoch()
                 else:
                     self._end_epoch()
+        if self.logger:
+            self.logger.wait()
 
     def begin(self, has_weights: bool) -> None:
         """Statistics and a first validation. A network that is already fitted fills at once."""
@@ -251,6 +253,8 @@ class Fit:
         self.logger.save(checkpoint, names, state.history)
 
     def _interrupt(self) -> None:
+        if self.logger:
+            self.logger.wait()
         self.world.barrier()  # the state is on disk before any rank ends the job
         raise Interrupted(
             f"Stopped by a signal at epoch {self.state.epoch}, step {self.state.step}."

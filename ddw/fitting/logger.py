@@ -3,7 +3,8 @@
 import csv
 import io
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from ddw.checkpoints.checkpoint import Checkpoint
 from ddw.checkpoints.plan import Plan
+from ddw.checkpoints.state import Row, SavedFit
 from ddw.checkpoints.versions import RESUME_STATE, Version, checkpoint_name, is_whole, loss_of
 from ddw.errors import writing
 from ddw.fitting.progress import ProgressPage
@@ -29,6 +31,8 @@ _MAX_SECONDS_AT_RISK = 300.0
 
 
 class FitLogger:
+    """A thread of its own writes the files, in order, while the fit goes on."""
+
     def __init__(
         self, version: Version, lease: Lease, settings: FitSettings, request: str, first_step: int
     ) -> None:
@@ -42,6 +46,7 @@ class FitLogger:
         self._began = self._saved_at = time.monotonic()
         self.save_seconds = 0.0
         self._page = ProgressPage(version.folder.local, lease.folder, settings.project)
+        self._writer, self._pending = ThreadPoolExecutor(1), list[Future[None]]()
         self._board: Any = None
         if settings.logger == "tensorboard":
             from torch.utils.tensorboard import SummaryWriter
@@ -63,7 +68,7 @@ class FitLogger:
             self.version.folder / "hparams.yaml", yaml.safe_dump(named | card | values).encode()
         )
 
-    def log(self, row: dict[str, float]) -> None:
+    def log(self, row: Row) -> None:
         if self._board:
             with writing(self.version.folder.local):
                 for name in COLUMNS[2:] & row.keys():
@@ -82,13 +87,14 @@ class FitLogger:
         ]
         picture, buffer = (255 * torch.cat(rows).clamp(0, 1)).byte().cpu().numpy(), io.BytesIO()
         Image.fromarray(picture).save(buffer, "png")
-        self._write(self.version.folder / "preview.png", buffer.getbuffer())
+        self._later(self._write, self.version.folder / "preview.png", buffer.getbuffer())
         if self._board:
             with writing(self.version.folder.local):
                 self._board.add_image("before and after", picture, step, dataformats="HW")
 
-    def ranked_names(self, row: dict[str, float], kinds: Sequence[str]) -> list[str]:
+    def ranked_names(self, row: Row, kinds: Sequence[str]) -> list[str]:
         """Where an epoch's checkpoint belongs among those with the lowest losses."""
+        self.wait()
         return [
             checkpoint_name(kind, row["epoch"], row[kind])
             for kind in kinds
@@ -108,26 +114,38 @@ class FitLogger:
             max(patience, _SAVE_SPACING * self.save_seconds), _MAX_SECONDS_AT_RISK
         )
 
-    def save(
-        self, checkpoint: Checkpoint, names: Sequence[str], history: list[dict[str, float]]
+    def save(self, checkpoint: Checkpoint, names: Sequence[str], history: list[Row]) -> None:
+        self.wait()
+        self._saved_at = time.monotonic()
+        self._later(self._store, checkpoint.to_bytes(), checkpoint.fit, names, list(history))
+
+    def wait(self) -> None:
+        """Until all is on the disk. Raises what writing has raised."""
+        while self._pending:
+            self._pending.pop(0).result()
+
+    def _later(self, write: Callable[..., None], *arguments: Any) -> None:
+        self._pending.append(self._writer.submit(write, *arguments))
+
+    def _store(
+        self, content: Bytes, fit: SavedFit | None, names: Sequence[str], history: list[Row]
     ) -> None:
         """The resume state goes first, so a resumed fit can write whatever a kill cut off."""
-        began = time.monotonic()
         self._lease.check()
-        content = checkpoint.to_bytes()
         self._write(self.version.folder / RESUME_STATE, content)
         self._write_metrics(history)
-        self.save_seconds = time.monotonic() - began
+        self.save_seconds = time.monotonic() - self._saved_at
         for name in names:
             self._write(self._checkpoints / name, content)
         for kind in self._kept:
             for beaten in self._ranked(kind)[self._kept[kind] :]:
                 beaten.remove()
-        if checkpoint.fit:
-            self._page.update(checkpoint.fit)
+        if fit:
+            self._page.update(fit)
         self._saved_at = time.monotonic()
 
     def close(self) -> None:
+        self._writer.shutdown()
         self._page.close()
         if self._board:
             with writing(self.version.folder.local):
@@ -138,7 +156,7 @@ class FitLogger:
     def _ranked(self, kind: str) -> list[Destination]:
         return sorted(self.version.checkpoints(kind), key=loss_of)
 
-    def _write_metrics(self, history: list[dict[str, float]]) -> None:
+    def _write_metrics(self, history: list[Row]) -> None:
         text = io.StringIO()
         writer = csv.DictWriter(text, COLUMNS, extrasaction="ignore", lineterminator="\n")
         writer.writeheader()

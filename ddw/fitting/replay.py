@@ -1,5 +1,6 @@
 """Replaying a function as a CUDA graph: one call from the host, in place of hundreds."""
 
+import gc
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -29,9 +30,13 @@ class _Graph:
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):  # a failed capture does not restore the stream
             work(inputs)
-            # Other threads go on uploading subtomograms.
-            with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-                return cls(graph, inputs, work(inputs))
+            gc.disable()  # to free an older graph's memory would spoil the capture
+            try:
+                # Other threads go on uploading subtomograms.
+                with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+                    return cls(graph, inputs, work(inputs))
+            finally:
+                gc.enable()
 
     def __call__(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         torch._foreach_copy_(self.inputs, list(inputs))

@@ -11,7 +11,7 @@ from ddw.checkpoints.finding import checkpoint_at
 from ddw.checkpoints.plan import Plan
 from ddw.checkpoints.state import FitState, SavedFit
 from ddw.checkpoints.versions import Version, checkpoint_name
-from ddw.distributed import signals
+from ddw.distributed import gpus, signals
 from ddw.distributed.memory import resident_bytes
 from ddw.distributed.world import World
 from ddw.errors import Interrupted
@@ -39,7 +39,13 @@ _FEW_STEPS = 100
 
 def fit_model(settings: FitSettings, world: World) -> str:
     """Returns where the last checkpoint is."""
-    with memory_advice(world.device, "Lower --batch-size or --subtomo-size"), ExitStack() as stack:
+    advice = "Lower --subtomo-size, or the --batch-size of fit-model"
+    with memory_advice(world.device, advice), gpus.fitting_on(world.device):
+        return _fit(settings, world)
+
+
+def _fit(settings: FitSettings, world: World) -> str:
+    with ExitStack() as stack:
         request = _request(settings, world, stack)
         plan = world.on_rank_zero(request.planner().plan)
         claim = stack.enter_context(world.holding(lambda: claimed(request)))

@@ -159,8 +159,17 @@ class _Ranks(LightningEnvironment):
 class _RepeatableDDP(DDPStrategy):
     """On the CPU, a resumed fit then has the same bits as an unbroken one."""
 
+    gradient_group: Any
+
     def setup_module(self, module: nn.Module) -> DistributedDataParallel:
-        distributed = super().setup_module(module)
+        """Not on a side stream, as Fabric would: nothing waits for that stream's broadcast."""
+        devices = None if self.root_device.type == "cpu" else [self.root_device.index]
+        distributed = DistributedDataParallel(
+            module,
+            devices,
+            process_group=self.gradient_group,
+            broadcast_buffers=False,  # no step changes them
+        )
         if self.root_device.type == "cpu" and self.world_size > 2:  # two add up alike in any order
             distributed.register_comm_hook(None, average_in_float64)
         return distributed
@@ -169,12 +178,8 @@ class _RepeatableDDP(DDPStrategy):
 def _under_fabric(module: FitModule, world: World, backend: str) -> tuple[Fabric, Any]:
     strategy: Strategy = SingleDeviceStrategy(world.device)
     if world.size > 1:
-        strategy = _RepeatableDDP(
-            parallel_devices=[world.device],
-            process_group_backend="gloo",
-            process_group=world.gradient_group(backend),
-            broadcast_buffers=False,  # no step changes them
-        )
+        strategy = _RepeatableDDP(parallel_devices=[world.device], process_group_backend="gloo")
+        strategy.gradient_group = world.gradient_group(backend)
     for name in ("pytorch_lightning", "lightning_fabric"):
         logging.getLogger(name).setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", "Grad strides")  # they differ only along axes of length 1

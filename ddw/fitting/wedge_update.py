@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from ddw.distributed.loader import read_ahead
 from ddw.distributed.world import World, await_file
 from ddw.errors import DdwError, StorageError
 from ddw.events import Progress
@@ -17,6 +18,8 @@ from ddw.storage.lease import leased, live_leases
 from ddw.subtomos.dataset import Subtomo, SubtomoDataset, filled_path
 from ddw.subtomos.folder import SubtomoFolder, SubtomoId, write_subtomo
 from ddw.subtomos.ownership import PRIVATE
+
+_WRITERS = 4  # threads
 
 
 def update_wedges(
@@ -53,16 +56,24 @@ def _fill_own_share(
     threads: int,
     stopping: Callable[[], bool],
 ) -> None:
+    """Other threads copy and write, so the device never waits for the disk. All end before this."""
+
+    def fills() -> Iterator[tuple[SubtomoId, Tensor]]:
+        for one, subtomo in world.loader(subtomos, lambda one: (one, prepared[one]), threads):
+            if stopping():
+                return
+            yield one, fill(subtomo)
+
+    def write(item: tuple[SubtomoId, Tensor]) -> None:
+        one, standardized = item
+        filled = prepared.scale_of(one).undo(standardized.cpu())
+        if not filled.isfinite().all():
+            raise diverged("A filled subtomogram")
+        write_subtomo(filled_path(generation, one), filled)
+
     await_file(generation)
     with Progress("Filling wedges") as progress:
-        loader = world.loader(subtomos, lambda one: (one, prepared[one]), threads)
-        for done, (one, subtomo) in enumerate(loader, 1):
-            if stopping():
-                break
-            filled = prepared.scale_of(one).undo(fill(subtomo).cpu())
-            if not filled.isfinite().all():
-                raise diverged("A filled subtomogram")
-            write_subtomo(filled_path(generation, one), filled)
+        for done, _ in enumerate(read_ahead(fills(), write, _WRITERS), 1):
             progress.show(done * world.size / len(subtomos))
 
 

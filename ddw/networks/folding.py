@@ -21,13 +21,13 @@ def unfolded(features: Tensor) -> Tensor:
 
 
 def in_each_cell(coarse: Tensor) -> Tensor:
-    return functional.interpolate(coarse, scale_factor=2)
+    return _doubled(coarse, "nearest")
 
 
 def interpolated(coarse: Tensor) -> Tensor:
     """In a fit on the CPU, a matrix for each axis is several times faster than torch's own way."""
     if not (coarse.is_cpu and coarse.requires_grad):
-        return functional.interpolate(coarse, scale_factor=2, mode="trilinear")
+        return _doubled(coarse, "trilinear")
     values = coarse.movedim(1, -1)
     for axis in (3, 2, 1):
         before, length, after = values.shape[:axis], values.shape[axis], values.shape[axis + 1 :]
@@ -35,6 +35,12 @@ def interpolated(coarse: Tensor) -> Tensor:
         rows = values.reshape(-1, length, after.numel())
         values = (matrix.to(rows.dtype) @ rows).view(*before, -1, *after)
     return values.movedim(-1, 1)
+
+
+def _doubled(coarse: Tensor, mode: str) -> Tensor:
+    """CUDA's autocast would do this in float32, at twice the memory."""
+    with torch.autocast(coarse.device.type, enabled=False):
+        return functional.interpolate(coarse, scale_factor=2, mode=mode)
 
 
 def _permuted_pairs(pairs: Tensor, order: tuple[int, ...]) -> Tensor:

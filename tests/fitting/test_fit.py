@@ -53,6 +53,13 @@ def run(subtomos, tmp_path):
     return fit_with
 
 
+@pytest.fixture
+def in_turns(many_subtomos, monkeypatch):
+    """With several wedge updates within the one epoch."""
+    monkeypatch.setattr(Matched, "update_share", 0.14)
+    return many_subtomos
+
+
 def signal_at(monkeypatch, owner, name, call):
     real, calls = getattr(owner, name), iter(range(10**6))
 
@@ -152,7 +159,7 @@ def test_a_matched_fit_answers_alike_in_the_mirrors_that_keep_its_wedge(run, til
     assert all(change(axes) > 0.1 for axes in others)
 
 
-def test_many_subtomos_are_filled_in_turns_within_an_epoch(run, many_subtomos, monkeypatch):
+def test_many_subtomos_are_filled_in_turns_within_an_epoch(run, in_turns, monkeypatch):
     written, write = defaultdict(set), wedge_update.write_subtomo
 
     def writing(path, subtomo):
@@ -161,18 +168,16 @@ def test_many_subtomos_are_filled_in_turns_within_an_epoch(run, many_subtomos, m
         write(path, subtomo)
 
     monkeypatch.setattr(wedge_update, "write_subtomo", writing)
-    run(**many_subtomos)
+    run(**in_turns)
     assert len(written) >= 3
     assert len(set.union(*written.values())) == 16 * len(written)
 
 
-def test_subtomos_are_filled_in_turns_without_validation_subtomos(
-    run, many_subtomos, phantom, tmp_path
-):
+def test_subtomos_are_filled_in_turns_without_validation_subtomos(run, in_turns, phantom, tmp_path):
     dense = {"subtomo_size": 8, "subtomo_extraction_strides": [4, 4, 4], "max_subtomos": 200}
     options = TINY_SUBTOMOS | dense | {"val_fraction": 0}
     ddw.prepare_data(**halves_in(phantom), **options, project_dir=tmp_path)
-    last = run(**many_subtomos | {"subtomo_dir": tmp_path / "subtomos"})
+    last = run(**in_turns | {"subtomo_dir": tmp_path / "subtomos"})
     assert read_checkpoint(Path(last)).fit.state.generation
 
 
@@ -191,13 +196,13 @@ def test_the_scale_of_subtomos_without_a_manifest_follows_their_units(run, subto
 
 @pytest.mark.parametrize(("where", "call"), [("losses", 20), ("filled", 25)])
 def test_a_fit_that_fills_in_turns_resumes_to_the_same_bits(
-    run, many_subtomos, tmp_path, monkeypatch, where, call
+    run, in_turns, tmp_path, monkeypatch, where, call
 ):
-    unbroken = run(logs="unbroken", **many_subtomos)
+    unbroken = run(logs="unbroken", **in_turns)
     signal_at(monkeypatch, Recipe, where, call)
     with pytest.raises(Interrupted):
-        run(**many_subtomos, resume=True)
-    assert same_weights(run(**many_subtomos, resume=True), unbroken)
+        run(**in_turns, resume=True)
+    assert same_weights(run(**in_turns, resume=True), unbroken)
     assert metrics(tmp_path / "logs/version_0") == metrics(tmp_path / "unbroken/version_0")
 
 
@@ -314,7 +319,7 @@ def test_what_cannot_work_is_named(run, changes, words):
 
 def test_running_out_of_memory_names_the_option_to_lower(run, monkeypatch):
     monkeypatch.setattr(Model, "forward", lambda *_: torch.empty(2**50))
-    with pytest.raises(DdwError, match="Lower --batch-size"):
+    with pytest.raises(DdwError, match=r"Lower --subtomo-size.*--batch-size"):
         run()
 
 

@@ -93,8 +93,8 @@ def test_cheap_tasks_are_spread_evenly(task, count):
 
 
 def test_costly_updates_keep_within_their_share_of_the_fit():
-    steps = steps_with("update", schedule(498, max_steps=1000))
-    # Of 4,000 samples, 14% pay for three updates of 500 subtomograms at 0.3 of a sample each.
+    steps = steps_with("update", schedule(218, max_steps=1000))
+    # Of 4,000 samples, 6% pay for three updates of 220 subtomograms at 0.3 of a sample each.
     assert steps == [250, 500, 750]
 
 

@@ -3,9 +3,11 @@
 from tests.gpu import standin  # isort: skip
 
 import json
+import os
 import sys
 import threading
 import traceback
+import weakref
 from collections import Counter
 from contextlib import redirect_stderr, redirect_stdout
 from io import StringIO
@@ -18,6 +20,7 @@ import torch
 import ddw
 from ddw.checkpoints.checkpoint import read_checkpoint
 from ddw.distributed.memory import MemoryBudget
+from ddw.fitting.fit import Fit
 from ddw.fitting.step import Stepper
 from ddw.inference.inputs import InputReader
 from ddw.models.model import ModelCard
@@ -136,6 +139,42 @@ def graphs(folder, phantom):
     return found
 
 
+def writes(folder, phantom):
+    """Which threads sync the files of a fit, from its first step to its end."""
+    ddw.prepare_data(**halves_in(phantom), **TINY_SUBTOMOS, project_dir=folder)
+    synced, sync, run = Counter(), os.fsync, Fit.run
+
+    def counted(descriptor):
+        synced["main" if threading.current_thread() is threading.main_thread() else "other"] += 1
+        sync(descriptor)
+
+    def watched(fit):
+        with patch("os.fsync", counted):
+            run(fit)
+        found.update(updates=fit.state.generation, benchmark=torch.backends.cudnn.benchmark)
+        modules.append(weakref.ref(fit.stepper._module))
+
+    found, modules = {}, []
+    with patch.object(Fit, "run", watched):
+        ddw.fit_model(project_dir=folder, gpu=0, **tiny_fit("matched", num_epochs=2))
+    return found | {"synced": synced, "freed": modules[0]() is None}
+
+
+def layouts(folder, phantom):
+    """The type and the layout of what each convolution but the first is given."""
+    card, given = ModelCard(recipe="matched", network={"width": 8}), set()
+    model = new_model(card).placed(DEVICE, "bfloat16")
+
+    def note(_, inputs):
+        given.add(f"{inputs[0].dtype}, channels {'last' if inputs[0].stride(1) == 1 else 'first'}")
+
+    for module in model.modules():
+        if isinstance(module, torch.nn.Conv3d) and module is not model.unet.stem:
+            module.register_forward_pre_hook(note)
+    model(torch.ones(1, 16, 16, 16, device=DEVICE))
+    return sorted(given)
+
+
 def slabs(folder, phantom):
     """Beads and a CTF, in several slabs: on the device, on the host, and moving from one to it."""
     gold = torch.zeros(32, 48, 56)
@@ -204,7 +243,7 @@ if __name__ == "__main__":
     home, phantom, *names = sys.argv[1:]
     sys.addaudithook(count_reads)
     results = {}
-    for scenario in (rules, steps, graphs, slabs, run, paper):
+    for scenario in (rules, steps, graphs, writes, layouts, slabs, run, paper):
         try:
             if scenario.__name__ in (names or [scenario.__name__]):
                 results[scenario.__name__] = scenario(Path(home, scenario.__name__), Path(phantom))

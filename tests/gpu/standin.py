@@ -191,6 +191,8 @@ def _computed(operation, args, kwargs):
     with torch._C._AutoDispatchBelowADInplaceOrView():
         narrow = name.startswith("convolution") and args[0].dtype == torch.bfloat16
         results = _in_float32(operation, args) if narrow else operation(*args, **kwargs)
+        if name.startswith("convolution") and "backward" not in name and args[0].stride(1) == 1:
+            results = results.contiguous(memory_format=torch.channels_last_3d)  # as cuDNN does
     return tree_map_only(torch.Tensor, lambda one: one.resolve_conj().resolve_neg(), results)
 
 
@@ -255,7 +257,9 @@ def _register_device():
     others.fallback(_dispatch, "PrivateUse1")
     # As in ATen/autocast_mode.h, for what the networks use.
     casts = {aten.conv3d.default: None, aten.conv_transpose3d.input: None}
-    for operation, dtype in (casts | {aten.group_norm.default: torch.float32}).items():
+    widened = aten.group_norm.default, aten.upsample_nearest3d.default
+    casts |= dict.fromkeys((*widened, aten.upsample_trilinear3d.default), torch.float32)
+    for operation, dtype in casts.items():
         kernels.impl(operation, partial(_autocast, operation, dtype), "AutocastPrivateUse1")
     others.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     return kernels, others
@@ -270,7 +274,6 @@ def _register_with_lightning():
         setup_device = staticmethod(lambda device: None)
 
     ACCELERATOR_REGISTRY.register(NAME, Accelerator)
-    torch.cuda.Stream, torch.cuda.stream = object, nullcontext  # around the making of DDP
 
 
 class _Renaming(ast.NodeTransformer):

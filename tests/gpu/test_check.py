@@ -36,4 +36,5 @@ def test_a_rehearsal_passes_every_check_and_writes_one_file(tmp_path):
     found = json.loads(file.read_text())
     assert code == 0, file.read_text()
     assert all(found[name]["passed"] for name in gpu.CHECKS)
-    assert found["busy"]["kernels a step"] > 100
+    assert found["busy"]["wedge updates"] == 1
+    assert 0 < found["busy"]["seconds in wedge updates"] < found["busy"]["seconds"]

@@ -9,6 +9,7 @@ from statistics import median
 
 import pytest
 
+import ddw
 from ddw.recipes.registry import NAMES
 from tests.launchers import srun_tasks
 from tests.support import assert_same_model, finish, started, tiny_fit, with_hook
@@ -84,6 +85,23 @@ def test_a_recipes_own_loss_is_used_on_a_gpu_too(outcome):
     assert outcome("graphs")["another loss"]["error"] > 0
 
 
+def test_the_thread_that_feeds_the_device_syncs_no_file(outcome):
+    found = outcome("writes")
+    assert found["updates"] == 2
+    assert found["synced"].keys() == {"other"}
+    assert found["synced"]["other"] >= 2 * 9
+
+
+def test_a_fit_lets_cudnn_choose_and_leaves_nothing_on_the_device(outcome):
+    assert outcome("writes")["benchmark"]
+    assert outcome("writes")["freed"]
+
+
+def test_convolutions_get_16_bits_with_the_channels_last(outcome):
+    """For other layouts, torch avoids some versions of cuDNN."""
+    assert outcome("layouts") == ["torch.bfloat16, channels last"]
+
+
 def test_slabs_are_prepared_on_the_device_unless_it_has_no_room(outcome):
     found = outcome("slabs")
     preparing = {"ddw.physics.streaks", "ddw.physics.fourier", "ddw.volumes.volume"}
@@ -107,9 +125,10 @@ def test_the_paper_network_holds_half_as_much_in_16_bits(outcome):
 
 
 @pytest.mark.usefixtures("cold_start")
-def test_tasks_that_each_see_only_their_own_gpu_fit_over_gloo(subtomos, models, tmp_path):
+def test_tasks_that_each_see_only_their_own_gpu_fit_over_gloo(subtomos, tmp_path):
+    """Without the prior, of which a GPU makes more specimens."""
     hook = with_hook(tmp_path / "hook", "import tests.gpu.standin")
-    options = tiny_fit("matched", num_epochs=4, batch_size=1, subtomo_dir=subtomos, logdir=tmp_path)
+    options = tiny_fit("matched", prior=False, batch_size=1, subtomo_dir=subtomos, logdir=tmp_path)
     with ExitStack() as stack:
         tasks = [
             stack.enter_context(started("fit-model", options | {"gpu": 0}, environ=hook | task))
@@ -119,4 +138,5 @@ def test_tasks_that_each_see_only_their_own_gpu_fit_over_gloo(subtomos, models, 
     assert (code, other_code) == (0, 0), output
     assert "gradients go through gloo" in output
     assert "2 × standin" in output
-    assert_same_model(tmp_path / "version_0/checkpoints/epoch/epoch=3.ckpt", models["matched"])
+    on_the_cpu = ddw.fit_model(**options | {"batch_size": 2})
+    assert_same_model(tmp_path / "version_0/checkpoints/epoch/epoch=2.ckpt", on_the_cpu)
