@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 PIP = $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test quick lint benchmark chaos fuzz gpu-check docs
+.PHONY: demo test quick lint benchmark chaos fuzz gpu-check image docs
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.demo
@@ -39,6 +39,10 @@ fuzz: $(VENV)/.installed
 # Installs nothing, so that it works with no network: it uses $(VENV) if that exists, or $(PYTHON).
 gpu-check:
 	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu
+
+# make image ENGINE=buildah BASE=... BUILD_FLAGS=...
+image:
+	docker/build.sh
 
 docs: $(VENV)/.installed
 	$(BIN)/python -m ddw.reference > docs/options.md
