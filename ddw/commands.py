@@ -10,10 +10,8 @@ from typing import Any
 from ddw.console import Console, show_error
 from ddw.distributed.job import Job
 from ddw.distributed.launch import launch
-from ddw.errors import SettingsError
 from ddw.events import listening
 from ddw.formats.text import read_text
-from ddw.layout import Project
 from ddw.settings.config import SECTIONS, checked, options_in
 from ddw.settings.groups import Devices, Settings, flag
 from ddw.settings.handover import ExecutablesSettings, ExportSettings
@@ -75,10 +73,6 @@ class Command:
     def _run(self, settings: Settings, path: Path | None, owns_process: bool) -> Any:
         """`path` is the config's."""
         if isinstance(settings, RunSettings):
-            if path and path.resolve() == Project(Path(settings.project_dir)).config.resolve():
-                raise SettingsError(
-                    f"`ddw run` writes {path} itself. Give your config another name."
-                )
             settings = with_visible_gpus(settings)
         if isinstance(settings, Devices):
             again = self._how_to_go_on(owns_process)

@@ -32,10 +32,6 @@ class Project:
         return self.root / "masks"
 
     @property
-    def disagreement(self) -> Path:
-        return self.root / "disagreement"
-
-    @property
     def arrays(self) -> Path:
         """For volumes that Python gave as arrays."""
         return self.root / "arrays"

@@ -9,7 +9,6 @@ import pytest
 
 import ddw
 from ddw.errors import DdwError, InputError
-from ddw.recipes.registry import recipe_named
 from tests.support import correlation, flags, halves_in, rewritten, run_command
 
 pytestmark = pytest.mark.slow
@@ -83,7 +82,7 @@ def test_a_project_skips_the_bad_and_grows_without_a_new_fit(run, phantom, tmp_p
     run(folder, **few, refit=True)
     run(folder, **few, num_epochs=1)
     assert fits(project) == ["version_0", "version_1", "version_2"]
-    assert len(list(project.glob("refined_tomograms/*~"))) == 5
+    assert len(list(project.glob("refined_tomograms/*.mrc~"))) == 5
 
 
 def test_a_run_does_not_replace_subtomos_made_by_hand(run, phantom, tmp_path):
@@ -187,30 +186,11 @@ def test_results_that_cannot_be_written_are_refused_before_the_fit(run, phantom,
     assert not (tmp_path / "project/subtomos").exists()
 
 
-def test_a_project_from_a_gpu_keeps_its_fit_on_a_node_without_one(run, phantom, tmp_path):
-    halves, record = (phantom / "even.mrc", phantom / "odd.mrc"), tmp_path / "project/.ddw/run.json"
-    record.parent.mkdir(parents=True)
-    record.write_text('{"ddw_run_format": 1, "device": "cuda", "fit_on": 0}')
-    for _ in range(2):
-        run(*halves)
-        config = (tmp_path / "project/config.yaml").read_text()
-        assert f"max_subtomos: {recipe_named(None).defaults['cuda'].max_subtomos}" in config
-    assert fits(tmp_path / "project") == ["version_0"]
-
-
 def test_models_of_the_paper_recipe_can_be_reused(run, phantom, models, shared_data):
     halves = phantom / "even.mrc", phantom / "odd.mrc"
     (theirs,) = run(*halves, model=shared_data / "original/model.ckpt")
     (adapted,) = run(*halves, project="other", init_from=models["paper"], width=None)
     assert correlation(mrcfile.read(theirs), mrcfile.read(adapted)) > 0
-
-
-def test_a_run_does_not_overwrite_the_config_that_it_was_given(run, phantom, tmp_path):
-    config = tmp_path / "project/config.yaml"
-    config.parent.mkdir()
-    config.write_text("run: {time_limit: 2h}")
-    with pytest.raises(DdwError, match="another name"):
-        run(phantom / "even.mrc", phantom / "odd.mrc", config=config)
 
 
 @pytest.mark.parametrize("optics", [{"phase_flipped": True}, {"voltage_kv": 200}])

@@ -5,6 +5,7 @@ Each holds a phantom's halves, the project of a `ddw run`, and for two recipes a
 project of its three commands. Their paths start at /data.
 """
 
+import json
 import os
 import shutil
 from pathlib import Path
@@ -16,10 +17,11 @@ import pytest
 import ddw
 from ddw.checkpoints.checkpoint import read_checkpoint
 from tests.stored.make import RECIPES, RUN
-from tests.support import assert_same_model, contents, metrics
+from tests.support import assert_same_model, contents, metrics, rewritten
 
 ARCHIVES = sorted((Path(__file__).parent / "stored").glob("*.zip"))
 RESULT = "refined_tomograms/even+odd_refined.mrc"
+RUN_RECORD = Path("run/.ddw/run.json")
 
 
 @pytest.fixture(params=ARCHIVES, ids=lambda path: path.stem, autouse=True)
@@ -81,13 +83,32 @@ def test_a_stored_run_keeps_its_fit_under_todays_defaults(lost):
 
 
 @pytest.mark.slow
-def test_a_stored_run_that_was_stopped_goes_on():
+def test_a_stored_run_that_was_stopped_goes_on_or_restores_as_it_is(capsys):
     version = Path("run/logs/version_0")
-    last = (version / "checkpoints/epoch/epoch=1.ckpt").rename("last.ckpt")
+    last = read_checkpoint((version / "checkpoints/epoch/epoch=1.ckpt").rename("last.ckpt"))
     shutil.copy(version / "checkpoints/epoch/epoch=0.ckpt", version / "resume.ckpt")
-    run_again()
+    for path, key in ((version / "fit.json", "final_checkpoint"), (RUN_RECORD, "version")):
+        path.write_text(json.dumps(json.loads(path.read_text()) | {key: None}))
+    retired = last.card.recipe == "tuned"
+    for _ in range(2):
+        run_again()
+        assert ("To fit anew" in capsys.readouterr().err) == retired
     assert os.listdir("run/logs") == ["version_0"]
-    assert read_checkpoint(version / "resume.ckpt").step == read_checkpoint(last).step
+    assert read_checkpoint(version / "resume.ckpt").step == last.step // (1 + retired)
+
+
+@pytest.mark.slow
+def test_other_settings_do_not_take_a_stored_fit_for_theirs():
+    for number, change in enumerate([{"num_epochs": 1}, {"adam_params_dict": {"lr": 0.01}}], 1):
+        assert f"version_{number}" in ddw.fit_model(config="paper.yaml", resume=True, **change)
+
+
+def test_a_stored_result_is_exported_and_stays_when_another_tomogram_has_its_name():
+    before, other = Path("run", RESULT).read_bytes(), rewritten(Path(), Path("TS_2"), np.negative)
+    options = {"model": "run", "report": False, "check_result": False}
+    ddw.run(other / "even.mrc", other / "odd.mrc", project_dir="run", **options)
+    assert Path("run", RESULT).read_bytes() == before
+    assert len(ddw.export(project_dir="run", to="warp", output_dir="out", contrast="keep")) == 2
 
 
 def test_a_changed_voxel_is_noticed_in_a_stored_run():

@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor
 
 from ddw.checkpoints.plan import Plan, Task
+from ddw.checkpoints.request import FitRequest
 from ddw.storage.versioned import Stored
 
 Row = dict[str, int | float]  # of metrics.csv
@@ -38,7 +39,7 @@ class SavedFit(Stored):
     subtomos: str = Field(alias="cubes")  # the identity of their folder
     filling_weights: dict[str, Tensor] | None = None  # those that made the current generation
     scaler: dict[str, Any] = Field(default_factory=dict)  # for float16
-    request: str | None = None  # as in fit.json; from version 3
+    request: FitRequest | None = None  # as in fit.json
 
     def as_stored(self) -> dict[str, Any]:
         return self.model_dump() | {"plan": self.plan.model_dump(mode="json")}

@@ -3,8 +3,10 @@
 import re
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from ddw.checkpoints.checkpoint import Checkpoint, read_checkpoint
+from ddw.checkpoints.request import FitRequest
 from ddw.errors import InputError
 from ddw.events import warn
 from ddw.recipes.registry import RECIPES
@@ -20,10 +22,7 @@ class FitRecord(Record):
     format_key = "ddw_fit_format"
     remedy = "To mend it, repeat the `ddw run`, or the `ddw fit-model` with --resume."
 
-    ddw_fit_format: int = 1
-    request: str  # a hash of the settings and the subtomograms
-    batch_size: int | None  # as it was asked for
-    global_batch: int
+    request: FitRequest | None  # None: only its checkpoints hold it
     subtomo_dir: str
     final_checkpoint: str | None = None  # within the version's folder, once the fit has ended
 
@@ -35,6 +34,23 @@ class Version:
     def record(self) -> FitRecord | None:
         file = self.folder / _RECORD
         return FitRecord.read(file.local) if file.retrieve(fresh=True) else None
+
+    def request(self, subtomo_dir: Path) -> FitRequest | None:
+        """What the fit was made from. A fit.json that is lost is made anew from a checkpoint."""
+        record = None
+        with suppress(DamagedFile):
+            record = self.record()
+        if record and record.request:
+            return record.request
+        saved = (state := self.newest_state()) and state.fit
+        if state and saved and not record:
+            warn(f"The fit.json of {self.folder} was damaged or gone, and is made anew.")
+            final = f"checkpoints/{checkpoint_name('epoch', state.epoch - 1)}"
+            record = FitRecord(request=saved.request, subtomo_dir=str(subtomo_dir.absolute()))
+            self.write_record(record)
+            if saved.state.finished:
+                self.mark_finished(final)
+        return saved.request if saved else None
 
     def write_record(self, record: FitRecord) -> None:
         record.write((self.folder / _RECORD).local)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ddw.checkpoints.checkpoint import Checkpoint
 from ddw.checkpoints.plan import Plan
+from ddw.checkpoints.request import FitRequest
 from ddw.checkpoints.state import Row, SavedFit
 from ddw.checkpoints.versions import RESUME_STATE, Version, checkpoint_name, is_whole, loss_of
 from ddw.errors import writing
@@ -34,7 +35,12 @@ class FitLogger:
     """A thread of its own writes the files, in order, while the fit goes on."""
 
     def __init__(
-        self, version: Version, lease: Lease, settings: FitSettings, request: str, first_step: int
+        self,
+        version: Version,
+        lease: Lease,
+        settings: FitSettings,
+        request: FitRequest,
+        first_step: int,
     ) -> None:
         self.version, self._lease, self._settings = version, lease, settings
         self.request = request

@@ -1,7 +1,6 @@
 """fit-model: take the subtomograms and a version folder, plan or resume, and run the fit."""
 
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -9,14 +8,14 @@ import torch
 from ddw.checkpoints.checkpoint import Checkpoint, model_from, read_checkpoint
 from ddw.checkpoints.finding import checkpoint_at
 from ddw.checkpoints.plan import Plan
-from ddw.checkpoints.state import FitState, SavedFit
-from ddw.checkpoints.versions import Version, checkpoint_name
+from ddw.checkpoints.state import FitState
+from ddw.checkpoints.versions import FitRecord, Version, checkpoint_name
 from ddw.distributed import gpus, signals
 from ddw.distributed.memory import resident_bytes
 from ddw.distributed.world import World
 from ddw.errors import Interrupted
 from ddw.events import note, warn
-from ddw.fitting.claiming import Claim, as_first_asked, claimed
+from ddw.fitting.claiming import Claim, claimed
 from ddw.fitting.fit import Fit
 from ddw.fitting.logger import FitLogger
 from ddw.fitting.planning import wedges_of
@@ -98,8 +97,7 @@ def _request(settings: FitSettings, world: World, stack: ExitStack) -> Request:
     folder = world.on_rank_zero(lambda: SubtomoFolder.open(root))
     world.require_same(lambda: SubtomoFolder.open(root).identity, root, "--subtomo-dir")
     wedges = world.on_rank_zero(lambda: wedges_of(folder, settings))
-    asked = partial(Request, settings, folder, wedges, world)
-    return asked(world.on_rank_zero(lambda: as_first_asked(asked(_start(settings))).start))
+    return Request(settings, folder, wedges, world, world.on_rank_zero(lambda: _start(settings)))
 
 
 def _start(settings: FitSettings) -> Checkpoint | None:
@@ -155,11 +153,11 @@ def _open_logger(
     )
     files = 2 if claim.state else 2 + best + schedule.periodic_checkpoints()
     claim.version.folder.check_writable(files * size, f"{files} checkpoints")
-    digest = request.digest(plan.card.recipe)
+    stored = (claim.state and claim.state.fit and claim.state.fit.request) or request.stored(plan)
     if not claim.state:
-        saved = SavedFit(plan=plan, state=state, subtomos=request.folder.identity, request=digest)
-        claim.version.write_record(request.record_of(saved))
-    logger = FitLogger(claim.version, claim.lease, settings, digest, state.step)
+        folder = str(request.folder.root.absolute())
+        claim.version.write_record(FitRecord(request=stored, subtomo_dir=folder))
+    logger = FitLogger(claim.version, claim.lease, settings, stored, state.step)
     stack.callback(logger.close)
     logger.write_hparams(plan)
     return logger

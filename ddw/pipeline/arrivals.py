@@ -49,11 +49,6 @@ class Arrivals:
                 raise SettingsError(f"--watch cannot look at {location}. Give a local folder.")
             with reading(location):
                 Path(location).stat()
-            if Path(location).resolve() == Path(self.settings.output_folder).resolve():
-                raise SettingsError(
-                    f"--watch would take the results in {location} for new tomograms. Choose "
-                    "another --output-dir."
-                )
 
     def wait(self, until: float = math.inf) -> list[str] | None:
         """The next tomograms that are whole: [] at the time `until`, and None after --idle-time."""
@@ -73,10 +68,10 @@ class Arrivals:
             heartbeat.beat()
             time.sleep(min(settings.settle_time / 4, settings.stall_timeout / 4, _LONGEST_PAUSE))
 
-    def is_unchanged(self, name: str) -> bool:
-        """Since `wait` gave this name."""
-        seen = self._seen.get(name)
-        return bool(seen and seen.taken and self._marks(seen.found) == seen.marks)
+    def written_again(self, names: list[str]) -> list[str]:
+        """Those that have changed since `wait` gave them."""
+        taken = {name: seen for name, seen in self._seen.items() if seen.taken}
+        return [n for n in names if n not in taken or self._marks(taken[n].found) != taken[n].marks]
 
     def never_whole(self) -> list[tuple[str, str]]:
         """Each with the reason."""

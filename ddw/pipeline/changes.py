@@ -1,17 +1,20 @@
-"""What has changed since a project's fit. Inputs are known by their voxels, and options by their
-effect. A change that the user has not asked for is refused.
+"""When a project's fit is kept: when nothing that it was made from has changed.
+
+An option that is left out, or a tomogram that is absent, is no change. A change that the command
+asks for starts a new fit. Any other stops the run, unless --refit is given.
 """
 
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
+from typing import NamedTuple
 
 from ddw.distributed.world import World
-from ddw.errors import InputError, SettingsError
+from ddw.errors import SettingsError
+from ddw.formats.names import tomogram_of
 from ddw.layout import Project
-from ddw.pipeline.earlier import FIT_OPTIONS, EarlierRun
+from ddw.pipeline.earlier import EarlierRun
 from ddw.pipeline.selection import eligible, is_named, own_masks
 from ddw.preparing.masks import mask_digest
 from ddw.project.results import restored_tomograms
@@ -20,20 +23,27 @@ from ddw.settings.groups import OPTICS_LIMITS, Acquisition, Wedges, flag
 from ddw.settings.stages import Budget
 from ddw.settings.workflows import RunSettings
 from ddw.storage.remote import absolute
-from ddw.surveying.inventory import Entry, Inventory
-from ddw.surveying.pairing import name_for
-from ddw.tomograms.record import TomogramRecord as Origin
+from ddw.surveying.inventory import Inventory
+from ddw.tomograms.record import TomogramRecord, differences
+from ddw.tomograms.tomogram import Tomogram
 from ddw.volumes.source import open_source
 
-_OPTIONS_FOR: dict[str, set[str]] = {
-    "voxels": set(),
+FIT_OPTIONS = set(Budget.model_fields) - {"verbose"}
+
+# No option asks for other voxels, and a quick look at a region is no reason for a new fit.
+_OPTIONS_THAT_ASK_FOR = {
     "axes": {"beam_axis", "tilt_axis"},
     "tilts": {*Wedges.model_fields, "beam_axis", "tilt_axis"},
-    "CTF": {*OPTICS_LIMITS, "ctf_files", "correct_ctf", "phase_flipped", "voxel_size_angstrom"},
-    "voxel size": {"voxel_size_angstrom"},
-    "region": set(),  # a quick look is no reason to replace a fit
+    "CTF": {*OPTICS_LIMITS, "ctf_files", "correct_ctf", "phase_flipped", "voxel_size_angstrom"}
+    | {"bin", "resample_angstrom"},
+    "voxel size": {"voxel_size_angstrom", "bin", "resample_angstrom"},
     "binning": {"bin", "resample_angstrom"},
 }
+
+
+class Change(NamedTuple):
+    what: str
+    refusal: str | None = None  # why the run stops; None if the command asks for this change
 
 
 def stated_options(settings: RunSettings) -> Options:
@@ -51,11 +61,10 @@ class Comparison:
     inventory: Inventory
     world: World
 
-    def changes(self) -> list[str]:
-        """Those that call for a new fit."""
-        return self._options() or self._selection() or self._facts() + self._masks()
+    def changes(self) -> list[Change]:
+        return self._options() or list(self._selection()) or [*self._facts(), *self._masks()]
 
-    def require_leave(self, cause: str) -> None:
+    def refuse_without_refit(self, cause: str) -> None:
         if self.earlier.fit and not self.settings.refit:
             raise SettingsError(
                 f"{cause}, so going on would replace that fit. Give --refit to fit anew, or "
@@ -63,133 +72,101 @@ class Comparison:
             )
 
     @cached_property
-    def fitted(self) -> list[Entry | None]:
-        """The fit's tomograms, measured. They may have moved or been renamed, or be absent."""
-        manifest, files = self.earlier.manifest, self.earlier.record.fitted
-        self.inventory.measure(list(filter(None, map(self._by_name, files))), self.world)
-        found = [self._by_name(file) for file in files]
-        origins = manifest.tomograms if manifest else []
-        lost = [i for i, origin in enumerate(origins) if not _holds(found[i], origin)]
-        taken = {entry.name for i, entry in enumerate(found) if entry and i not in lost}
-        for index in lost:
-            if entry := self._by_voxels(origins[index], taken):
-                found[index] = entry
-                taken.add(entry.name)
-        return found
+    def fitted(self) -> list[Tomogram | None]:
+        """The fit's tomograms as they are now, measured. They may have been moved or renamed."""
+        records, inventory = self.earlier.record.tomograms, self.inventory
+        alike = [one for one in inventory.tomograms if any(_is_namesake(one, r) for r in records)]
+        inventory.measure(alike, self.world)
+        return list(map(self._find, records))
+
+    def _find(self, record: TomogramRecord) -> Tomogram | None:
+        """By its voxels, or else by its name. One that has a result already need not be read."""
+        namesakes = [one for one in self.inventory.tomograms if _is_namesake(one, record)]
+        others = [
+            one
+            for one in self.inventory.tomograms
+            if (sorted(one.shape), one.view) == (sorted(record.shape), record.view)
+            and absolute(one.name) not in self._only_restored
+        ]
+        for candidate in namesakes + others:
+            for one in self.inventory.measure([candidate], self.world):
+                if "voxels" not in record.changes_in(one):
+                    return one
+        if self.settings.watch and not self.settings.refit:  # there, halves are written again
+            return None
+        return next((one for one in self.inventory.tomograms if _is_namesake(one, record)), None)
+
+    @cached_property
+    def _only_restored(self) -> set[str]:
+        """The first files of the tomograms that have a result, and were not fitted on."""
+        restored = self.world.on_rank_zero(lambda: restored_tomograms(self.project))
+        fitted = self.earlier.record.tomograms
+        return {one.files[0] for one in restored} - {one.files[0] for one in fitted}
 
     @cached_property
     def _newly_given(self) -> set[str]:
         """An option that is as it was last time asks for nothing."""
         before = self.earlier.record.stated
-        now = stated_options(self.settings)
-        return {name for name in now if now[name] != before.get(name)}
+        return set(differences(before, before | stated_options(self.settings)))
 
-    def _options(self) -> list[str]:
-        """An option that is left out changes nothing."""
-        record, fit, settings = self.earlier.record, self.earlier.fit, self.settings
-        before = {name: Budget.model_fields[name].default for name in FIT_OPTIONS}
-        before |= (fit.options if fit else {}) | record.fitting
+    def _options(self) -> list[Change]:
+        record, settings = self.earlier.record, self.settings
+        before = dict.fromkeys(FIT_OPTIONS) | self.earlier.fit_options | record.fitting
         before |= {"subtomo_size": record.cutting.get("subtomo_size"), "mask": bool(record.masks)}
-        most = max(len(self.inventory.entries), len(record.fitted))
-        if min(settings.fit_on, most) != len(record.fitted) and not settings.fit_only:
+        count = len(record.tomograms)
+        wanted = min(settings.fit_on, max(len(self.inventory.tomograms), count))
+        if record.fit_on and wanted != count and not settings.fit_only:
             before["fit_on"] = record.fit_on
         given = settings.model_dump(include=set(before), exclude_unset=True)
-        return [flag(name) for name in sorted(given) if given[name] != before[name]]
+        return [Change(flag(name)) for name in sorted(differences(before, before | given))]
 
-    def _selection(self) -> list[str]:
-        settings, files = self.settings, self.earlier.record.fitted
-        for file, entry in zip(files, self.fitted, strict=True):
-            if not entry and any(is_named(_name(file), [file], w) for w in settings.leave_out):
-                self.require_leave(f"The project's fit used {file}, which --leave-out names")
-                return ["--leave-out"]
+    def _selection(self) -> Iterator[Change]:
+        settings, records = self.settings, self.earlier.record.tomograms
+        for record, one in zip(records, self.fitted, strict=True):
+            name, files = record.short_name, record.files
+            if not one and any(is_named(name, files, word) for word in settings.leave_out):
+                cause = f"The project's fit used {files[0]}, which --leave-out names"
+                yield Change("--leave-out", cause)
         option = "fit_only" if settings.fit_only else "mask_files"
-        if option in self._newly_given and getattr(settings, option):
-            wanted = {entry.name for entry in eligible(self.inventory, settings)}
-            present = {entry.name for entry in self.fitted if entry}
+        if records and option in self._newly_given and getattr(settings, option):
+            wanted = {one.short_name for one in eligible(self.inventory, settings)}
+            present = {one.short_name for one in self.fitted if one}
             count = len(wanted) if settings.fit_only else min(len(wanted), settings.fit_on)
             if not present <= wanted or len(present) < count:
-                return [flag(option)]
-        if not any(self.fitted) and not self._are_only_absent():
-            self.require_leave("The project's fit was made on other tomograms")
-            return ["the tomograms"]
-        return []
+                yield Change(flag(option))
+                return
+        if records and "even" in self._newly_given and not self._knows_any():
+            yield Change("the tomograms", "The project's fit was made on other tomograms")
 
-    def _facts(self) -> list[str]:
-        changes, manifest = [], self.earlier.manifest
-        for origin, entry in zip(manifest.tomograms if manifest else [], self.fitted, strict=False):
-            for fact in origin.changes_in(entry.tomogram) if entry else []:
-                changes.append(f"the {fact} of {origin.files[0]}")
-                if not self._newly_given & _OPTIONS_FOR[fact]:
-                    self.require_leave(f"Since the last fit, {changes[-1]} changed")
-        return changes
+    def _knows_any(self) -> bool:
+        """Whether one of the tomograms was fitted on or restored, even if it is skipped now."""
+        skipped = {tomogram_of(Path(what).name) for what, _ in self.inventory.skipped}
+        return (
+            any(self.fitted)
+            or any(absolute(one.name) in self._only_restored for one in self.inventory.tomograms)
+            or any(record.short_name in skipped for record in self.earlier.record.tomograms)
+        )
 
-    def _masks(self) -> list[str]:
-        settings, record = self.settings, self.earlier.record
-        masks, changes = own_masks(self.inventory.entries, settings.mask_files), []
+    def _facts(self) -> Iterator[Change]:
+        for record, one in zip(self.earlier.record.tomograms, self.fitted, strict=True):
+            for fact in record.changes_in(one) if one else []:
+                asking = _OPTIONS_THAT_ASK_FOR.get(fact, set())
+                yield self._change(f"the {fact} of {record.files[0]}", asking)
 
-        def differs(index: int, file: str) -> bool:
-            used = record.mask_digests[index : index + 1]
-            if not used and record.masks[index : index + 1]:  # the record was made anew
-                with suppress(InputError):
-                    used = [digest(absolute(record.masks[index], self.project.masks))]
-            return used != [digest(file)]
+    def _masks(self) -> Iterator[Change]:
+        record, staging = self.earlier.record, self.settings.staging_dir
+        masks = own_masks(self.inventory.tomograms, self.settings.mask_files)
+        digests = record.mask_digests if record.masks else [""] * len(self.fitted)
+        for one, digest in zip(self.fitted, digests, strict=False):
+            if file := one and masks.get(one.short_name):
+                mask = self.world.on_rank_zero(partial(open_source, file, staging))
+                if self.world.on_rank_zero(partial(mask_digest, mask)) != digest:
+                    yield self._change(f"the mask {file}", {"mask_files"})
 
-        def digest(file: str) -> str:
-            return mask_digest(open_source(file, settings.staging_dir))
-
-        def find() -> list[str]:
-            own = [(i, masks[e.name]) for i, e in enumerate(self.fitted) if e and e.name in masks]
-            return [file for index, file in own if differs(index, file)]
-
-        for file in self.world.on_rank_zero(find):
-            changes.append(f"the mask {file}")
-            if "mask_files" not in self._newly_given:
-                self.require_leave(f"Since the last fit, {changes[-1]} changed")
-        return changes
-
-    def _are_only_absent(self) -> bool:
-        """Whether the command still points at the place where the fit's tomograms were."""
-        files = self.earlier.record.fitted
-        marks = {mark for file in files for mark in (Path(file).name, _name(file))}
-        skipped = {Path(what).name for what, _ in self.inventory.skipped}
-        names = {_name(what) for what, _ in self.inventory.skipped}
-        return bool(files) and ("even" not in self._newly_given or bool(marks & (skipped | names)))
-
-    def _by_name(self, file: str) -> Entry | None:
-        for parts in (0, -2, -1):  # the whole path, then the folder and name, then the name
-            ending = Path(file).parts[parts:]
-            alike = [
-                entry
-                for entry in self.inventory.entries
-                if Path(absolute(entry.tomogram.name)).parts[parts:] == ending
-            ]
-            if len(alike) == 1:
-                return alike[0]
-        return None
-
-    def _by_voxels(self, origin: Origin, taken: set[str]) -> Entry | None:
-        """One that was restored but not fitted on is another tomogram, and need not be read."""
-        restored = self.world.on_rank_zero(lambda: restored_tomograms(self.project))
-        old = {Path(file).name for one in restored for file in one.files}
-        old -= {Path(file).name for file in self.earlier.record.fitted}
-        for entry in list(self.inventory.entries):
-            tomogram = entry.tomogram
-            alike = (sorted(tomogram.shape), tomogram.view) == (sorted(origin.shape), origin.view)
-            if alike and entry.name not in taken and Path(tomogram.name).name not in old:
-                read = self.inventory.measure([entry], self.world)
-                if read and _holds(read[0], origin):
-                    return read[0]
-        return None
+    def _change(self, what: str, asking: set[str]) -> Change:
+        asked = asking & self._newly_given
+        return Change(what, None if asked else f"Since the last fit, {what} changed")
 
 
-def _holds(entry: Entry | None, origin: Origin) -> bool:
-    return entry is not None and "voxels" not in origin.changes_in(entry.tomogram)
-
-
-def _name(file: str) -> str:
-    """Of the tomogram that a half belongs to."""
-    return name_for(Path(file), Path())
-
-
-def listed(changes: Sequence[str]) -> str:
-    return ", ".join(changes[:3]) + (f" and {len(changes) - 3} more" if changes[3:] else "")
+def _is_namesake(tomogram: Tomogram, record: TomogramRecord) -> bool:
+    return tomogram.short_name == record.short_name or absolute(tomogram.name) == record.files[0]

@@ -5,12 +5,15 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from ddw.errors import SettingsError
+from ddw.distributed.world import World
+from ddw.errors import InputError, SettingsError
 from ddw.events import note, warn
 from ddw.formats.names import stem_of
 from ddw.settings.workflows import RunSettings
 from ddw.storage.remote import absolute
-from ddw.surveying.inventory import Entry, Inventory
+from ddw.surveying.inventory import Inventory
+from ddw.surveying.proposal import spread_evenly
+from ddw.tomograms.tomogram import Tomogram
 
 _MASK_WORD = re.compile(r"^mask[_.-]|[_.-]mask(?=$|[_.-])", re.IGNORECASE)
 _SHOWN_NAMES = 8
@@ -23,8 +26,8 @@ def is_named(name: str, files: Sequence[str], word: str) -> bool:
     return bool(begins) or fnmatchcase(name, word) or bool({word, absolute(word)} & own)
 
 
-def named(entries: Sequence[Entry], words: Sequence[str]) -> list[Entry]:
-    return [e for e in entries if any(is_named(e.name, e.tomogram.files, w) for w in words)]
+def named(tomograms: Sequence[Tomogram], words: Sequence[str]) -> list[Tomogram]:
+    return [one for one in tomograms if any(is_named(one.short_name, one.files, w) for w in words)]
 
 
 def leave_out(inventory: Inventory, settings: RunSettings) -> None:
@@ -32,52 +35,74 @@ def leave_out(inventory: Inventory, settings: RunSettings) -> None:
     words = settings.leave_out
     if not settings.watch:
         _require_known("--leave-out", words, inventory, settings)
-    if gone := [entry.name for entry in named(inventory.entries, words)]:
+    if gone := [one.short_name for one in named(inventory.tomograms, words)]:
         note(f"Leaving out {', '.join(gone)}.")
-    inventory.entries[:] = [entry for entry in inventory.entries if entry.name not in gone]
-    inventory.skipped[:] = [one for one in inventory.skipped if not _names_skipped(one[0], words)]
-    if not (inventory.entries or settings.watch):
+    inventory.remove(gone + [what for what, _ in inventory.skipped if _names_skipped(what, words)])
+    if not (inventory.tomograms or settings.watch):
         raise SettingsError("--leave-out leaves no tomogram to restore. Name fewer.")
 
 
-def own_masks(entries: Sequence[Entry], files: Sequence[str]) -> dict[str, str]:
+def own_masks(tomograms: Sequence[Tomogram], files: Sequence[str]) -> dict[str, str]:
     """By the tomogram's name. The mask of an only tomogram may have any name."""
-    if len(entries) == len(files) == 1:
-        return {entries[0].name: files[0]}
+    if len(tomograms) == len(files) == 1:
+        return {tomograms[0].short_name: files[0]}
     masks: dict[str, str] = {}
     for file in files:
         stem = stem_of(Path(file).name)
-        exact = [entry for entry in entries if entry.name in (stem, _MASK_WORD.sub("", stem))]
-        for entry in exact or named(entries, [_MASK_WORD.sub("", stem)]):
-            if masks.setdefault(entry.name, file) != file:
+        exact = [one for one in tomograms if one.short_name in (stem, _MASK_WORD.sub("", stem))]
+        for one in exact or named(tomograms, [_MASK_WORD.sub("", stem)]):
+            if masks.setdefault(one.short_name, file) != file:
                 raise SettingsError(
-                    f"{masks[entry.name]} and {file} are both masks of {entry.name}. Give "
+                    f"{masks[one.short_name]} and {file} are both masks of {one.short_name}. Give "
                     "--mask-files only one of them."
                 )
     return masks
 
 
-def eligible(inventory: Inventory, settings: RunSettings) -> list[Entry]:
+def eligible(inventory: Inventory, settings: RunSettings) -> list[Tomogram]:
     """Those of --fit-only, or else those with a mask of the user's, or else all."""
-    entries, masks = inventory.entries, own_masks(inventory.entries, settings.mask_files)
+    tomograms, masks = inventory.tomograms, own_masks(inventory.tomograms, settings.mask_files)
     for file in sorted(set(settings.mask_files) - set(masks.values())):
         word = _MASK_WORD.sub("", stem_of(Path(file).name))
         if not any(is_named(word, [], other) for other in settings.leave_out):
             _require_known(f"--mask-files {file}", [word], inventory, settings)
     _require_known("--fit-only", settings.fit_only, inventory, settings)
     if settings.fit_only:
-        chosen = named(entries, settings.fit_only)
+        chosen = named(tomograms, settings.fit_only)
     else:
-        chosen = [entry for entry in entries if entry.name in masks or not settings.mask_files]
+        chosen = [one for one in tomograms if one.short_name in masks or not settings.mask_files]
     if not chosen:
         option = "--fit-only" if settings.fit_only else "--mask-files"
         raise SettingsError(f"No tomogram of {option} can be used. Name others.")
     return chosen
 
 
-def are_enough(entries: Sequence[Entry], settings: RunSettings) -> bool:
+def chosen_for_fit(
+    inventory: Inventory, settings: RunSettings, before: Sequence[Tomogram | None], world: World
+) -> list[Tomogram]:
+    """Those that were fitted on `before` if all are there, or else some that can be read."""
+    by_name = settings.fit_only or settings.mask_files
+    again = [] if by_name else [one.short_name if one else "" for one in before]
+    while True:
+        allowed = eligible(inventory, settings)
+        usable = {one.short_name: one for one in allowed if one.wedge}
+        if again and set(again) <= usable.keys():
+            chosen = [usable[name] for name in dict.fromkeys(again)]
+        else:
+            chosen = spread_evenly(allowed, len(allowed) if settings.fit_only else settings.fit_on)
+        if not chosen or (settings.fit_only and len(usable) < len(allowed)):
+            name = next(one.short_name for one in allowed if not one.wedge)
+            raise InputError(
+                f"The data of {name} shows no single missing wedge: it may be dual-axis, or "
+                "filled already. If it has one, give --tilt-range."
+            )
+        if len(sound := inventory.measure(chosen, world)) == len(chosen):
+            return sound
+
+
+def are_enough(tomograms: Sequence[Tomogram], settings: RunSettings) -> bool:
     """Whether a run that watches a folder can start its fit."""
-    usable = [entry for entry in entries if entry.tomogram.wedge]
+    usable = [one for one in tomograms if one.wedge]
     if words := settings.fit_only:
         open_ended = any(set(word) & set("*?") for word in words)
         present = all(named(usable, [word]) for word in words)
@@ -94,9 +119,9 @@ def _names_skipped(what: str, words: Sequence[str]) -> bool:
 def _require_known(
     option: str, words: Sequence[str], inventory: Inventory, settings: RunSettings
 ) -> None:
-    names = [entry.name for entry in inventory.entries]
+    names = [one.short_name for one in inventory.tomograms]
     for word in words:
-        if named(inventory.entries, [word]):
+        if named(inventory.tomograms, [word]):
             continue
         if any(_names_skipped(what, [word]) for what, _ in inventory.skipped):
             continue

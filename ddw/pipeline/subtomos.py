@@ -8,40 +8,27 @@ from ddw.distributed.world import World
 from ddw.errors import InputError
 from ddw.events import note, warn
 from ddw.layout import Project
-from ddw.pipeline.changes import Comparison, listed, stated_options
+from ddw.pipeline.changes import FIT_OPTIONS, Comparison, stated_options
 from ddw.pipeline.config import halves_options
-from ddw.pipeline.earlier import FIT_OPTIONS, EarlierRun, within
-from ddw.pipeline.selection import eligible, own_masks
+from ddw.pipeline.earlier import EarlierRun
+from ddw.pipeline.selection import chosen_for_fit, own_masks
 from ddw.preparing.masks import candidates_in_specimen, mask_digest
-from ddw.preparing.stage import (
-    Candidates,
-    NoSubtomosLeft,
-    OtherSubtomos,
-    candidates_in,
-    cut_again,
-    cut_subtomos,
-)
-from ddw.project.run_record import Options, RunRecord
+from ddw.preparing.stage import Candidates, NoSubtomosLeft, candidates_in, cut_again, cut_subtomos
+from ddw.project.run_record import RunRecord
 from ddw.recipes.registry import recipe_named
-from ddw.settings.config import checked
 from ddw.settings.stages import Cutting
 from ddw.settings.workflows import RunSettings
 from ddw.storage.atomic import check_space
 from ddw.storage.remote import absolute
-from ddw.storage.versioned import DamagedFile
 from ddw.subtomos.folder import SubtomoFolder, SubtomoId
 from ddw.subtomos.manifest import SPLITS
-from ddw.surveying.inventory import Entry, Inventory
-from ddw.surveying.proposal import disk_bytes, spread_evenly, subtomo_options
+from ddw.subtomos.ownership import holds_subtomos
+from ddw.surveying.inventory import Inventory
+from ddw.surveying.proposal import disk_bytes, subtomo_options
+from ddw.tomograms.tomogram import Tomogram
 from ddw.volumes.source import open_source
 
 _FEW_SUBTOMOS = 6
-
-
-@dataclass(frozen=True)
-class Prepared:
-    record: RunRecord
-    final: str | None = None  # the last checkpoint, if nothing is left for fit-model to do
 
 
 @dataclass(frozen=True)
@@ -52,132 +39,85 @@ class Preparation:
     earlier: EarlierRun | None
     world: World
 
-    def prepared(self) -> Prepared:
-        """The record of the fit that the project's subtomograms are now there for."""
+    def prepared(self) -> tuple[RunRecord, str | None]:
+        """The record of the fit to use, and its last checkpoint if it has ended already."""
         settings, project, earlier = self.settings, self.project, self.earlier
-        compared = None
-        if earlier:
-            compared = Comparison(earlier, settings, project, self.inventory, self.world)
-        prepared = (compared and self._kept(compared)) or Prepared(self._new(compared))
+        compared = earlier and Comparison(earlier, settings, project, self.inventory, self.world)
+        kept = compared and self._kept(compared)
+        record = kept or self._new(compared)
         update = {
-            "stated": prepared.record.stated | stated_options(settings),
-            "logdir": settings.logdir and within(project.root, settings.logdir),
+            "stated": record.stated | stated_options(settings),
+            "logdir": settings.logdir and project.relative(settings.logdir),
         }
-        record = prepared.record.model_copy(update=update)
+        record = record.model_copy(update=update)
         self.world.on_rank_zero(lambda: record.write(project.run_record))
-        return replace(prepared, record=record)
+        return record, earlier.final if earlier and kept else None
 
-    def _kept(self, compared: Comparison) -> Prepared | None:
-        earlier = compared.earlier
+    def _kept(self, compared: Comparison) -> RunRecord | None:
+        """With the places where its tomograms are now. Lost subtomograms come back."""
+        earlier, record = compared.earlier, compared.earlier.record
+        if not (record.manifest or earlier.fit):
+            return None
         if changes := compared.changes():
+            for cause in filter(None, (change.refusal for change in changes)):
+                compared.refuse_without_refit(cause)
             if earlier.fit:
                 note(
-                    f"A new fit starts, for a change in {listed(changes)}. The earlier fit stays "
-                    f"in {self.settings.logs_folder}/{earlier.fit.version}."
+                    f"A new fit starts, for a change in {', '.join(c.what for c in changes[:3])}. "
+                    f"The earlier fit stays in {earlier.fit}."
                 )
             return None
-        if earlier.has_subtomos and not earlier.final and not self._are_whole():
-            earlier = replace(earlier, has_subtomos=False)
-        record, has_subtomos = earlier.record, earlier.has_subtomos
-        if earlier.manifest and all(compared.fitted):
-            record = self._followed(earlier, list(filter(None, compared.fitted)))
-            has_subtomos = True
-        if not (has_subtomos or earlier.final):
-            compared.require_leave("The subtomograms of the unfinished fit are damaged or gone")
+        has_subtomos = self._has_subtomos(earlier)
+        if record.manifest and all(compared.fitted):
+            fitted = list(zip(record.tomograms, filter(None, compared.fitted), strict=True))
+            tomograms = [old.found_again_as(one) for old, one in fitted]
+            manifest = record.manifest.model_copy(update={"tomograms": tomograms})
+            halves = halves_options([one for _, one in fitted])
+            record = record.model_copy(update={"manifest": manifest, "halves": halves})
+            if not has_subtomos:
+                as_fitted = [replace(one, stated_wedge=old.wedge) for old, one in fitted]
+                cut_again(as_fitted, manifest, self.project.subtomos, self.world)
+        elif not (has_subtomos or earlier.final):
+            compared.refuse_without_refit("The subtomograms of the unfinished fit are gone")
             return None
-        for file, entry in zip(record.fitted, compared.fitted, strict=False):
-            if entry is None and self.world.is_rank_zero:
-                warn(f"The project's fit used {file}, which is absent now. The fit is kept.")
-        if earlier.manifest is None and self.world.is_rank_zero:
-            warn(
-                f"{self.project.subtomos} is gone, so ddw cannot tell whether the tomograms have "
-                "changed since the fit. The fit is kept."
-            )
-        needs_mending = has_subtomos and not (earlier.fit and earlier.fit.has_record)
-        return Prepared(record, None if needs_mending else earlier.final)
+        if self.world.is_rank_zero:
+            for old, one in zip(record.tomograms, compared.fitted, strict=True):
+                if one is None:
+                    warn(f"The fit used {old.files[0]}, which is absent now, or was written again.")
+            if not record.manifest:
+                warn(f"{self.project.subtomos} is gone, so a change since the fit would not show.")
+        return record
 
-    def _are_whole(self) -> bool:
-        folder = self.world.on_rank_zero(lambda: SubtomoFolder.open(self.project.subtomos))
+    def _has_subtomos(self, earlier: EarlierRun) -> bool:
+        """Those of an unfinished fit are all read, to see that they are whole."""
+        try:
+            folder = self.world.on_rank_zero(lambda: SubtomoFolder.open(self.project.subtomos))
+        except InputError:
+            return False
+        if not earlier.record.manifest or folder.identity != earlier.record.manifest.identity:
+            return False
 
         def is_whole(subtomo: SubtomoId) -> bool:
             with suppress(InputError):
                 return all(len(folder.read(subtomo, half)) for half in (0, 1))
             return False
 
-        subtomos = [subtomo for split in SPLITS for subtomo in folder.subtomos(split)]
+        subtomos = [] if earlier.final else [one for s in SPLITS for one in folder.subtomos(s)]
         return all(self.world.map_partitioned(subtomos, is_whole))
 
-    def _followed(self, earlier: EarlierRun, present: Sequence[Entry]) -> RunRecord:
-        """The record, with the places where its tomograms are now. Lost subtomograms come back."""
-        assert earlier.manifest is not None
-        origins, entries = [], []
-        for origin, entry in zip(earlier.manifest.tomograms, present, strict=True):
-            tomogram = replace(entry.tomogram, stated_wedge=origin.wedge)
-            files, digests = list(map(absolute, tomogram.files)), list(tomogram.statistics.digests)
-            origins.append(origin.model_copy(update={"files": files, "digests": digests}))
-            entries.append(replace(entry, tomogram=tomogram))
-        manifest = earlier.manifest.model_copy(update={"tomograms": origins})
-        if not earlier.has_subtomos:
-            tomograms = [entry.tomogram for entry in entries]
-            cut_again(tomograms, manifest, self.project.subtomos, self.world)
-        update = {
-            "fitted": [origin.files[0] for origin in origins],
-            "halves": halves_options(entries),
-            "manifest": manifest.model_dump(),
-        }
-        return earlier.record.model_copy(update=update)
-
     def _new(self, compared: Comparison | None) -> RunRecord:
-        settings, earlier, fitted = self.settings, self.earlier, self._chosen(compared)
-        on_gpu = self.world.device.type == "cuda" or (earlier and earlier.record.device == "cuda")
+        settings, project, world = self.settings, self.project, self.world
+        again = compared and compared.earlier.record.fit_on in (None, settings.fit_on)
+        before = compared.fitted if compared and again else []
+        fitted = chosen_for_fit(self.inventory, settings, before, world)
         recipe = recipe_named(settings.recipe)
-        defaults = recipe.defaults["cuda" if on_gpu else "cpu"]
-        cutting = subtomo_options(fitted, defaults, settings.subtomo_size)
-        choices = ", ".join(f"{name} {value}" for name, value in cutting.items())
-        note(f"Fitting on {', '.join(entry.name for entry in fitted)}, with {choices}.")
-        if not earlier:
-            needed = disk_bytes(fitted, [], cutting)
-            self.world.on_rank_zero(
-                lambda: check_space(self.project.root, needed, "the subtomograms and masks")
-            )
-        cutting |= settings.model_dump(include={"seed"}, exclude_defaults=True)
-        return RunRecord(
-            device="cuda" if on_gpu else "cpu",
-            fit_on=settings.fit_on,
-            halves=halves_options(fitted),
-            cutting=cutting,
-            fitting=({} if settings.init_from else {"recipe": recipe.name})
-            | settings.model_dump(include=FIT_OPTIONS, exclude_defaults=True),
-            **self._cut(fitted, checked(Cutting, cutting | {"project_dir": self.project.root})),
-        )
-
-    def _cut(self, fitted: Sequence[Entry], cutting: Cutting) -> Options:
-        """Returns what the record holds of the subtomograms and the masks."""
-        project, world = self.project, self.world
-        if self.settings.mask:
-            world.require_shared(project.root, "--project-dir")
-            masked = world.map_partitioned(fitted, lambda entry: self._masked(entry, cutting))
-            found = [candidates for candidates, _, _ in masked]
-        else:
-            masked, found = [], [candidates_in(entry.tomogram, None, cutting) for entry in fitted]
-        found = [one.validated_on_specimen(cutting.stored_edge) for one in found]
-        try:
-            cut_subtomos(found, cutting, world)
-        except NoSubtomosLeft:
-            larger = ", or give larger masks" if self.settings.mask_files else ""
-            raise InputError(
-                f"No subtomogram is left for fitting. Lower --subtomo-size{larger}."
-            ) from None
-        except (OtherSubtomos, InputError) as error:
-            if self.earlier:
-                cut_subtomos(found, cutting.model_copy(update={"overwrite": True}), world)
-            elif isinstance(error, OtherSubtomos | DamagedFile):
-                raise InputError(
-                    f"{project.root} holds subtomograms that `ddw run` did not make. "
-                    "Choose another --project-dir."
-                ) from None
-            else:
-                raise
+        options = subtomo_options(fitted, recipe.defaults[world.device.type], settings.subtomo_size)
+        choices = ", ".join(f"{name} {value}" for name, value in options.items())
+        note(f"Fitting on {', '.join(one.short_name for one in fitted)}, with {choices}.")
+        if not self.earlier:
+            world.on_rank_zero(lambda: self._claim_project(disk_bytes(fitted, [], options)))
+        cutting = settings.for_cutting(**options, project_dir=str(project.root), overwrite=True)
+        masks = self._cut(fitted, cutting)
         manifest = world.on_rank_zero(lambda: SubtomoFolder.open(project.subtomos).manifest)
         assert manifest is not None
         if (count := len(manifest.subtomos["fitting"])) < _FEW_SUBTOMOS and world.is_rank_zero:
@@ -185,49 +125,56 @@ class Preparation:
                 f"Only {count} subtomogram(s) are left for fitting, so the model may learn them by "
                 "heart. Fit on more or larger tomograms, or lower --subtomo-size."
             )
-        return {
-            "fitted": [absolute(entry.tomogram.name) for entry in fitted],
-            "manifest": manifest.model_dump(),
-            "masks": [within(project.masks, file) for _, file, _ in masked],
-            "mask_digests": [digest for _, _, digest in masked],
-        }
+        return RunRecord(
+            manifest=manifest,
+            masks=[file for file, _ in masks],
+            mask_digests=[digest for _, digest in masks],
+            halves=halves_options(fitted),
+            cutting=options | settings.model_dump(include={"seed"}, exclude_defaults=True),
+            fitting=({} if settings.init_from else {"recipe": recipe.name})
+            | settings.model_dump(include=FIT_OPTIONS, exclude_defaults=True),
+            fit_on=settings.fit_on,
+        )
 
-    def _masked(self, entry: Entry, cutting: Cutting) -> tuple[Candidates, str, str]:
-        """With the mask's file and its digest."""
-        own = own_masks(self.inventory.entries, self.settings.mask_files).get(entry.name)
-        if own is None:
-            path = self.project.masks / f"{entry.name}.mrc"
-            found = candidates_in_specimen(entry.tomogram, path, cutting)
-            return found, str(path), mask_digest(open_source(path))
+    def _claim_project(self, needed_bytes: int) -> None:
+        """Once there is a record, the project's subtomograms are the run's to replace."""
+        project = self.project
+        if holds_subtomos(project.subtomos):
+            raise InputError(
+                f"{project.root} holds subtomograms that `ddw run` did not make. "
+                "Choose another --project-dir."
+            )
+        check_space(project.root, needed_bytes, "the subtomograms and masks")
+        RunRecord().write(project.run_record)
+
+    def _cut(self, fitted: Sequence[Tomogram], cutting: Cutting) -> list[tuple[str, str]]:
+        """Returns each mask's file and digest."""
+        if self.settings.mask:
+            self.world.require_shared(self.project.root, "--project-dir")
+            masked = self.world.map_partitioned(fitted, lambda one: self._masked(one, cutting))
+            found = [candidates for candidates, _, _ in masked]
+        else:
+            masked, found = [], [candidates_in(one, None, cutting) for one in fitted]
+        found = [one.validated_on_specimen(cutting.stored_edge) for one in found]
+        try:
+            cut_subtomos(found, cutting, self.world)
+        except NoSubtomosLeft:
+            larger = ", or give larger masks" if self.settings.mask_files else ""
+            raise InputError(
+                f"No subtomogram is left for fitting. Lower --subtomo-size{larger}."
+            ) from None
+        return [(file, digest) for _, file, digest in masked]
+
+    def _masked(self, tomogram: Tomogram, cutting: Cutting) -> tuple[Candidates, str, str]:
+        masks = own_masks(self.inventory.tomograms, self.settings.mask_files)
+        if (own := masks.get(tomogram.short_name)) is None:
+            replaceable = self.earlier.record.mask_digests if self.earlier else []
+            return candidates_in_specimen(tomogram, cutting, self.project.masks, replaceable)
         mask = open_source(own, self.settings.staging_dir)
-        found = candidates_in(entry.tomogram, mask, cutting)
+        found = candidates_in(tomogram, mask, cutting)
         if not len(found.corners):
             raise InputError(
-                f"{own} marks too little of {entry.name} for one subtomogram of "
+                f"{own} marks too little of {tomogram.short_name} for one subtomogram of "
                 f"{cutting.stored_edge}³. Mark more of it with 1, or lower --subtomo-size."
             )
-        return found, own, mask_digest(mask)
-
-    def _chosen(self, compared: Comparison | None) -> list[Entry]:
-        """Those that the earlier run fitted on if all are there, or else some that can be read."""
-        settings, inventory = self.settings, self.inventory
-        by_name = settings.fit_only or settings.mask_files
-        again: list[str] = []
-        if compared and compared.earlier.record.fit_on == settings.fit_on and not by_name:
-            again = [entry.name if entry else "" for entry in compared.fitted]
-        while True:
-            allowed = eligible(inventory, settings)
-            usable = {entry.name: entry for entry in allowed if entry.tomogram.wedge}
-            if again and set(again) <= usable.keys():
-                chosen = [usable[name] for name in dict.fromkeys(again)]
-            else:
-                count = len(allowed) if settings.fit_only else settings.fit_on
-                chosen = spread_evenly(allowed, count)
-            if not chosen or (settings.fit_only and len(usable) < len(allowed)):
-                name = next(entry.name for entry in allowed if entry.name not in usable)
-                raise InputError(
-                    f"The data of {name} shows no single missing wedge: it may be dual-axis, or "
-                    "filled already. If it has one, give --tilt-range."
-                )
-            if len(sound := inventory.measure(chosen, self.world)) == len(chosen):
-                return sound
+        return found, absolute(own), mask_digest(mask)

@@ -1,7 +1,10 @@
 """Cutting from where the automatic mask finds the specimen, but never from just a handful."""
 
 import hashlib
-from contextlib import suppress
+import itertools
+import os
+from collections.abc import Collection
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import numpy as np
@@ -13,46 +16,59 @@ from ddw.events import warn
 from ddw.preparing.selection import grid_corners
 from ddw.preparing.stage import Candidates, candidates_in
 from ddw.settings.stages import Cutting
-from ddw.storage.atomic import check_space
+from ddw.storage.atomic import Draft, check_space
 from ddw.tomograms.mask import SpecimenMask
 from ddw.tomograms.tomogram import Tomogram
-from ddw.volumes.sink import open_sink
+from ddw.volumes.mrc_sink import MrcSink
 from ddw.volumes.source import VoxelSource, open_source
 from ddw.volumes.volume import SLAB_VOXELS, cut, slabs
 
 _ENOUGH = 16  # subtomograms, or half of all that there is room for
+_LABEL = "ddw mask"
 _WHERE = {"slab": "the whole slab that holds the specimen", "everything": "the whole volume"}
 
 
-def candidates_in_specimen(tomogram: Tomogram, path: Path, settings: Cutting) -> Candidates:
-    """The mask that was used is left at `path`."""
+def candidates_in_specimen(
+    tomogram: Tomogram, settings: Cutting, folder: Path, replaceable: Collection[str]
+) -> tuple[Candidates, str, str]:
+    """With the name and the digest of the mask that was used, which is left in `folder`."""
     own = tomogram.statistics.mask
     enough = min(_ENOUGH, len(grid_corners(tomogram.shape, settings, tomogram.name)) / 2)
     everything = SpecimenMask(torch.ones_like(own.cells), own.edge, "everything")
-    for mask in (own, own.as_slab(), everything):
-        write_mask(tomogram, mask, path)
-        found = candidates_in(tomogram, open_source(path), settings)
-        if len(found.corners) >= enough:
-            break
+    with ExitStack() as stack:
+        for mask in (own, own.as_slab(), everything):
+            draft = _drafted(tomogram, mask, folder)
+            stack.callback(draft.discard)
+            found = candidates_in(tomogram, open_source(draft.temporary), settings)
+            if len(found.corners) >= enough:
+                break
+        digest = mask_digest(open_source(draft.temporary))
+        others = (f"{tomogram.short_name}_ddw{number}.mrc" for number in itertools.count(1))
+        names = itertools.chain([draft.path.name], others)
+        name = next(one for one in names if _is_free(folder / one, {digest, *replaceable}))
+        draft.commit(name=name)
     if mask.extent != "specimen":
         why = "is too faint to be outlined" if mask is own else "leaves too few subtomograms"
         warn(f"The specimen in {tomogram.name} {why}, so the fit uses {_WHERE[mask.extent]}.")
-    return found
+    return found, name, digest
 
 
-def write_mask(tomogram: Tomogram, mask: SpecimenMask, path: Path) -> None:
-    """A 0/1 volume, stored like the tomogram. The same one is not written again."""
-    stamp = f"ddw mask {mask.extent} {mask.share:.6f} {' '.join(tomogram.statistics.digests)}"
-    with suppress(InputError):
-        if stamp in open_source(path).labels:
-            return
-    sink, (z, _, x) = (
-        open_sink(path, tomogram.volumes[0], [stamp], "int8"),
-        map(range, tomogram.shape),
-    )
-    check_space(path.parent, sink.size, "a mask")
+def _drafted(tomogram: Tomogram, mask: SpecimenMask, folder: Path) -> Draft:
+    """A 0/1 volume, stored like the tomogram."""
+    path, labels = folder / f"{tomogram.short_name}.mrc", [f"{_LABEL} {mask.extent}"]
+    sink = MrcSink(path, tomogram.shape, tomogram.axes, tomogram.placement, labels, "int8")
+    check_space(folder, sink.size, "a mask")
+    z, _, x = map(range, tomogram.shape)
     parts = ((y.start, mask.read((z, y, x)).to(torch.int8)) for y in slabs(tomogram.shape))
-    sink.write(parts, World()).commit(keep_old=True)
+    return sink.write(parts, World())
+
+
+def _is_free(path: Path, digests: Collection[str]) -> bool:
+    """A mask may be replaced if ddw wrote it, and nobody has drawn on it since."""
+    with suppress(InputError):
+        there = open_source(path)
+        return "".join(there.labels).startswith(_LABEL) and mask_digest(there) in digests
+    return not os.path.lexists(path)
 
 
 def mask_digest(mask: VoxelSource) -> str:

@@ -32,10 +32,6 @@ from ddw.volumes.source import VoxelSource, open_source
 from ddw.volumes.volume import SLAB_VOXELS, Axes, Volume
 
 
-class OtherSubtomos(SettingsError):
-    """The folder holds subtomograms of other inputs or settings."""
-
-
 class NoSubtomosLeft(InputError):
     """The masks and the validation set leave nothing to fit on."""
 
@@ -129,7 +125,7 @@ def _is_prepared(root: Path, found: Sequence[Candidates], settings: Cutting, wor
         SubtomoFolder.open(root)
         return True
     if ownership.holds_subtomos(root) and not settings.overwrite:
-        raise OtherSubtomos(
+        raise SettingsError(
             f"{root} already holds other subtomograms. Give --overwrite, or another --subtomo-dir."
         )
     ownership.require_replaceable(root)

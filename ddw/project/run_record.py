@@ -1,30 +1,60 @@
-"""What `ddw run` chose for a project's fit, so that a later run can keep that fit."""
+"""What `ddw run` made the project's fit from, so that a later run can keep that fit."""
 
-from typing import Any, Literal
+from contextlib import suppress
+from typing import Any, Self
 
-from pydantic import Field
+from pydantic import Field, ValidationError, field_validator
 
-from ddw.storage.versioned import Record
+from ddw.events import warn
+from ddw.layout import Project
+from ddw.project.config_file import config_file
+from ddw.settings.stages import Budget
+from ddw.storage.migrations import run_from_its_neighbours
+from ddw.storage.versioned import DamagedFile, Record
+from ddw.subtomos.manifest import Manifest
+from ddw.tomograms.record import TomogramRecord
 
 Options = dict[str, Any]
 
 
 class RunRecord(Record):
-    """Version 1 ends at `fitted`; its config.yaml and its manifest hold the rest."""
-
     format_key = "ddw_run_format"
     remedy = "`ddw run` makes it anew from the project's other files."
 
-    ddw_run_format: int = 3
-    device: Literal["cpu", "cuda"]
-    fit_on: int
-    fitted: list[str] = Field(default_factory=list)  # the first file of each tomogram
+    manifest: Manifest | None = None  # a copy, since the subtomograms may be wiped
+    masks: list[str] = Field(default_factory=list)  # within the project's masks, or absolute
+    mask_digests: list[str] = Field(default_factory=list)
     halves: Options = Field(default_factory=dict)  # these three are options, as in config.yaml
     cutting: Options = Field(default_factory=dict)
     fitting: Options = Field(default_factory=dict)
-    stated: Options = Field(default_factory=dict)  # what the user said of the tomograms
-    masks: list[str] = Field(default_factory=list)  # within the project's masks, or absolute
-    mask_digests: list[str] = Field(default_factory=list)
-    manifest: Options | None = None  # a copy, since the subtomograms may be wiped
+    fit_on: int | None = None
+    stated: Options = Field(default_factory=dict)  # what the user last said of the tomograms
     logdir: str | None = None  # if one was given; relative to the project if it lies in it
     version: str | None = None  # the fit's folder in the logs, once the fit has ended
+
+    @field_validator("fitting")
+    @classmethod
+    def _of_a_fit(cls, options: Options) -> Options:
+        return Budget.model_validate(options).model_dump(exclude_unset=True)
+
+    @classmethod
+    def of(cls, project: Project) -> Self | None:
+        """None if `ddw run` has made no fit here. One that is damaged or gone is made anew."""
+        path, config = project.run_record, config_file(project)
+        try:
+            if record := cls.read(path):
+                return record
+            if not (config.is_file() and b"\nfit_model:" in config.read_bytes()):
+                return None
+            warn(f"{path} is gone. {cls.remedy}")
+        except DamagedFile as error:
+            warn(str(error))
+        for source in (config, None):
+            with suppress(ValidationError):
+                return cls.model_validate(run_from_its_neighbours(project.root, source))
+        return cls()
+
+    @property
+    def tomograms(self) -> list[TomogramRecord]:
+        """Those that were fitted on, as far as that is known."""
+        return self.manifest.tomograms if self.manifest else []

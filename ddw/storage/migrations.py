@@ -3,10 +3,15 @@
 Readers call `Format.upgraded` and writers `Format.stamped`. No other module knows of versions.
 """
 
+import json
+import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+import yaml
 
 from ddw.errors import InputError
 
@@ -49,7 +54,7 @@ CHECKPOINT = Format("ddw_format", 4, unnamed=0)  # 0 is DeepDeWedge's
 
 MANIFEST = Format("ddw_subtomo_format", 3)
 RUN = Format("ddw_run_format", 3)
-FIT = Format("ddw_fit_format", 1)
+FIT = Format("ddw_fit_format", 2)
 RESULT = Format("ddw_result_format", 2)
 
 REPORT = Format("ddw_report_format", 1)
@@ -116,6 +121,98 @@ def _result_with_a_record(result: Document, path: Path) -> Document:
     return result | {"tomogram": result | {"axes": axes}}
 
 
+@CHECKPOINT.upgrade_from(3)
+def _checkpoint_with_its_request(checkpoint: Document, path: Path) -> Document:
+    """It held only a hash of the command, so what its plan shows counts as the fit's choice."""
+    if not (fit := checkpoint["fit"]):
+        return checkpoint
+    plan, state = fit["plan"], fit["state"]
+    card, every, steps = plan["card"], plan["every"], plan["max_steps"]
+    given = {name: plan[name] for name in ("batch_size", "time_limit") if plan[name]}
+    chosen = {name: plan[name] for name in ("seed", "global_batch")} | {
+        **{name: card.get(name, False) for name in ("recipe", "subtomo_size", "prior")},
+        "width": card["network"].get("width"),
+        "tilts": card["wedge"] and [[card["wedge"]["tilt_min"], card["wedge"]["tilt_max"]]],
+        "check_val_every_n_epochs": every["validation"],
+        "update_subtomo_missing_wedges_every_n_epochs": every["update"],
+        "save_model_every_n_epochs": every["checkpoint"],
+        **{f"adam_params_dict.{name}": value for name, value in plan["adam"].items()},
+    }
+    unknown = ["unet_params_dict"] if card["recipe"] != "paper" else []
+    if card["recipe"] == "paper":
+        network = {"in_chans": 1, "out_chans": 1, "normalization_loc": 0, "normalization_scale": 1}
+        chosen |= {f"unet_params_dict.{n}": v for n, v in (network | card["network"]).items()}
+    if steps and state["epoch"]:
+        subtomos = (state["samples"] - state["position"]) / state["epoch"]
+        chosen["num_epochs"] = steps / math.ceil(subtomos / plan["global_batch"])
+    elif steps:
+        unknown.append("num_epochs")
+    unknown += [] if card["wedge"] else ["tilts"]
+    unknown += [] if state["finished"] else ["init_from", "resume_from_checkpoint"]
+    given["subtomograms"] = fit["cubes"]
+    request = {"given": given, "chosen": chosen, "unknown": unknown}
+    return checkpoint | {"fit": fit | {"request": request}}
+
+
+@FIT.upgrade_from(1)
+def _fit_without_its_hash(fit: Document, path: Path) -> Document:
+    return fit | {"request": None}
+
+
+@RUN.upgrade_from(1)
+def _run_with_its_options(run: Document, path: Path) -> Document:
+    root = path.parent.parent
+    return run_from_its_neighbours(root, root / "config.yaml") | {"fit_on": run["fit_on"]}
+
+
 @RUN.upgrade_from(2)
 def _run_with_records(run: Document, path: Path) -> Document:
-    return run | {"manifest": run.get("manifest") and MANIFEST.upgraded(run["manifest"], path)}
+    manifest = run.get("manifest") and MANIFEST.upgraded(run["manifest"], path)
+    return run | {"manifest": manifest, "fitting": _without_tuned(run["fitting"])}
+
+
+def run_from_its_neighbours(root: Path, config: Path | None) -> Document:
+    """What the manifest, the config and the logs tell of a run, as far as they are whole."""
+    damage = (OSError, ValueError, LookupError, TypeError, RecursionError, yaml.YAMLError)
+    run: Document = {"masks": sorted(path.name for path in root.glob("masks/*.mrc")), "fitting": {}}
+    with suppress(*damage):
+        path = root / "subtomos/manifest.json"
+        manifest = MANIFEST.stamped(MANIFEST.upgraded(json.loads(path.read_bytes()), path))
+        run |= {"manifest": manifest, "cutting": {"subtomo_size": manifest["subtomo_size"]}}
+    with suppress(*damage):
+        sections = yaml.safe_load(config.read_bytes()) if config else {}
+        shared, halves, fitting = (dict(sections[name]) for name in _SECTIONS_OF_A_RUN)
+        seed = {"seed": shared["seed"]} if "seed" in shared else {}
+
+        def inside(path: str, folder: str = "") -> str:
+            return path.removeprefix(f"{Path(shared['project_dir'], folder)}/")
+
+        run |= {
+            "masks": [inside(path, "masks") for path in halves.pop("mask_files", [])],
+            "cutting": seed | {name: halves.pop(name) for name in _CUTTING if name in halves},
+            "halves": halves,
+            "fitting": seed | _without_tuned({n: v for n, v in fitting.items() if n != "resume"}),
+            "logdir": shared.get("logdir") and inside(shared["logdir"]),
+        }
+    with suppress(*damage):
+        fits = (root / (run.get("logdir") or "logs")).glob("version_*")
+        newest = max(fits, key=lambda folder: int(folder.name.removeprefix("version_")))
+        if json.loads((newest / "fit.json").read_bytes())["final_checkpoint"]:
+            run["version"] = newest.name
+    return run
+
+
+def is_unmarked_config(text: str) -> bool:
+    """Whether `ddw run` wrote it before it began to mark its config."""
+    return text.startswith("ddw_format: 1\nshared:\n  project_dir: ") and "\n  resume: true" in text
+
+
+def _without_tuned(options: Document) -> Document:
+    return {name: value for name, value in options.items() if (name, value) != ("recipe", "tuned")}
+
+
+_SECTIONS_OF_A_RUN = "shared", "prepare_data", "fit_model"
+_CUTTING = (
+    *("subtomo_size", "subtomo_extraction_strides", "pad_before_subtomo_extraction"),
+    *("max_subtomos", "val_split", "seed"),
+)

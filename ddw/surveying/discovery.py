@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ddw.errors import InputError, reading
-from ddw.formats.names import is_zarr, stem_of
+from ddw.formats.names import is_zarr, short_name_of
 from ddw.formats.tomogram_list import HALVES, TomogramList, name_of
-from ddw.surveying.pairing import Pairing, name_for, pair_folders, pair_within, wholes_within
+from ddw.surveying.pairing import Pairing, pair_folders, pair_within, wholes_within
 from ddw.surveying.sidecars import Sidecars, is_deselected, sidecars_in, sidecars_of
 
 _ACCEPTED = (
@@ -60,7 +60,7 @@ def _search_one(path: Path) -> Discovery:
         return _selected(_paired(wholes if wholes.volumes else pairing))
     if _is_star(path):
         return _listed(path)
-    return _paired(Pairing([(stem_of(path.name).strip(".") or "tomogram", [path])]))
+    return _paired(Pairing([(short_name_of([path]), [path])]))
 
 
 def _search_two(first: Path, second: Path) -> Discovery:
@@ -70,7 +70,7 @@ def _search_two(first: Path, second: Path) -> Discovery:
         return _selected(_paired(pair_within(first) if same else pair_folders(first, second)))
     if any(folders) or _is_star(first) or _is_star(second):
         raise InputError(f"{first} and {second} are not two halves or two folders. {_ACCEPTED}")
-    return _paired(Pairing([(name_for(first, second), [first, second])]))
+    return _paired(Pairing([(short_name_of([first, second]), [first, second])]))
 
 
 def _paired(pairing: Pairing) -> Discovery:

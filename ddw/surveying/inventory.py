@@ -1,16 +1,16 @@
 """From what the user pointed at to the tomograms that can be used, each with its own options."""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from ddw.distributed.world import World
 from ddw.errors import InputError, SettingsError
-from ddw.events import Progress, warn
+from ddw.events import Progress, note, warn
 from ddw.formats.optics import MICROSCOPE
-from ddw.settings.config import checked
-from ddw.settings.groups import Acquisition, Halves, flag
+from ddw.formatting import shape_text, table
+from ddw.settings.groups import Halves, flag
 from ddw.settings.handover import ListedRun
 from ddw.settings.workflows import Inputs
 from ddw.storage.remote import is_remote
@@ -27,50 +27,60 @@ _ENDINGS = re.compile(
 
 
 @dataclass(frozen=True)
-class Entry:
-    name: str
-    options: Halves  # of this tomogram alone
-    tomogram: Tomogram
-
-
-@dataclass(frozen=True)
 class Inventory:
-    entries: list[Entry]
-    skipped: list[tuple[str, str]]  # a name, and why
+    """Each tomogram that was given is in one of the two lists. Short names are unique."""
 
-    def measure(self, chosen: list[Entry], world: World) -> list[Entry]:
-        """Read these entries whole. They get their statistics, or are moved to `skipped`."""
+    tomograms: list[Tomogram]
+    skipped: list[tuple[str, str]]  # a name or a file, and why
 
-        def attempt(entry: Entry) -> Entry | str:
+    def add(self, other: "Inventory") -> None:
+        self.tomograms[:] = sorted(self.tomograms + other.tomograms, key=lambda one: one.short_name)
+        self.skipped.extend(other.skipped)
+
+    def remove(self, names: Collection[str]) -> None:
+        self.tomograms[:] = [one for one in self.tomograms if one.short_name not in names]
+        self.skipped[:] = [one for one in self.skipped if one[0] not in names]
+
+    def measure(self, chosen: list[Tomogram], world: World) -> list[Tomogram]:
+        """Read these whole, unless that was done. Those that cannot be read are skipped."""
+
+        def attempt(tomogram: Tomogram) -> Tomogram | tuple[str, str]:
             try:
-                return replace(entry, tomogram=entry.tomogram.measured())
+                return tomogram.measured()
             except InputError as error:
-                return str(error)
+                warn(f"Skipping {tomogram.short_name}: {error}")
+                return tomogram.short_name, str(error)
 
-        read = dict(
-            zip((e.name for e in chosen), world.map_partitioned(chosen, attempt), strict=True)
-        )
-        faults = {name: why for name, why in read.items() if isinstance(why, str)}
-        entries = [read.get(entry.name, entry) for entry in self.entries]
-        self.entries[:] = [entry for entry in entries if isinstance(entry, Entry)]
-        self.skipped.extend(faults.items())
+        names = [one.short_name for one in chosen]
+        due = [one for one in self.tomograms if one.short_name in names and not one.is_measured]
+        read = _sorted_out(world.map_partitioned(due, attempt))
+        self.remove([one.short_name for one in due])
+        self.add(read)
         self.require_any()
-        for name, why in faults.items() if world.is_rank_zero else ():
-            warn(f"Skipping {name}: {why}")
-        return [entry for entry in read.values() if isinstance(entry, Entry)]
+        held = {one.short_name: one for one in self.tomograms}
+        return [held[name] for name in names if name in held]
 
     def keep_slices(self) -> None:
-        """For a report on all the entries, in the pass that will measure each."""
-        detail = Detail.for_count(len(self.entries))
-        self.entries[:] = [
-            replace(e, tomogram=replace(e.tomogram, detail=detail)) for e in self.entries
-        ]
+        """For a report on all the tomograms, in the pass that will measure each."""
+        detail = Detail.for_count(len(self.tomograms))
+        self.tomograms[:] = [replace(one, detail=detail) for one in self.tomograms]
 
     def require_any(self) -> None:
-        if not self.entries:
+        if not self.tomograms:
             alone = len(self.skipped) == 1
             reasons = (why if alone or one in why else f"{one}: {why}" for one, why in self.skipped)
             raise InputError("\n".join(reasons))
+
+    def describe(self) -> None:
+        if self.tomograms:
+            note(table([("tomogram", "shape", "axes", "tilts", "CTF"), *map(_row, self.tomograms)]))
+        for name, reason in self.skipped:
+            warn(f"Skipping {name}: {reason}")
+        if any(one.single for one in self.tomograms):
+            warn(
+                "Without halves, the noise is only estimated: less of it may be removed, what is "
+                "left can look like structure, and the report cannot measure the result."
+            )
 
 
 def take_inventory(
@@ -83,44 +93,59 @@ def take_inventory(
         skipped = [one for one in skipped if one[0] in only]
     with Progress("Inspecting") as progress:
 
-        def attempt(index: int) -> Entry | tuple[str, str]:
+        def attempt(index: int) -> Tomogram | tuple[str, str]:
             progress.show(index / len(candidates))
             found, options = candidates[index]
             try:
-                tomogram = open_tomogram(
-                    options, 0, staging, found.tilt_file, found.listed_voxel_size
-                )
+                return _opened(found, options, staging)
             except (InputError, SettingsError) as error:
                 return found.name, str(error)
-            return Entry(found.name, options, replace(tomogram, short_name=found.name))
 
-        results = world.map_partitioned(range(len(candidates)), attempt)
-    opened = [result for result in results if isinstance(result, Entry)]
-    doubts = {entry.name: why for entry in opened if (why := _doubtful_optics(entry, opened))}
-    entries, skipped = (
-        [one for one in opened if one.name not in doubts],
-        [*doubts.items(), *skipped],
-    )
-    skipped = [result for result in results if isinstance(result, tuple)] + skipped
-    inventory = Inventory(entries, skipped)
+        inventory = _sorted_out(world.map_partitioned(range(len(candidates)), attempt))
+    opened = inventory.tomograms
+    doubts = {one.short_name: why for one in opened if (why := _doubtful_optics(one, opened))}
+    inventory.remove(doubts)
+    inventory.skipped.extend([*doubts.items(), *skipped])
     inventory.require_any()
     return inventory
 
 
-def _doubtful_optics(entry: Entry, entries: list[Entry]) -> str | None:
+def _opened(found: Found, options: Halves, staging: Path) -> Tomogram:
+    tomogram = open_tomogram(options, 0, staging, found.tilt_file, found.listed_voxel_size)
+    if found.tilt_file and (file := str(found.tilt_file.absolute())) == tomogram.sources["tilts"]:
+        options = options.model_copy(update={"tilt_files": [file]})
+    return replace(tomogram, short_name=found.name, options=options)
+
+
+def _sorted_out(outcomes: list[Tomogram | tuple[str, str]]) -> Inventory:
+    skipped = [one for one in outcomes if isinstance(one, tuple)]
+    return Inventory([one for one in outcomes if isinstance(one, Tomogram)], skipped)
+
+
+def _row(tomogram: Tomogram) -> tuple[str, ...]:
+    source = "stated" if tomogram.stated_wedge else "measured"
+    tilts = f"{tomogram.wedge} ({source})" if tomogram.wedge else "unknown"
+    ctf = "not corrected"
+    if optics := tomogram.ctf:
+        flipped = "phase-flipped" if optics.phase_flipped else "not phase-flipped"
+        ctf = f"{optics.defocus_um:.2f} µm, {optics.voltage_kv:g} kV, {flipped}"
+    shape = shape_text(tomogram.volumes[0].source.shape)
+    return tomogram.short_name, shape, str(tomogram.axes), tilts, ctf
+
+
+def _doubtful_optics(own: Tomogram, tomograms: list[Tomogram]) -> str | None:
     """A default is not taken where the metadata of another tomogram shows that it may be wrong."""
-    own = entry.tomogram
     assumed = [optic for optic in MICROSCOPE if own.ctf and optic not in own.sources]
-    for other in entries if assumed else ():
-        unusual = other.tomogram.ctf.unusual_optics if other.tomogram.ctf else {}
+    for other in tomograms if assumed else ():
+        unusual = other.ctf.unusual_optics if other.ctf else {}
         if optics := [optic for optic in assumed if optic in unusual]:
             given = " ".join(
                 flag(optic) + ("" if unusual[optic] is True else f" {unusual[optic]:g}")
                 for optic in optics
             )
             return (
-                f"No metadata gives the optics of {own.name}, and those of {other.name} are not "
-                f"the defaults. If they hold for all tomograms, give {given}."
+                f"No metadata gives the optics of {own.name}, and those of {other.short_name} are "
+                f"not the defaults. If they hold for all tomograms, give {given}."
             )
     return None
 
@@ -153,13 +178,17 @@ def _candidates(settings: Inputs) -> tuple[list[tuple[Found, Halves]], list[tupl
 
 
 def _options(settings: Inputs, files: list[str], found: Found) -> Halves:
-    options: dict[str, Any] = settings.options_for(Acquisition)
-    for name in options.keys() & {"tilt_files", "ctf_files"}:
-        options[name] = _named_like(found.name, options[name], name)
-    if found.ctf_file and (settings.correct_ctf or settings.defocus_um) and not settings.ctf_files:
-        options["ctf_files"] = [str(found.ctf_file.absolute())]
-    halves = {"tomo0_files": files[:1], "tomo1_files": files[1:], "single": len(files) == 1}
-    return checked(Halves, options | halves)
+    ctf_files = _named_like(found.name, settings.ctf_files, "ctf_files")
+    if found.ctf_file and (settings.correct_ctf or settings.defocus_um) and not ctf_files:
+        ctf_files = [str(found.ctf_file.absolute())]
+    return settings.narrowed(
+        Halves,
+        tomo0_files=files[:1],
+        tomo1_files=files[1:],
+        single=len(files) == 1,
+        tilt_files=_named_like(found.name, settings.tilt_files, "tilt_files"),
+        ctf_files=ctf_files,
+    )
 
 
 def _named_like(name: str, files: list[str], option: str) -> list[str]:

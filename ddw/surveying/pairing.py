@@ -9,7 +9,9 @@ from pathlib import Path
 
 from ddw.errors import reading
 from ddw.formats.imod import dataset_of
-from ddw.formats.names import half_of, is_volume, is_zarr, stem_of, tomogram_of
+from ddw.formats.names import half_of, is_volume, is_zarr, short_name_of, stem_of, tomogram_of
+from ddw.project.stamps import is_restored
+from ddw.storage.remote import Destination
 
 _ARETOMO_STACK = re.compile(r"(.+)_(EVN|ODD)\.mrc")
 _ARETOMO_OUTPUTS = (".aln", "_Vol.mrc", "_EVN_Vol.mrc", "_ODD_Vol.mrc")
@@ -69,20 +71,12 @@ def wholes_within(folder: Path) -> Pairing:
     return Pairing()
 
 
-def name_for(first: Path, second: Path) -> str:
-    """The name of the tomogram with these halves; their folder's for even.mrc and odd.mrc."""
-    if first.name == second.name and tomogram_of(first.name):
-        return stem_of(first.name)
-    name = tomogram_of(first.name) or Path(os.path.abspath(first)).parent.name
-    return name.strip(".") or "tomogram"
-
-
 def _pair(firsts: list[Path], seconds: list[Path], places: tuple[str, str]) -> Pairing:
     pairing, sides = Pairing(), (_by_tomogram(firsts), _by_tomogram(seconds))
     for key in sorted({*sides[0], *sides[1]}):
         first, second = sides[0][key], sides[1][key]
         if len(first) == len(second) == 1:
-            pairing.volumes.append((name_for(first[0], second[0]), first + second))
+            pairing.volumes.append((short_name_of(first + second), first + second))
             continue
         if first and second:
             listed = ", ".join(map(str, first + second))
@@ -125,7 +119,7 @@ def _half_folders(folder: Path) -> tuple[Path, Path] | None:
 def _volumes(folder: Path) -> list[Path]:
     named = [file for file in _entries(folder) if is_volume(file.name)]
     files = [file for file in named if is_zarr(file.name) or not os.path.isdir(file)]
-    return _without_imods_steps(files)
+    return _without_imods_steps([file for file in files if not is_restored(Destination(file))])
 
 
 def _without_imods_steps(files: list[Path]) -> list[Path]:

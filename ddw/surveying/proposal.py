@@ -6,7 +6,7 @@ from typing import Any
 
 from ddw.recipes.base import Defaults
 from ddw.settings.stages import enlarged
-from ddw.surveying.inventory import Entry
+from ddw.tomograms.tomogram import Tomogram
 
 _SMALLEST_BOX = 16
 _SMALL_BOX = 32  # is never made smaller for the sake of validation
@@ -14,22 +14,20 @@ _LEAST_AREA = 5  # stored edges squared; in less, validation would take half of 
 _STRIDE = 0.55  # of the stored edge, at most
 
 
-def spread_evenly(entries: Sequence[Entry], count: int) -> list[Entry]:
+def spread_evenly(tomograms: Sequence[Tomogram], count: int) -> list[Tomogram]:
     """The tomograms to fit on, from those whose wedge is known."""
-    usable = [entry for entry in entries if entry.tomogram.wedge]
+    usable = [one for one in tomograms if one.wedge]
     count = min(count, len(usable))
     return [usable[(2 * index + 1) * len(usable) // (2 * count)] for index in range(count)]
 
 
 def subtomo_options(
-    entries: Sequence[Entry], defaults: Defaults, box: int | None
+    tomograms: Sequence[Tomogram], defaults: Defaults, box: int | None
 ) -> dict[str, Any]:
     """Subtomograms that overlap by about half and reach both ends of the smallest tomogram."""
-    shape = [
-        min(lengths) for lengths in zip(*(entry.tomogram.shape for entry in entries), strict=True)
-    ]
+    shape = [min(lengths) for lengths in zip(*(one.shape for one in tomograms), strict=True)]
     sizes = range(_SMALLEST_BOX, defaults.subtomo_size + 1, 4)
-    area = sum(math.prod(entry.tomogram.shape[1:]) for entry in entries)
+    area = sum(math.prod(one.shape[1:]) for one in tomograms)
     room = min(*shape, max(math.sqrt(area / _LEAST_AREA), enlarged(_SMALL_BOX)))
     box = box or max((size for size in sizes if enlarged(size) <= room), default=_SMALLEST_BOX)
     edge = enlarged(box)
@@ -46,17 +44,17 @@ def subtomo_options(
     }
 
 
-def disk_bytes(fitted: Sequence[Entry], entries: Sequence[Entry], subtomos: dict[str, Any]) -> int:
+def disk_bytes(
+    fitted: Sequence[Tomogram], tomograms: Sequence[Tomogram], subtomos: dict[str, Any]
+) -> int:
     """At most: the subtomograms, two generations of filled ones, the masks and the results."""
     edge, strides = enlarged(subtomos["subtomo_size"]), subtomos["subtomo_extraction_strides"]
     count = sum(
         math.prod(
             max(length - edge, 0) // stride + 1
-            for length, stride in zip(entry.tomogram.shape, strides, strict=True)
+            for length, stride in zip(one.shape, strides, strict=True)
         )
-        for entry in fitted
+        for one in fitted
     )
-    voxels = [
-        sum(math.prod(entry.tomogram.shape) for entry in group) for group in (fitted, entries)
-    ]
+    voxels = [sum(math.prod(one.shape) for one in group) for group in (fitted, tomograms)]
     return min(count, subtomos["max_subtomos"]) * 16 * edge**3 + voxels[0] + 4 * voxels[1]

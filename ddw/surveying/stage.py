@@ -13,11 +13,12 @@ from ddw.layout import Project
 from ddw.recipes.registry import recipe_named
 from ddw.returns import InspectedTomogram, Inspection
 from ddw.settings.workflows import InspectSettings
-from ddw.surveying.inventory import Entry, take_inventory
+from ddw.surveying.inventory import take_inventory
 from ddw.surveying.judgement import Judgement
 from ddw.surveying.proposal import disk_bytes, spread_evenly, subtomo_options
 from ddw.tomograms.acquisition import warn_of_mixed_voxel_sizes
 from ddw.tomograms.facts import used_facts
+from ddw.tomograms.tomogram import Tomogram
 from ddw.volumes.volume import AXIS_NAMES
 
 _CANNOT_TELL = "the data cannot tell (dual-axis, already filled, or too small)"
@@ -26,22 +27,22 @@ _CANNOT_TELL = "the data cannot tell (dual-axis, already filled, or too small)"
 def inspect(settings: InspectSettings) -> Inspection:
     lenient = settings.model_copy(update={"allow_uncorrelated": True})
     inventory = take_inventory(lenient, Project(Path()).staging, World())
-    entries, device = inventory.entries, "cuda" if torch.cuda.is_available() else "cpu"
-    warn_of_mixed_voxel_sizes([entry.tomogram.voxel_size for entry in entries])
-    for entry in entries:
-        if (fault := entry.tomogram.findings.fault) and not settings.allow_uncorrelated:
-            warn(f"A run would refuse the halves of {entry.name}: they {fault}.")
-    fitted, recipe = spread_evenly(entries, settings.fit_on), recipe_named(None)
-    cutting = subtomo_options(fitted or entries, recipe.defaults[device], settings.subtomo_size)
-    tomograms = [_findings(entry) for entry in entries]
-    chosen = {"device": device, "recipe": recipe.name, "fit_on": [entry.name for entry in fitted]}
+    tomograms, device = inventory.tomograms, "cuda" if torch.cuda.is_available() else "cpu"
+    warn_of_mixed_voxel_sizes([one.voxel_size for one in tomograms])
+    for one in tomograms:
+        if (fault := one.findings.fault) and not settings.allow_uncorrelated:
+            warn(f"A run would refuse the halves of {one.short_name}: they {fault}.")
+    fitted, recipe = spread_evenly(tomograms, settings.fit_on), recipe_named(None)
+    cutting = subtomo_options(fitted or tomograms, recipe.defaults[device], settings.subtomo_size)
+    described = [_findings(one) for one in tomograms]
+    chosen = {"device": device, "recipe": recipe.name, "fit_on": [one.short_name for one in fitted]}
     result: Inspection = {
-        **tomograms[0],
-        "tomograms": tomograms,
+        **described[0],
+        "tomograms": described,
         "skipped": [{"name": name, "reason": reason} for name, reason in inventory.skipped],
         "settings": chosen | cutting,
-        "disk_bytes": disk_bytes(fitted or entries, entries, cutting),
-        "memory_bytes": max(peak_host_bytes(entry.tomogram.shape, device) for entry in entries),
+        "disk_bytes": disk_bytes(fitted or tomograms, tomograms, cutting),
+        "memory_bytes": max(peak_host_bytes(one.shape, device) for one in tomograms),
     }
     if settings.as_json:
         answer(json.dumps(result, indent=2))
@@ -50,12 +51,12 @@ def inspect(settings: InspectSettings) -> Inspection:
     return result
 
 
-def _findings(entry: Entry) -> InspectedTomogram:
-    tomogram, judgement = entry.tomogram, Judgement.of(entry.tomogram)
+def _findings(tomogram: Tomogram) -> InspectedTomogram:
+    judgement = Judgement.of(tomogram)
     findings, source = tomogram.findings, tomogram.volumes[0].source
     coverage = findings.coverage
     return {
-        "name": entry.name,
+        "name": tomogram.short_name,
         "files": list(tomogram.files),
         "shape": list(source.shape),
         "voxel_size": round(tomogram.voxel_size or source.voxel_size, 4) or None,
@@ -75,7 +76,7 @@ def _findings(entry: Entry) -> InspectedTomogram:
 
 def _text(result: Inspection) -> str:
     blocks = [f"{found['name']}\n{table(_rows(found))}" for found in result["tomograms"]]
-    blocks += [f"Skipped {entry['name']}: {entry['reason']}" for entry in result["skipped"]]
+    blocks += [f"Skipped {one['name']}: {one['reason']}" for one in result["skipped"]]
     rows = [
         (f"  {name}", ", ".join(map(str, v)) if isinstance(v, list) else str(v))
         for name, v in result["settings"].items()

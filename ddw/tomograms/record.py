@@ -109,6 +109,11 @@ class TomogramRecord(Stored):
         changed = differences(self.made_from, now.made_from)
         return [fact for fact in changed if not near_enough.get(fact)]
 
+    def found_again_as(self, tomogram: Tomogram) -> Self:
+        """For one that has no `changes_in` it, but may have been moved or renamed."""
+        now = TomogramRecord.of(tomogram).model_dump(include={"short_name", "files", "digests"})
+        return self.model_copy(update=now)
+
     def _has_values_of(self, tomogram: Tomogram) -> bool:
         """Without digests only the scale can tell, and blank regions leave even that unsure."""
         if not self.scale or tomogram.blank_values or self.view != tomogram.view:

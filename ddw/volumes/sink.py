@@ -13,10 +13,10 @@ from ddw.distributed.world import World
 from ddw.formats.mrc import Placement
 from ddw.formats.names import is_zarr
 from ddw.volumes.mrc_sink import MrcSink, Slabs, check_precision
-from ddw.volumes.volume import Axes, Volume
+from ddw.volumes.volume import Axes
 from ddw.volumes.zarr_sink import ZarrSink
 
-__all__ = ["Slabs", "VoxelSink", "Written", "check_precision", "gathered", "open_sink", "sink_at"]
+__all__ = ["Slabs", "VoxelSink", "Written", "check_precision", "gathered", "sink_at"]
 
 
 class Written(Protocol):
@@ -32,11 +32,6 @@ class VoxelSink(Protocol):
 
     def write(self, slabs: Slabs, world: World, workspace: Path | None = None) -> Written:
         """Each rank gives its own slabs. Rank 0 then commits."""
-
-
-def open_sink(path: Path, like: Volume, labels: list[str], dtype: str = "float32") -> VoxelSink:
-    """For a volume with the shape, the axis order and the place in space of another."""
-    return sink_at(path, like.shape, like.axes, like.source.placement, labels, dtype)
 
 
 def sink_at(

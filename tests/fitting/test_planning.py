@@ -5,7 +5,6 @@ from types import SimpleNamespace
 
 import pytest
 
-from ddw.checkpoints.state import FitState, SavedFit
 from ddw.distributed.world import World
 from ddw.errors import SettingsError
 from ddw.fitting.planning import Planner
@@ -31,9 +30,7 @@ def plan(**arguments):
 
 def record(**arguments):
     asked = request(**arguments)
-    made = asked.planner().plan()
-    digest = asked.digest(made.card.recipe)
-    return asked.record_of(SavedFit(plan=made, state=FitState(), subtomos="a", request=digest))
+    return asked.stored(asked.planner().plan())
 
 
 def test_the_batch_is_for_each_rank_and_a_short_last_batch_is_a_step():
@@ -118,14 +115,18 @@ def test_what_cannot_be_planned_is_refused(options, cause):
         ({"recipe": "paper"}, False),
         ({"num_epochs": 3}, False),
         ({"seed": 1}, False),
+        ({"num_epochs": None}, False),
+        ({"prior": True}, True),
+        ({"adam_params_dict": {"lr": 0.1}}, False),
         ({"wedges": [Wedge.of_width(80)]}, False),
     ],
 )
 def test_a_fit_answers_each_command_that_has_the_same_effect(change, same):
     first = {"recipe": "matched", "num_epochs": 2, "batch_size": 4}
-    assert request(**first | change).is_answered_by(record(**first)) == same
+    assert (not request(**first | change).differences(record(**first))) == same
 
 
 def test_a_fit_on_other_subtomos_answers_no_command():
     asked = request()
-    assert not replace(asked, folder=replace(asked.folder, identity="b")).is_answered_by(record())
+    other = replace(asked, folder=replace(asked.folder, identity="b"))
+    assert other.differences(record()) == ["subtomograms"]

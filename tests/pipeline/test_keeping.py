@@ -12,7 +12,9 @@ import pytest
 import ddw
 from ddw.checkpoints.checkpoint import read_checkpoint
 from ddw.errors import DdwError, SettingsError
+from ddw.layout import Project
 from ddw.preparing import masks
+from ddw.project.run_record import RunRecord
 from tests.pipeline.projects import TINY_FIT, Lab, add_pair
 from tests.support import contents, same_weights, tiny_fit
 
@@ -85,8 +87,8 @@ def test_renamed_inputs_are_known_by_their_voxels(lab, finished):
         (lab.root / f"old/TS_2_{half}.mrc").rename(lab.root / f"new/cell_{half}.mrc")
     ddw.run(lab.root / "new", project_dir=lab.project, report=False, check_result=False)
     assert_kept(lab, finished)
-    fitted = json.loads((lab.project / ".ddw/run.json").read_text())["fitted"]
-    assert [Path(file).name for file in fitted] == ["TS_2_even.mrc", "cell_even.mrc"]
+    fitted = RunRecord.of(Project(lab.project)).tomograms
+    assert [Path(one.files[0]).name for one in fitted] == ["TS_2_even.mrc", "cell_even.mrc"]
 
 
 @pytest.mark.parametrize("content", [None, b"", b"{}"])
@@ -115,7 +117,6 @@ DAMAGE = {
     "version": with_values(ddw_run_format="two"),
     "options": with_values(fitting={"width": "wide"}),
     "manifest": with_values(manifest={"tomograms": 3}),
-    "tomograms": with_values(fitted=[]),
     "split": lambda content: content.replace(b'"val": [', b'"fitting": ['),
 }
 
@@ -138,7 +139,7 @@ def test_the_fit_outlives_the_record_and_the_config(lab, finished):
 
 
 def test_wiped_subtomos_come_back_however_ddw_would_choose_them_now(lab, finished, monkeypatch):
-    monkeypatch.delattr(masks, "write_mask")
+    monkeypatch.delattr(masks, "_drafted")
     shutil.rmtree(lab.project / "subtomos")
     lab.run()
     assert_kept(lab, finished)

@@ -93,7 +93,7 @@ def test_a_tomogram_that_is_written_again_is_taken_again(small, tmp_path):
     arrivals = Arrivals(RunSettings(even=tmp_path, project_dir=tmp_path / "p", **watching))
     assert [arrivals.wait(), arrivals.wait(until=0), arrivals.wait()] == [["TS_1"], [], None]
     shutil.copy(small / "odd.mrc", tmp_path / "TS_1_odd.mrc")
-    assert not arrivals.is_unchanged("TS_1")
+    assert arrivals.written_again(["TS_1"]) == ["TS_1"]
     assert arrivals.wait() == ["TS_1"]
 
 
@@ -120,8 +120,7 @@ def test_a_pair_is_taken_once_it_has_rested(small, tmp_path, monkeypatch, ends_i
 )
 def test_the_fit_waits_for_the_tomograms_that_it_is_to_use(options, needed):
     settings = RunSettings(even="halves", project_dir="p", watch=True, **options)
-    tomogram = SimpleNamespace(wedge=True, files=[])
-    entries = [SimpleNamespace(name=f"TS_{number}", tomogram=tomogram) for number in range(1, 6)]
+    entries = [SimpleNamespace(short_name=f"TS_{n}", wedge=True, files=[]) for n in range(1, 6)]
     assert [are_enough(entries[:count], settings) for count in range(6)].index(True) == needed
 
 
@@ -132,7 +131,6 @@ def test_what_cannot_be_watched_is_refused(tmp_path):
     lab.halves.mkdir()
     for options, cause in (
         ({"idle_time": 1}, "need --watch"),
-        ({"watch": True, "output_dir": lab.halves}, "another --output-dir"),
         ({"watch": True, "settle_time": 0.01, "idle_time": 0.01}, "No tomogram to restore came"),
     ):
         with pytest.raises(DdwError, match=cause):

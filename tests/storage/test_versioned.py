@@ -5,9 +5,7 @@ import torch
 
 from ddw.checkpoints.checkpoint import read_checkpoint
 from ddw.checkpoints.versions import FitRecord
-from ddw.errors import StorageError
-from ddw.layout import Project
-from ddw.project.results import Result, forget_results
+from ddw.project.results import Result
 from ddw.project.run_record import RunRecord
 from ddw.storage.migrations import CHECKPOINT, FORMATS, Format, NewerFile
 from ddw.subtomos.manifest import Manifest
@@ -25,12 +23,6 @@ def test_a_checkpoint_of_the_next_version_is_refused(tmp_path):
     torch.save({"ddw_format": CHECKPOINT.version + 1}, tmp_path / "a.ckpt")
     with pytest.raises(NewerFile, match="Upgrade ddw"):
         read_checkpoint(tmp_path / "a.ckpt")
-
-
-def test_a_folder_in_the_place_of_a_record_is_named(tmp_path):
-    (Project(tmp_path).result_records / "a.mrc.json").mkdir(parents=True)
-    with pytest.raises(StorageError, match=r"a.mrc.json: Is a directory"):
-        forget_results(Project(tmp_path), set())
 
 
 def test_a_file_passes_through_each_later_upgrade_in_order(tmp_path):

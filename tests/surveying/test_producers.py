@@ -260,11 +260,11 @@ def test_each_tomogram_keeps_its_own_optics_in_the_config(warp, tmp_path, option
     (tmp_path / "TS_1.xml").unlink()
     settings = InspectSettings(even=tmp_path, defocus_um=3, phase_flipped=True, **options)
     inventory = take_inventory(settings, tmp_path, World())
-    assert {one.name[:4]: one.tomogram.ctf.voltage_kv for one in inventory.entries} == voltages
+    assert {one.short_name[:4]: one.ctf.voltage_kv for one in inventory.tomograms} == voltages
     assert options or "give --voltage-kv 200" in inventory.skipped[0][1]
-    again = Halves(**yaml.safe_load(yaml.safe_dump(halves_options(inventory.entries))))
-    for index, entry in enumerate(inventory.entries):
-        assert open_tomogram(again, index, tmp_path).ctf == entry.tomogram.ctf
+    again = Halves(**yaml.safe_load(yaml.safe_dump(halves_options(inventory.tomograms))))
+    for index, tomogram in enumerate(inventory.tomograms):
+        assert open_tomogram(again, index, tmp_path).ctf == tomogram.ctf
 
 
 def test_what_is_deselected_in_warp_is_left_out_unless_it_is_named(warp, tmp_path):
