@@ -185,6 +185,7 @@ def _under_fabric(module: FitModule, world: World, backend: str) -> tuple[Fabric
     warnings.filterwarnings("ignore", "Grad strides")  # they differ only along axes of length 1
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="pytorch_lightning|lightning_fabric")
+        warnings.filterwarnings("ignore", "`broadcast_buffers`")  # torch 2.10 has no other name
         cuda = world.device.type == "cuda"
         fabric = Fabric(
             accelerator="cuda" if cuda else "cpu",
