@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 PIP = $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test quick lint benchmark chaos fuzz gpu-check image docs
+.PHONY: pretrain demo test quick lint benchmark chaos fuzz gpu-check image docs
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.demo
@@ -43,6 +43,12 @@ gpu-check:
 # make image ENGINE=buildah BASE=... BUILD_FLAGS=...
 image:
 	docker/build.sh
+
+# Goes on from the shipped weights, with a seed that they have not seen. docs/general-model.md
+# make pretrain PRETRAIN='--steps 100000 --falling-steps 50000 --gpu 0,1 --batch-size 2'
+pretrain: $(VENV)/.installed
+	$(BIN)/ddw pretrain --output-dir pretrained --init-from ddw/models/general.safetensors \
+		--seed 10 $(PRETRAIN)
 
 docs: $(VENV)/.installed
 	$(BIN)/python -m ddw.reference > docs/options.md

@@ -32,6 +32,7 @@ setup(
         "tensorboard>=2.16",
         "Jinja2>=3.1",
         "pillow>=10",
+        "safetensors>=0.4",
     ],
     extras_require={
         "s3": ["fsspec", "s3fs>=2025.1"],

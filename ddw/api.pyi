@@ -356,3 +356,29 @@ def make_halves(
     verbose: bool | None = None,
 ) -> None:
     """Reconstruct even.mrc and odd.mrc from alternate tilts of an aligned tilt series."""
+
+def pretrain(
+    *,
+    output_dir: _Path,
+    init_from: _Path | None = None,
+    seed: int | None = None,
+    steps: int | None = None,
+    falling_steps: int | None = None,
+    rate: float | None = None,
+    weight_decay: float | None = None,
+    batch_size: int | None = None,
+    box_width: int | None = None,
+    box_height: int | None = None,
+    slabs: int | None = None,
+    steps_per_slab: int | None = None,
+    save_every: int | None = None,
+    precision: Literal["auto", "float32", "bfloat16", "float16"] | None = None,
+    num_workers: int | None = None,
+    distributed_backend: Literal["nccl", "gloo"] | None = None,
+    cuda_graphs: bool | None = None,
+    gpu: _Numbers | None = None,
+    num_processes: int | None = None,
+    stall_timeout: float | str | None = None,
+    verbose: bool | None = None,
+) -> str:
+    """Train the general model on simulated tomograms. Run it again to go on where it stopped."""

@@ -15,6 +15,7 @@ from ddw.formats.text import read_text
 from ddw.settings.config import SECTIONS, checked, options_in
 from ddw.settings.groups import Devices, Settings, flag
 from ddw.settings.handover import ExecutablesSettings, ExportSettings
+from ddw.settings.pretraining import PretrainSettings
 from ddw.settings.stages import FitSettings, PrepareSettings, RefineSettings
 from ddw.settings.workflows import (
     HalvesSettings,
@@ -160,6 +161,14 @@ COMMANDS = {
             HalvesSettings,
             "ddw.simulating.halves:make_halves",
             {"tilt_series": "ts.mrc", "angles": "ts.tlt", "thickness": 200, "output_dir": "halves"},
+        ),
+        Command(
+            "pretrain",
+            PretrainSettings,
+            "ddw.pretraining.stage:pretrain",
+            {"output_dir": "pretrained"},
+            "str",
+            exclusive=True,
         ),
     )
 }

@@ -102,7 +102,7 @@ class Stepper:
         self.scaler = torch.amp.GradScaler(
             world.device.type, enabled=module.model.dtype == torch.float16
         )
-        self._fabric, self._distributed = _under_fabric(module, world, backend)
+        self._fabric, self._distributed = under_fabric(module, world, backend)
 
     def step(self, batch: Batch, number: int, progress: float) -> Tensor:
         """Returns this rank's summed loss, on its device: reading it would wait for the step."""
@@ -175,7 +175,7 @@ class _RepeatableDDP(DDPStrategy):
         return distributed
 
 
-def _under_fabric(module: FitModule, world: World, backend: str) -> tuple[Fabric, Any]:
+def under_fabric(module: LightningModule, world: World, backend: str) -> tuple[Fabric, Any]:
     strategy: Strategy = SingleDeviceStrategy(world.device)
     if world.size > 1:
         strategy = _RepeatableDDP(parallel_devices=[world.device], process_group_backend="gloo")

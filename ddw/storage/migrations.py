@@ -59,6 +59,7 @@ RESULT = Format("ddw_result_format", 2)
 
 REPORT = Format("ddw_report_format", 1)
 
+WEIGHTS = Format("ddw_weights_format", 1)
 CONFIG = Format("ddw_format", 1, unnamed=1)
 CRYOCARE_TRAIN_DATA = Format("ddw_train_data_format", 1)
 CRYOCARE_EXECUTABLE = Format("ddw_executable_format", 1)

@@ -1,0 +1,59 @@
+"""A residual U-Net in which coarse features gate the fine ones (Oktay et al., MIDL 2018)."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ddw.networks.blocks import Residual
+from ddw.networks.convolutions import CellConvolution, Convolution
+from ddw.networks.folding import folded, in_each_cell, interpolated, unfolded
+
+_INITIAL_GAIN = 1.7  # over torch's, whose kernels shrink the features in each layer
+
+
+class GatedUNet(nn.Module):
+    """(batch, z, y, x) to the same, for edges that are multiples of `stride`.
+
+    Its three levels work at a half, a quarter and an eighth of the resolution. `down_blocks` counts
+    the residual blocks of the last two on the way down, and `up_blocks` those of the first two on
+    the way up. It has no normalization layers, so an answer depends only on the input nearby.
+    """
+
+    stride = 8
+
+    def __init__(
+        self, widths: Sequence[int], down_blocks: Sequence[int], up_blocks: Sequence[int]
+    ) -> None:
+        super().__init__()
+        self.stem = Convolution(8, widths[0])
+        self.encoders = nn.ModuleList(map(_blocks, widths[1:], down_blocks))
+        self.downs = nn.ModuleList(CellConvolution(a, b, 2) for a, b in pairwise(widths))
+        self.ups = nn.ModuleList(CellConvolution(b, a, 1) for a, b in pairwise(widths))
+        self.gates = nn.ModuleList(CellConvolution(b, a, 1) for a, b in pairwise(widths))
+        self.decoders = nn.ModuleList(map(_blocks, widths, up_blocks))
+        for kernel in (one for one in self.parameters() if one.ndim > 1):
+            kernel.data *= _INITIAL_GAIN
+        self.head = Convolution(widths[0], 8)
+        self.head.weight.data *= 0.1
+        self.head.bias.data *= 0  # type: ignore[union-attr]
+        self.to(memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
+
+    def forward(self, volumes: Tensor) -> Tensor:
+        features, skips = self.stem(folded(volumes)), []
+        for down, encoder in zip(self.downs, self.encoders, strict=True):
+            skips.append(features)
+            features = encoder(down(features))
+        for level in reversed(range(len(skips))):
+            gate = in_each_cell(2 * self.gates[level](features).sigmoid())
+            enlarged = in_each_cell if level else interpolated
+            features = enlarged(self.ups[level](features)).addcmul_(skips.pop(), gate)
+            del gate
+            features = self.decoders[level](features)
+        return unfolded(self.head(features)).float()
+
+
+def _blocks(width: int, count: int) -> nn.Module:
+    return nn.Sequential(*(Residual(width, functional.silu) for _ in range(count)))

@@ -1,0 +1,84 @@
+"""Dividing a tomogram by the root of its own power spectrum, and undoing that.
+
+What is left no longer depends on the tomogram's units, or on how its reconstruction was filtered.
+Noise grows with the distance from the tilt axis, so the spectrum is kept by that distance and along
+the axis. It needs neither halves nor tilt angles.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cache
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from ddw.physics.fourier import frequencies, multiplicity, taper
+
+CUBE = 48  # the edge of the cubes whose spectra are measured
+REACH = 16  # of the kernels, in voxels
+_FLOOR = 3e-3  # of the mean power, so that a low-pass filter's empty shells are not raised
+_KNEE = 0.15  # cycles a voxel, above which the whitened volume is damped, as it is mostly noise
+_USUAL_SIGNAL = 0.2  # of a whitened tomogram's deviation; the network's answer is in this unit
+_ROWS, _COLUMNS = CUBE // 2 + 1, 35
+
+
+@dataclass(frozen=True)
+class Whitening:
+    """Two centred kernels. `undo` is the same in all directions, so it serves in the wedge too."""
+
+    kernel: Tensor
+    undo: Tensor
+
+    @classmethod
+    def measured_in(cls, cubes: Iterable[Tensor]) -> Self:
+        """From parts of a centred volume, of at most `CUBE`. A few with gold in them do no harm."""
+        grid = frequencies((CUBE,) * 3)
+        radius, from_axis = grid.norm(dim=-1), grid[..., 0].hypot(grid[..., 2])
+        table = torch.stack([_power_by_cell(cube) for cube in cubes]).median(0).values
+        power = table.flatten()[_cells()]
+        power = power + _FLOOR * power.mean()
+        shells = (radius * CUBE).round().long().clamp(max=CUBE // 2)
+        by_shell = _means(power, shells, CUBE // 2 + 1)[shells]
+        damping = (1 + (radius / _KNEE) ** 2) ** -0.5 * ((0.54 - from_axis) / 0.08).clamp(0, 1)
+        kernel = _kernel(damping * power.rsqrt())
+        variance = _means(power * gains(kernel, (CUBE,) * 3) ** 2, shells * 0, 1)
+        return cls(kernel * variance.rsqrt(), _kernel(by_shell.sqrt() * _USUAL_SIGNAL))
+
+
+def gains(kernel: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """The real spectrum of a centred, symmetric kernel, on the grid of a volume of this shape."""
+    places = torch.arange(len(kernel), device=kernel.device) - len(kernel) // 2
+    for axis, length in enumerate(shape):
+        count = length // 2 + 1 if axis == 2 else length
+        cycles = torch.arange(count, device=kernel.device)[:, None] * places % length / length
+        kernel = torch.tensordot(kernel, torch.cos(2 * torch.pi * cycles), ([0], [1]))
+    return kernel
+
+
+def _power_by_cell(cube: Tensor) -> Tensor:
+    window = taper(cube.shape)
+    coefficients = torch.fft.rfftn(cube * window, (CUBE,) * 3)
+    power = (coefficients.real**2 + coefficients.imag**2) / window.square().sum()
+    return _means(power, _cells(), _ROWS * _COLUMNS)
+
+
+@cache
+def _cells() -> Tensor:
+    """For each coefficient of a cube, its place in the table."""
+    kz, ky, kx = (frequencies((CUBE,) * 3) * CUBE).unbind(-1)
+    return (ky.abs().round() * _COLUMNS + kz.hypot(kx).round()).long()
+
+
+def _means(values: Tensor, cells: Tensor, count: int) -> Tensor:
+    weights = multiplicity(CUBE).expand(values.shape)
+    total, weight = (
+        torch.bincount(cells.flatten(), one.flatten(), count) for one in (values * weights, weights)
+    )
+    return total / weight.clamp(min=1)
+
+
+def _kernel(gain: Tensor) -> Tensor:
+    spread = torch.fft.irfftn(gain, (CUBE,) * 3).roll((REACH,) * 3, (0, 1, 2))
+    edge = 2 * REACH + 1
+    return spread[:edge, :edge, :edge] * taper((edge,) * 3)

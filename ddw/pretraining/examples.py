@@ -1,0 +1,84 @@
+"""What the general model is shown, and what it is asked for."""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+from numpy.random import Generator
+from torch import Tensor
+from torch.nn import functional
+
+from ddw.physics.beads import erase_beads
+from ddw.physics.fourier import filtered, radii
+from ddw.physics.outliers import bulk_deviation
+from ddw.physics.wedge import Wedge
+from ddw.physics.whitening import CUBE, Whitening, gains
+from ddw.pretraining.microscope import TiltSeries
+from ddw.pretraining.specimen import log_uniform, random_specimen
+from ddw.tomograms.gold import find_beads
+from ddw.tomograms.scan import cell_edge
+
+VOXEL_SIZES = (6.0, 20.0)  # Å
+_HEIGHT, _WIDTH = 64, 256
+_SEAM = 4  # rows at each end of Y, where the specimen's two ends meet
+_SPECTRUM_CUBES = 12
+
+
+@dataclass(frozen=True)
+class Slab:
+    """A whitened tomogram with bright density and its truth."""
+
+    volumes: Tensor  # (2, z, y, x)
+
+    @classmethod
+    def random(cls, rng: Generator) -> Self:
+        usual = 10.3 * math.exp(rng.normal(0, 0.13))
+        voxel_size = log_uniform(*VOXEL_SIZES, rng) if rng.random() < 0.25 else usual
+        shape = int(rng.choice([96, 128, 128, 160, 192, 216])), _HEIGHT, _WIDTH
+        specimen = random_specimen(shape, voxel_size, rng)
+        series = TiltSeries.random(voxel_size, rng)
+        tomogram = series.reconstruct(specimen.structure + specimen.texture + specimen.gold, rng)
+        tomogram -= tomogram.mean()
+        unit = bulk_deviation(tomogram[::2, ::2].numpy())
+        tomogram, truth = tomogram / unit, specimen.structure / unit
+        if specimen.gold.any():
+            _erase_gold(tomogram, voxel_size, series)
+        if rng.random() < 0.08:
+            tomogram, truth = _levelled(torch.stack([tomogram, truth]), rng)
+
+        cubes = (random_box(tomogram, (CUBE,) * 3, rng) for _ in range(_SPECTRUM_CUBES))
+        whitening = Whitening.measured_in(cubes)
+        undo = gains(whitening.undo, shape)
+        gain = series.ideal_transfer(radii(shape)) / undo.clamp(min=0.02 * float(undo.mean()))
+        gain[0, 0, 0] = 0
+        shown, truth = filtered(tomogram, gains(whitening.kernel, shape)), filtered(truth, gain)
+        return cls(torch.stack([shown, truth])[:, :, _SEAM:-_SEAM].half())
+
+    def box(self, shape: tuple[int, ...], rng: Generator) -> Tensor:
+        return random_box(self.volumes, shape, rng).float()
+
+
+def random_box(volumes: Tensor, shape: tuple[int, ...], rng: Generator) -> Tensor:
+    corner = rng.integers(0, np.subtract(volumes.shape[-3:], shape) + 1).tolist()
+    z, y, x = (slice(at, at + length) for at, length in zip(corner, shape, strict=True))
+    return volumes[..., z, y, x]
+
+
+def _erase_gold(tomogram: Tensor, voxel_size: float, series: TiltSeries) -> None:
+    """As restoring does it. The network learns to pass over what is left."""
+    edge = cell_edge(tomogram.shape, voxel_size)
+    beads = find_beads(functional.avg_pool3d(tomogram[None], edge)[0], edge, voxel_size)
+    erase_beads(tomogram, beads, Wedge.of_tilts(series.tilts.tolist()))
+
+
+def _levelled(volumes: Tensor, rng: Generator) -> Tensor:
+    """Turned about X or Z, so that the tilt axis is no longer exactly Y."""
+    axis, angle = int(rng.choice([1, 3])), math.radians(rng.uniform(-15, 15))
+    planes = volumes.movedim(axis, 1)
+    rows, columns = planes.shape[2:]
+    cos, sin = math.cos(angle), math.sin(angle)
+    matrix = torch.tensor([[cos, sin * rows / columns, 0], [-sin * columns / rows, cos, 0]])
+    grid = functional.affine_grid(matrix.expand(len(planes), 2, 3), [*planes.shape], False)
+    return functional.grid_sample(planes, grid, "bicubic", "reflection", False).movedim(1, axis)

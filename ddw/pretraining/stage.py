@@ -1,0 +1,161 @@
+"""`ddw pretrain`: the training of the general model, on any number of ranks.
+
+Each place in the batch has its own stream of slabs, and a box depends only on the seed, the step
+and that place. So a resumed run, or one on other ranks, sees the same examples.
+"""
+
+import io
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from pytorch_lightning import LightningModule
+from torch import Tensor, nn
+
+from ddw import heartbeat
+from ddw.distributed.loader import read_ahead
+from ddw.distributed.world import World
+from ddw.errors import DdwError, SettingsError
+from ddw.events import note
+from ddw.fitting.step import under_fabric
+from ddw.models.model import compute_dtype
+from ddw.models.weights import Weights
+from ddw.networks.gated import GatedUNet
+from ddw.networks.mirrors import SharedWeights
+from ddw.networks.muon import Muon
+from ddw.pretraining.examples import Slab
+from ddw.settings.pretraining import PretrainSettings
+from ddw.storage.atomic import make_folder, write_file
+from ddw.storage.lease import leased
+
+NETWORK = {"widths": [32, 64, 96], "down_blocks": [1, 2], "up_blocks": [1, 1]}
+_MIRRORS = [(0,), (1,), (2,)]  # a mirrored measurement is as likely as the measurement
+_WARM_UP_STEPS = 50
+_GRADIENT_LENGTH = 0.01
+
+
+def pretrain(settings: PretrainSettings, world: World) -> str:
+    """Returns the path of the weights."""
+    if settings.batch_size % world.size:
+        raise SettingsError(f"Give a --batch-size that {world.size} ranks can share evenly.")
+    folder = Path(settings.output_dir)
+    with world.holding(lambda: leased(make_folder(folder) / ".lease", "pretraining")):
+        training = _Training(settings, world, folder)
+        training.run()
+    return str(training.output)
+
+
+class _Module(LightningModule):
+    def __init__(self, network: GatedUNet, number_format: torch.dtype) -> None:
+        super().__init__()
+        self.network, self.number_format = network, number_format
+
+    def forward(self, boxes: Tensor) -> Tensor:
+        shown, truth = boxes.unbind(1)
+        with torch.autocast(
+            shown.device.type, torch.bfloat16, self.number_format == torch.bfloat16
+        ):
+            answer = self.network(shown)
+        # Faint boxes count as much as clear ones.
+        error, power = (one.square().mean((1, 2, 3)) for one in (answer - truth, truth))
+        return (error / (power + 0.1)).mean()
+
+
+class _Training:
+    def __init__(self, settings: PretrainSettings, world: World, folder: Path) -> None:
+        self.settings, self.world, self.step = settings, world, 0
+        self.output, self._state_file = folder / "general.safetensors", folder / "state.pt"
+        self._start = Weights.read(Path(settings.init_from)) if settings.init_from else None
+        self._shape = self._start.network if self._start else NETWORK
+        torch.manual_seed(settings.seed)
+        self.network = GatedUNet(**self._shape).to(world.device)
+        self._shared = SharedWeights(self.network.parameters(), _MIRRORS)
+        self._shared.share_values()
+        if self._start:
+            self.network.load_state_dict(self._start.tensors)
+        kernels = [one for one in self.network.parameters() if one.ndim > 1]
+        biases = [one for one in self.network.parameters() if one.ndim == 1]
+        self._optimizers = [
+            Muon(kernels, 0, settings.weight_decay, 0.9, torch.float32),
+            torch.optim.Adam(biases, 0, (0.9, 0.99), foreach=True),
+        ]
+        self._places = world.share(range(settings.batch_size))
+        self._slab = lru_cache(settings.slabs * len(self._places) * 2)(self._new_slab)
+        if state := world.on_rank_zero(self._saved_state):
+            self.step = state["step"]
+            for part, values in zip(self._parts, state["parts"], strict=True):
+                part.load_state_dict(values)
+
+    def run(self) -> None:
+        settings, world = self.settings, self.world
+        module = _Module(self.network, compute_dtype(world.device, settings.precision))
+        fabric, distributed = under_fabric(module, world, settings.distributed_backend)
+        losses, steps = [], range(self.step, settings.steps)
+        for boxes in read_ahead(steps, self._boxes, min(settings.num_workers, 1)):
+            with torch.enable_grad():
+                loss = distributed(boxes.to(world.device))
+                fabric.backward(loss)
+            self._move_weights()
+            losses.append(loss.detach())
+            self.step += 1
+            heartbeat.beat()
+            if self.step % settings.save_every == 0 or self.step == settings.steps:
+                mean = world.all_reduce([float(torch.stack(losses).mean()) / world.size])[0]
+                if not math.isfinite(mean):
+                    raise DdwError("The training has diverged. Give a lower --rate.")
+                world.on_rank_zero(self._save)
+                note(f"Step {self.step} of {settings.steps}: loss {mean:.4f}")
+                losses.clear()
+
+    def _boxes(self, step: int) -> Tensor:
+        settings, boxes = self.settings, []
+        for place in self._places:
+            rng = np.random.default_rng((settings.seed, 0, place, step))
+            number = step // settings.steps_per_slab + int(rng.integers(settings.slabs))
+            boxes.append(self._slab(place, number).box(settings.box, rng))
+        return torch.stack(boxes)
+
+    def _new_slab(self, place: int, number: int) -> Slab:
+        return Slab.random(np.random.default_rng((self.settings.seed, 1, place, number)))
+
+    def _move_weights(self) -> None:
+        """All steps count alike, and the rate is level until it falls straight to zero."""
+        settings = self.settings
+        self._shared.share_gradients()
+        gradients = [one.grad for one in self.network.parameters() if one.grad is not None]
+        length = nn.utils.get_total_norm([one for one in gradients if one.ndim > 1], foreach=True)
+        torch._foreach_mul_(gradients, _GRADIENT_LENGTH / (length + 1e-12))
+        left = (settings.steps - self.step) / settings.falling_steps
+        rate = settings.rate * min((self.step + 1) / _WARM_UP_STEPS, 1, left)
+        for optimizer, share in zip(self._optimizers, (1, 0.2), strict=True):
+            optimizer.param_groups[0]["lr"] = rate * share
+            optimizer.step()
+            optimizer.zero_grad()
+
+    @property
+    def _parts(self) -> Sequence[Any]:
+        return self.network, *self._optimizers
+
+    def _saved_state(self) -> dict[str, Any] | None:
+        if not self._state_file.exists():
+            return None
+        state: dict[str, Any] = torch.load(self._state_file, "cpu", weights_only=True)
+        if state["run"] != self.settings.run:
+            raise SettingsError(
+                f"{self._state_file} is of a run with other options: {state['run']}. "
+                "Give those, or another --output-dir."
+            )
+        return state
+
+    def _save(self) -> None:
+        run, content = self.settings.run, io.BytesIO()
+        earlier = self._start.runs if self._start else []
+        runs = [*earlier, run | {"steps_done": self.step}]
+        Weights(self._shape, runs, self.network.state_dict()).write(self.output)
+        parts = [part.state_dict() for part in self._parts]
+        torch.save({"run": run, "step": self.step, "parts": parts}, content)
+        write_file(self._state_file, content.getbuffer())

@@ -1,0 +1,68 @@
+import pytest
+import torch
+
+import ddw
+from ddw.models.weights import Weights
+from ddw.networks.gated import GatedUNet
+from ddw.networks.mirrors import SharedWeights
+from ddw.pretraining import stage
+
+pytestmark = pytest.mark.slow
+
+TINY = {"widths": [8, 8, 8], "down_blocks": [1, 1], "up_blocks": [1, 1]}
+
+
+@pytest.fixture(scope="module")
+def options(tmp_path_factory):
+    path, network = tmp_path_factory.mktemp("start") / "start.safetensors", GatedUNet(**TINY)
+    SharedWeights(network.parameters(), [(0,), (1,), (2,)]).share_values()
+    Weights(TINY, [{"seed": 7}], network.state_dict()).write(path)
+    return {"init_from": path, "steps": 4, "falling_steps": 2, "rate": 0.5, "batch_size": 2} | {
+        "box_width": 24,
+        "box_height": 16,
+        "slabs": 1,
+        "save_every": 2,
+        "precision": "float32",
+    }
+
+
+@pytest.fixture(scope="module")
+def unbroken(options, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unbroken")
+    ddw.pretrain(output_dir=folder, **options)
+    return folder / "general.safetensors"
+
+
+def flat(path):
+    return torch.cat([one.flatten() for one in Weights.read(path).tensors.values()])
+
+
+def test_it_goes_on_from_weights_and_keeps_mirror_images_alike(options, unbroken):
+    weights, network = Weights.read(unbroken), GatedUNet(**TINY)
+    assert [run["seed"] for run in weights.runs] == [7, 0]
+    assert 1e-4 < (flat(unbroken) - flat(options["init_from"])).std() < 0.02
+    network.load_state_dict(weights.tensors)
+    volume = torch.randn(1, 16, 16, 16)
+    assert torch.allclose(network(volume.flip(1)).flip(1), network(volume), atol=1e-5)
+
+
+def test_a_stopped_run_ends_with_the_same_bits(options, unbroken, tmp_path, monkeypatch):
+    save = stage._Training._save
+
+    def save_and_stop(training):
+        save(training)
+        raise ddw.Interrupted("Stopped.")
+
+    with monkeypatch.context() as patch, pytest.raises(ddw.Interrupted):
+        patch.setattr(stage._Training, "_save", save_and_stop)
+        ddw.pretrain(output_dir=tmp_path, **options)
+    with pytest.raises(ddw.SettingsError, match="other options"):
+        ddw.pretrain(output_dir=tmp_path, **options | {"seed": 1})
+    ddw.pretrain(output_dir=tmp_path, **options)
+    assert (tmp_path / unbroken.name).read_bytes() == unbroken.read_bytes()
+
+
+def test_two_ranks_equal_one(options, unbroken, tmp_path):
+    ddw.pretrain(output_dir=tmp_path, num_processes=2, **options)
+    moved = flat(unbroken) - flat(options["init_from"])
+    assert (flat(tmp_path / unbroken.name) - flat(unbroken)).std() < 0.02 * moved.std()
