@@ -54,6 +54,24 @@ def test_a_stored_fit_resumes_on_its_stored_subtomos(recipe):
     assert contents(f"{recipe}/subtomos") == subtomos
 
 
+@pytest.mark.parametrize("newest", ["resume.ckpt", "checkpoints/epoch/epoch=0.ckpt"])
+def test_an_unfinished_tuned_fit_restores_with_its_newest_weights(newest, capsys):
+    version, config = Path("tuned/logs/version_0"), Path("tuned.yaml")
+    config.write_text(config.read_text().replace("  recipe: tuned\n", ""))
+    (version / "checkpoints/epoch/epoch=1.ckpt").unlink()
+    (version / "resume.ckpt").write_bytes(b"damaged")
+    (version / newest).write_bytes((version / "checkpoints/epoch/epoch=0.ckpt").read_bytes())
+    record = version / "fit.json"
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"final_checkpoint": None}))
+    assert Path(ddw.fit_model(config=config, resume=True)).samefile(version / newest)
+    assert "To fit anew" in capsys.readouterr().err
+    options = {"config": config, "return_tomos": True, "check_result": False}
+    (named,) = ddw.refine_tomogram(**options, model_checkpoint_file=version / newest)
+    assert (ddw.refine_tomogram(**options)[0] == named).all()
+    with pytest.raises(ddw.SettingsError, match="Start a new fit without the checkpoint"):
+        ddw.fit_model(config=config, init_from=version / newest)
+
+
 def test_a_stored_run_gets_a_report():
     (tomogram,) = ddw.report(project_dir="run")["tomograms"]
     assert tomogram["output"] == str(Path("run", RESULT).absolute())

@@ -84,20 +84,22 @@ class Version:
 
     def _retired_state(self) -> Destination | None:
         """The newest weights of an unfinished fit, if no recipe can go on with it."""
-        with suppress(InputError):
-            file = self.folder / RESUME_STATE
-            if file.retrieve() and (name := read_checkpoint(file.local).card.recipe) not in RECIPES:
-                warn(
-                    f"The fit in {self.folder} is unfinished, and the {name} recipe is no longer "
-                    "fitted, so its newest weights are used. To fit anew, give a new --project-dir."
-                )
-                return file
-        return None
+        file = next(filter(is_whole, self._states()), None)
+        if file is None or (name := read_checkpoint(file.local).card.recipe) in RECIPES:
+            return None
+        warn(
+            f"The fit in {self.folder} is unfinished, and the {name} recipe is no longer fitted, "
+            "so its newest weights are used. To fit anew, give a new --project-dir."
+        )
+        return file
+
+    def _states(self) -> list[Destination]:
+        return [self.folder / RESUME_STATE, *reversed(self.checkpoints("epoch"))]
 
     def newest_state(self) -> Checkpoint | None:
         """The newest that is whole. None if the fit has saved nothing."""
         damage = None
-        for file in [self.folder / RESUME_STATE, *reversed(self.checkpoints("epoch"))]:
+        for file in self._states():
             if file.retrieve(fresh=True):
                 try:
                     state = read_checkpoint(file.local)

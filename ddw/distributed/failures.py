@@ -35,5 +35,5 @@ def stalled(seconds: float, detail: str = "") -> RankCrashed:
 def vanished(rank: int, how: str = "was killed") -> RankCrashed:
     return RankCrashed(
         f"Rank {rank} {how}. If nobody ended it, it may have run out of memory. "
-        "Run the command again; for a fit, add --resume."
+        "Run the command again; to fit-model, add --resume."
     )

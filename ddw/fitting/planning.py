@@ -147,7 +147,7 @@ class Planner:
         ):
             raise SettingsError(
                 f"{source} holds the {name} network {self.start.card.network}. "
-                "Leave out --unet-params-dict and --width."
+                f"Leave out {'--width' if settings.width else '--unet-params-dict'}."
             )
 
     @cached_property

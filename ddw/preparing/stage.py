@@ -196,9 +196,7 @@ def _request(settings: Cutting, found: Sequence[Candidates], records: list[Tomog
 
 def _make_room(root: Path, manifest: Manifest) -> None:
     count = sum(map(len, manifest.subtomos.values()))
-    check_space(
-        root, count * 8 * manifest.stored_edge**3, f"{count} subtomograms (see --max-subtomos)"
-    )
+    check_space(root, count * 8 * manifest.stored_edge**3, f"{count} subtomograms")
     for folder in ownership.half_folders(ownership.staging_folder(root)):
         make_folder(folder)
 

@@ -30,7 +30,7 @@ class Paper(Recipe):
     def asked_network(cls, settings: FitSettings) -> Arguments:
         if settings.width:
             raise SettingsError(
-                "--width is not for the paper recipe. Leave it out, and set chans in "
+                "--width is not for the paper recipe. Leave it out; fit-model takes chans in "
                 "--unet-params-dict."
             )
         if settings.unet_params_dict and settings.recipe is None:

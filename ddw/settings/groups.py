@@ -68,10 +68,6 @@ class Settings(Checked):
         names = self.model_fields_set & kind.model_fields.keys()
         return kind.model_construct(**{name: getattr(self, name) for name in names} | own)
 
-    def options_for(self, other: type["Settings"]) -> dict[str, Any]:
-        """The options that were given here and that `other` takes too."""
-        return self.model_dump(include=set(other.model_fields), exclude_unset=True)
-
 
 class Folders(Settings):
     project_dir: LocalPath | None = option(None, "Folder that holds the other folders by default.")

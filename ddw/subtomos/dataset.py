@@ -17,7 +17,7 @@ from ddw.physics.scale import Scale
 from ddw.physics.wedge import Wedge
 from ddw.subtomos.folder import SubtomoFolder, SubtomoId, read_subtomo
 
-_GENERATION_REMEDY = "To make it anew, run the command again; for a fit, add --resume."
+_GENERATION_REMEDY = "To make it anew, run the command again; to fit-model, add --resume."
 
 
 @dataclass(frozen=True)

@@ -76,7 +76,7 @@ def require_replaceable(root: Path) -> None:
     if readers := live_leases(root / PRIVATE / "readers"):
         raise StorageError(
             f"A fit ({holder(readers[0])}) is reading the subtomograms in {root}. "
-            "Wait for it to end, or choose another --subtomo-dir."
+            "Wait for it to end, or choose another folder."
         )
     for part in half_folders(root):
         if part.is_symlink() or part.parent.is_symlink():
