@@ -59,7 +59,7 @@ class Request:
                 given |= {f"{name}.{key}": entry for key, entry in value.items()}
             elif name in ("init_from", "resume_from_checkpoint") and self.start:
                 # The project that the new fit joins will come to stand for that fit.
-                own = Path(settings.logs_folder).resolve().is_relative_to(Path(value).resolve())
+                own = Path(settings.logs_folder).resolve().is_relative_to(Path(f"{value}").resolve())
                 given[name] = "this project" if own else self.start.digest
             elif value is not None:
                 given[name] = value

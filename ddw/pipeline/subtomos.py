@@ -42,8 +42,10 @@ class Preparation:
     def prepared(self) -> tuple[RunRecord, str | None]:
         """The record of the fit to use, and its last checkpoint if it has ended already."""
         settings, project, earlier = self.settings, self.project, self.earlier
-        compared = earlier and Comparison(earlier, settings, project, self.inventory, self.world)
-        kept = compared and self._kept(compared)
+        compared = kept = None
+        if earlier:
+            compared = Comparison(earlier, settings, project, self.inventory, self.world)
+            kept = self._kept(compared)
         record = kept or self._new(compared)
         update = {
             "stated": record.stated | stated_options(settings),

@@ -51,7 +51,7 @@ def result_at(project: Project, output: Path) -> Result | None:
 
 def read_results(project: Project) -> list[Result]:
     """The newest result of each tomogram and view, of those that are still as they were written."""
-    results = []
+    results: list[Result] = []
     for path in project.result_records.glob("*.json"):
         try:
             results += filter(None, [_read(path, project)])

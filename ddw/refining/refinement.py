@@ -100,7 +100,8 @@ class Refiner:
 
     def _parts(self) -> list[Part]:
         halves: list[Part] = ["half1", "half2"] if self.settings.separate_halves else []
-        return ["result", *halves, *(["confidence"] if self.settings.confidence_map else [])]
+        confidence: list[Part] = ["confidence"] if self.settings.confidence_map else []
+        return ["result", *halves, *confidence]
 
     def _known_digests(self, tomogram: Tomogram, folder: Destination, name: str) -> tuple[str, ...]:
         """Those in the result's stamp, if that spares reading a tomogram with nothing to do."""
