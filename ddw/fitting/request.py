@@ -54,12 +54,13 @@ class Request:
         settings, limits = self.settings, dict.fromkeys(wedge.limits for wedge in self.wedges)
         given = {"subtomograms": self.folder.identity, "tilts": [list(pair) for pair in limits]}
         options = settings.model_dump(mode="json", exclude=_NO_EFFECT_ON_MODEL, exclude_none=True)
+        logs = Path(settings.logs_folder).resolve()
         for name, value in (options | {"recipe": asked_recipe(settings)}).items():
             if isinstance(value, dict):
                 given |= {f"{name}.{key}": entry for key, entry in value.items()}
             elif name in ("init_from", "resume_from_checkpoint") and self.start:
                 # The project that the new fit joins will come to stand for that fit.
-                own = Path(settings.logs_folder).resolve().is_relative_to(Path(f"{value}").resolve())
+                own = logs.is_relative_to(Path(f"{value}").resolve())
                 given[name] = "this project" if own else self.start.digest
             elif value is not None:
                 given[name] = value

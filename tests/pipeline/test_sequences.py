@@ -170,7 +170,8 @@ class Lab(RuleBasedStateMachine):
 
 
 @pytest.mark.slow
-def test_any_sequence_keeps_every_file_and_gives_fresh_results(small, finished, tmp_path):
+def test_any_sequence_keeps_every_file_and_result(small, finished, tmp_path, monkeypatch):
+    monkeypatch.setattr("ddw.storage.lease.STALE_SECONDS", 0)  # a kill may leave it without owner
     limits = settings(
         max_examples=int(os.environ.get("DDW_SEQUENCES", 6)),
         stateful_step_count=14,
