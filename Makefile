@@ -61,5 +61,5 @@ $(VENV)/.installed: setup.py constraints.txt
 	touch $@
 
 $(VENV)/.developer: $(VENV)/.installed
-	$(PIP) --editable '.[s3,test,lint]'
+	$(PIP) --editable '.[s3,napari,test,lint]'
 	touch $@

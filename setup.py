@@ -16,8 +16,15 @@ setup(
     license="BSD-3-Clause",
     python_requires=">=3.11",
     packages=find_packages(include=["ddw", "ddw.*"]),
-    package_data={"ddw": ["py.typed", "api.pyi"], "ddw.reporting": ["page/*"]},
-    entry_points={"console_scripts": ["ddw = ddw.app:main"]},
+    package_data={
+        "ddw": ["py.typed", "api.pyi"],
+        "ddw.reporting": ["page/*"],
+        "ddw.napari_plugin": ["napari.yaml"],
+    },
+    entry_points={
+        "console_scripts": ["ddw = ddw.app:main"],
+        "napari.manifest": ["ddw = ddw.napari_plugin:napari.yaml"],
+    },
     install_requires=[
         "torch>=2.10",
         "pytorch-lightning>=2.6,<2.7",
@@ -37,6 +44,7 @@ setup(
     extras_require={
         "s3": ["fsspec", "s3fs>=2025.1"],
         "zarr": ["zarr>=2.18"],
+        "napari": ["napari>=0.10", "PySide6-Essentials>=6.8"],
         "benchmarks": ["matplotlib>=3.8", "scipy"],
         "test": [
             "pytest",

@@ -270,6 +270,13 @@ def report(
 ) -> Report:
     """Measure how far a project's restored tomograms can be trusted, and write report.html."""
 
+def view(
+    path: _Path,
+    *,
+    verbose: bool | None = None,
+) -> None:
+    """Look at a project's tomograms in napari. Needs the extra ddw[napari]."""
+
 def export(
     *,
     project_dir: _Path,

@@ -14,7 +14,7 @@ from ddw.events import listening
 from ddw.formats.text import read_text
 from ddw.settings.config import SECTIONS, checked, options_in
 from ddw.settings.groups import Devices, Settings, flag
-from ddw.settings.handover import ExecutablesSettings, ExportSettings
+from ddw.settings.handover import ExecutablesSettings, ExportSettings, ViewSettings
 from ddw.settings.pretraining import PretrainSettings
 from ddw.settings.stages import FitSettings, PrepareSettings, RefineSettings
 from ddw.settings.workflows import (
@@ -139,6 +139,7 @@ COMMANDS = {
             "list[Tensor] | None",
         ),
         Command("report", ReportSettings, "ddw.reporting.stage:report", _PROJECT, "Report"),
+        Command("view", ViewSettings, "ddw.viewing:view", {"path": "project"}),
         Command(
             "export",
             ExportSettings,

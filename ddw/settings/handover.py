@@ -1,4 +1,4 @@
-"""The options of the commands that work with other programs: export and cryocare-executables."""
+"""The options of the commands that work with other programs: export, view and cryoCARE's."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -42,6 +42,14 @@ class ExportSettings(Settings):
             if name in self.model_fields_set and self.to != program:
                 raise ValueError(f"--{name.replace('_', '-')} is only for --to {program}")
         return self
+
+
+class ViewSettings(Settings):
+    """Look at a project's tomograms in napari. Needs the extra ddw[napari]."""
+
+    arguments = ("path",)
+
+    path: LocalPath = option(..., "A project's folder, a result, or any MRC or Zarr tomogram.")
 
 
 class ListedRun(RunSettings):
