@@ -88,7 +88,7 @@ def refined(phantom: Phantom, checkpoint: Path, **options: Any) -> np.ndarray:
 
 def restored(phantom: Phantom, **options: Any) -> np.ndarray:
     with fitted([phantom], **options) as checkpoint:
-        return refined(phantom, checkpoint)
+        return refined(phantom, checkpoint, check_result=False)
 
 
 def fitting_seconds(checkpoint: Path) -> float:

@@ -102,7 +102,7 @@ def ranking(
 
 @app.command()
 def faults(work: Path, seed: int = 21) -> None:
-    """Models and data that the report must flag, and two that it must not."""
+    """Models and data that the report must flag, and three that it must not."""
     for name, report in _faulty(work, seed):
         score = report["tomograms"][0]["wedge"].get("score")
         score = "none" if score is None else f"{score:.2f}"

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, TypedDict
 
-VerdictKind = Literal["fit_longer", "overfitted", "unsupported", "fine"]
+VerdictKind = Literal["fine", "denoising_only", "unsupported"]
 
 
 class UsedFact(TypedDict):
@@ -51,9 +51,7 @@ class Report(TypedDict):
     checked: bool
     headline: str
     reason: str
-    better_checkpoint: str | None
     notes: list[str]
-    shell_frequencies: list[float]
     tomograms: list[dict[str, Any]]
     fit: dict[str, Any]
     methods: str

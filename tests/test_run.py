@@ -123,12 +123,11 @@ def test_correcting_the_ctf_comes_nearer_to_the_truth(run, tmp_path):
         for ctf in ({}, {"defocus_um": 5})
     )
     assert corrected > plain + 0.05
-    with pytest.raises(DdwError, match="has no defocus"):
-        run(
-            *halves,
-            project="other",
-            model=next(tmp_path.glob("project/logs/version_1/*/epoch/*=11.ckpt")),
-        )
+    # Either model serves for the other task too.
+    for version, ctf, own in ((0, {"defocus_um": 5}, corrected), (1, {}, plain)):
+        model = tmp_path / f"project/logs/version_{version}"
+        (output,) = run(*halves, project=f"other{version}", model=model, **ctf)
+        assert correlation(mrcfile.read(output), mrcfile.read(tmp_path / "truth.mrc")) > own - 0.05
 
 
 def test_data_with_no_wedge_asks_for_the_tilts(run, phantom):

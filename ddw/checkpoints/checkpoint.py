@@ -41,7 +41,9 @@ class Checkpoint:
     digest: str = ""
 
     def model(self) -> Model:
-        return model_from(self.card, self.weights)
+        model = model_from(self.card, self.weights)
+        model.calibration = self.fit.state.calibration if self.fit else []
+        return model
 
     def for_inference(self) -> "Checkpoint":
         """Without what only a resumed fit needs."""

@@ -24,7 +24,7 @@ from ddw.fitting.logger import FitLogger
 from ddw.fitting.schedule import Draw, Schedule
 from ddw.fitting.step import Batch, Stepper
 from ddw.fitting.wedge_update import diverged, update_wedges
-from ddw.inference.evidence import Blocks
+from ddw.inference.blocks import Blocks
 from ddw.models.model import Model
 from ddw.physics.scale import Scale
 from ddw.recipes.base import Recipe

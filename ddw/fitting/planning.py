@@ -10,12 +10,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import torch
+
 from ddw.checkpoints.checkpoint import Checkpoint
 from ddw.checkpoints.plan import MAX_MEASURED_SUBTOMOS, Plan, Task
 from ddw.distributed.world import World
 from ddw.errors import SettingsError
 from ddw.fitting.schedule import subtomos_per_update
 from ddw.fitting.timing import step_seconds
+from ddw.inference.adapting import has_other_contrast
+from ddw.inference.blocks import Blocks
 from ddw.models.model import ModelCard
 from ddw.models.registry import new_model
 from ddw.physics.wedge import Wedge, typical_wedge
@@ -28,6 +32,7 @@ from ddw.tomograms.acquisition import contradicts, stated_wedge, warn_if_contrad
 
 _LEAST_VALIDATED, _VALIDATED_SHARE = 8, 0.01  # subtomograms, and their share of the fit's samples
 _LEAST_FILLED = 16
+_CONTRAST_SUBTOMOS = 6
 _VALIDATING_OVER_STEPS = 0.05  # with the checkpoints
 
 
@@ -75,11 +80,12 @@ class Planner:
             network=self._network(),
             subtomo_size=self._box,
             wedge=None if any(contradicts(typical, one) for one in self.wedges) else typical,
-            voxel_size=origins[0].voxel_size if origins else 0.0,
+            voxel_size=self._voxel_size,
             standardized=bool(manifest and manifest.standardized),
             ctf_corrected=bool(optics),
             optics=dict(sorted(set.intersection(*optics))) if optics else {},
             prior=self._prior(),
+            inverted=self._inverted,
         )
         seed = earlier.seed if earlier else settings.seed
         return Plan(
@@ -136,6 +142,30 @@ class Planner:
         default = self.start.card.prior if self.start else self._recipe.takes_prior
         return default if asked is None else asked
 
+    @cached_property
+    def _inverted(self) -> bool:
+        """Weights from data of the other contrast go on as they were: they are shown negatives."""
+        start, folder = self.start, self.folder
+        if not (start and self.settings.init_from) or start.card.is_deepdewedges:
+            return bool(start and start.card.inverted)
+        some = folder.subtomos("fitting", _CONTRAST_SUBTOMOS)
+        pairs = (torch.stack([folder.read(subtomo, half) for half in (0, 1)]) for subtomo in some)
+        halves = [(pair - pair.mean()) / pair.std() for pair in pairs]
+        blocks = Blocks(halves, self.wedges[0], voxel_size=self._voxel_size)
+        model = start.model().placed(self.world.device, self.settings.precision).eval()
+        return start.card.inverted != has_other_contrast(model, blocks)
+
+    @property
+    def _voxel_size(self) -> float:
+        return self.folder.manifest.tomograms[0].voxel_size if self.folder.manifest else 0.0
+
+    @property
+    def _is_warm(self) -> bool:
+        """Weights from another voxel size have learned other shapes, and need a whole fit."""
+        if not (self.start and self.settings.init_from):
+            return False
+        return self.start.model().suited_voxel_size(self._voxel_size) == self._voxel_size
+
     def _require_compatible(self) -> None:
         settings, name = self.settings, self._recipe.name
         source = settings.init_from or settings.resume_from_checkpoint
@@ -185,7 +215,7 @@ class Planner:
             return settings.num_epochs and settings.num_epochs * epoch, settings.time_limit
         if self._earlier:
             return self._earlier.max_steps, self._earlier.time_limit
-        warm = bool(settings.init_from)
+        warm = self._is_warm
         return max(self._recipe.default_steps(epoch, world.size, world.device.type, warm), 1), None
 
     def _cadences(self) -> dict[Task, int | None]:

@@ -10,7 +10,8 @@ from ddw.distributed.world import World
 from ddw.fitting.schedule import Draw, Schedule
 from ddw.fitting.statistics import summed
 from ddw.fitting.wedge_update import diverged
-from ddw.inference.evidence import Blocks, measure_denoising, shared_reach
+from ddw.inference.blocks import Blocks, shared_reach
+from ddw.inference.evidence import measure_denoising
 from ddw.models.model import Model
 from ddw.recipes.base import Recipe
 from ddw.subtomos.dataset import Subtomo, SubtomoDataset
@@ -53,12 +54,8 @@ def scored_blocks(dataset: SubtomoDataset, voxel_size: float) -> Blocks | None:
 
 def recovered_signal(model: Model, blocks: Blocks | None) -> str:
     """For the progress line. At real dose the loss is nearly all noise, and hardly moves."""
-    if not (blocks and (found := measure_denoising(model, blocks)).tally.shared):
-        return ""
-    return (
-        f"signal recovered {max(found.score(), 0):.0%} "
-        f"(by a linear filter {found.score('linear_filter'):.0%})"
-    )
+    found = blocks and measure_denoising(model, blocks)
+    return f"signal recovered {max(found.recovered, 0):.0%}" if found and found.has_signal else ""
 
 
 @torch.no_grad()

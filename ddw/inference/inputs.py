@@ -7,35 +7,14 @@ import torch
 from torch import Tensor
 
 from ddw.events import note
+from ddw.inference.adapted import AdaptedTomogram
 from ddw.models.model import Model, out_of_memory
-from ddw.physics.beads import CONTEXT_ROWS, Patch, erase_beads, erase_from_halves
+from ddw.physics.beads import CONTEXT_ROWS, Patch, erase_beads
 from ddw.physics.placing import HOST
-from ddw.physics.scale import Scale
 from ddw.physics.wedge import Wedge
-from ddw.tomograms.tomogram import Tomogram
 from ddw.volumes.volume import hull, needed_for, offsets, reflect_ends, slabs, slices
 
 _READ_VOXELS = 2**21
-
-
-def read_standardized(
-    tomogram: Tomogram, scales: Sequence[Scale], box: Sequence[range], device: torch.device = HOST
-) -> Tensor:
-    """(volumes, z, y, x)."""
-    count = len(tomogram.volumes)
-    return torch.stack([scales[i].standardize(tomogram.read(i, box, device)) for i in range(count)])
-
-
-def read_without_beads(tomogram: Tomogram, scales: Sequence[Scale], box: Sequence[range]) -> Tensor:
-    return without_beads(read_standardized(tomogram, scales, box), tomogram, box)
-
-
-def without_beads(block: Tensor, tomogram: Tomogram, box: Sequence[range]) -> Tensor:
-    """In place, and without their streaks, whose power would outweigh the specimen's."""
-    corner = [span.start for span in box]
-    beads = [bead.seen_from(corner) for bead in tomogram.statistics.beads]
-    erase_from_halves(block, beads, tomogram.wedge)
-    return block
 
 
 @dataclass(frozen=True)
@@ -51,9 +30,8 @@ class _Rows:
 class InputReader:
     """Pads, filters and erases beads on `device`. Rows that two boxes share are read once."""
 
-    tomogram: Tomogram
+    source: AdaptedTomogram
     model: Model
-    scales: Sequence[Scale]
     wedge: Wedge | None
     without_beads: bool
     device: torch.device
@@ -72,7 +50,7 @@ class InputReader:
         return self._read(box)
 
     def _read(self, box: Sequence[range]) -> tuple[list[Tensor], dict[int, Patch]]:
-        depth, height, width = shape = self.tomogram.shape
+        depth, height, width = shape = self.source.shape
         rows, last, self._last = needed_for(box[1], height), self._last, None
         known = range(rows.start, rows.start)
         if last and rows.start in last.rows:
@@ -83,7 +61,7 @@ class InputReader:
         def on(part: range) -> list[Tensor]:
             return [block[slices((range(depth), part, range(width)), whole)] for block in blocks]
 
-        count = self.model.shown_count(len(self.tomogram.volumes))
+        count = self.model.shown_count(len(self.source.tomogram.volumes))
         blocks = [torch.zeros([*map(len, whole)], device=self.device) for _ in range(count)]
         patches = self._prepare(on(fresh), fresh) if known != rows else {}
         patches = {row: patch for row, patch in patches.items() if row >= known.stop}
@@ -98,16 +76,16 @@ class InputReader:
 
     def _prepare(self, blocks: list[Tensor], rows: range) -> dict[int, Patch]:
         """Within `CONTEXT_ROWS` of a cut through the volume, beads are not erased in full."""
-        tomogram, (depth, _, width) = self.tomogram, blocks[0].shape
-        for part in slabs(blocks[0].shape, _READ_VOXELS * (48 if _is_costly(tomogram) else 1)):
+        depth, _, width = blocks[0].shape
+        for part in slabs(blocks[0].shape, _voxels_per_read(self.source)):
             box = range(depth), rows[part.start : part.stop], range(width)
-            halves = read_standardized(tomogram, self.scales, box, self.device)
+            halves = self.source.read(box, self.device)
             if self.mix:
                 halves += (halves[0] - halves[1]) * (self.mix / 2)
             for block, shown in zip(blocks, self.model.shown(halves, self.wedge), strict=True):
                 block[:, part.start : part.stop] = shown
             del halves, shown
-        beads = [bead.seen_from((0, rows.start, 0)) for bead in tomogram.statistics.beads]
+        beads = self.source.beads_from((0, rows.start, 0))
         return {
             patch.row + rows.start: patch
             for block in (blocks if self.without_beads else [])
@@ -115,7 +93,10 @@ class InputReader:
         }
 
 
-def _is_costly(tomogram: Tomogram) -> bool:
-    """Then reads are few and large."""
+def _voxels_per_read(source: AdaptedTomogram) -> int:
+    """Reads are few and large if each has a high cost of its own, such as a filter's margin."""
+    tomogram = source.tomogram
     compressed = any(volume.source.compressed for volume in tomogram.volumes)
-    return bool(tomogram.ctf or compressed or tomogram.axes.tilt == 2)
+    if tomogram.ctf or compressed or tomogram.axes.tilt == 2:
+        return int(48 * _READ_VOXELS / max(source.factor, 1) ** 3)
+    return _READ_VOXELS * (4 if source.margin or source.factor != 1 else 1)

@@ -13,17 +13,19 @@ from ddw.distributed.memory import CPU_TILE_VOXELS, MemoryBudget, return_freed_m
 from ddw.distributed.world import World
 from ddw.errors import DdwError
 from ddw.events import note
-from ddw.inference.finish import Finish
+from ddw.inference.adapted import AdaptedTomogram
+from ddw.inference.guard import Guard
 from ddw.inference.inputs import InputReader
-from ddw.inference.likeness import Likeness
+from ddw.inference.output_options import OutputOptions
 from ddw.models.model import Model, out_of_memory
 from ddw.physics.beads import Patch
 from ddw.physics.placing import HOST
 from ddw.physics.scale import Scale
 from ddw.tomograms.blank import blank_voxels
 from ddw.tomograms.tomogram import Tomogram
+from ddw.volumes.filtering import widened
 from ddw.volumes.tiling import Tiling, Windows, covered, largest_tile, run_tiles
-from ddw.volumes.volume import cut, offsets
+from ddw.volumes.volume import cut, needed_for
 
 _MIN_SLAB_ROWS = 32
 _MAX_TILE_ELEMENTS = 2**31  # cuDNN indexes with 32 bits
@@ -37,37 +39,36 @@ class Restorer:
     budget: MemoryBudget
     tiling: Tiling
     batch_size: int | None = None
-    erase_beads: bool = False  # True: they are not put back
-    finish: Finish = field(default_factory=Finish)
+    options: OutputOptions = field(default_factory=OutputOptions)
     _too_much: int = 0  # voxels at once that have run out of memory
 
-    def slab_rows(self, shape: Sequence[int], ranks: int = 1) -> list[range]:
-        """As few slabs as memory allows, and the same number for each rank."""
-        rows = self.budget.slabs // self._bytes_per_row(shape) - self.tiling.margin
-        step = self.tiling.step
+    def slab_rows(self, source: AdaptedTomogram, ranks: int = 1) -> list[range]:
+        """Of the tomogram's own grid: as few as memory allows, and the same number on each rank."""
+        shape, step = source.tomogram.shape, self.tiling.step
+        row_bytes = self._bytes_per_row(shape) / min(source.factor, 1) ** 3
+        rows = self.budget.slabs // row_bytes - self.tiling.margin * min(source.factor, 1)
         count = ranks * math.ceil(shape[1] / max(rows, _MIN_SLAB_ROWS) / ranks)
         return cut(shape[1], step * math.ceil(shape[1] / count / step))
 
     def restored(
         self,
-        tomogram: Tomogram,
-        scales: Sequence[Scale],
+        source: AdaptedTomogram,
         world: World,
+        guard: Guard,
         threads: int = 0,
         on_progress: OnProgress = lambda _: None,
-        likeness: Likeness | None = None,
     ) -> Iterator[tuple[int, Tensor]]:
-        """This rank's (first row, slab)s. `scales` standardize the halves, and undo that after."""
-        shape, wedge = tomogram.shape, tomogram.wedge or self.model.card.wedge
-        all_rows, units = self.slab_rows(shape, world.size), Scale.pooled(scales)
+        """This rank's (first row, slab)s, on the tomogram's own grid and in its units."""
+        tomogram, shape, options = source.tomogram, source.shape, self.options
+        wedge = tomogram.wedge or self.model.card.wedge
+        all_rows, units = self.slab_rows(source, world.size), Scale.pooled(source.scales)
         passes = max(len(world.share(all_rows)), 1) * self.model.shown_count(len(tomogram.volumes))
-        without_beads, done = self.model.erases_beads or self.erase_beads, 0.0
-        device = self._slab_device(shape, len(all_rows[0]))
-        reader = InputReader(tomogram, self.model, scales, wedge, without_beads, device)
+        without_beads, done = self.model.erases_beads or options.erase_beads, 0.0
+        device = self._slab_device(shape, len(source.rows_for(all_rows[0])))
+        reader = InputReader(source, self.model, wedge, without_beads, device)
 
         def read(own: range) -> tuple[range, range, list[Tensor], dict[int, Patch]]:
-            context = self.finish.context_rows(wedge)
-            rows = range(max(own.start - context, 0), min(own.stop + context, shape[1]))
+            rows = needed_for(widened(source.rows_for(own), options.context_rows(wedge)), shape[1])
             return own, rows, *reader.read(self.source_box(shape, rows))
 
         def advance(fraction: float) -> None:
@@ -77,22 +78,19 @@ class Restorer:
 
         in_runs = _dealt_in_runs(all_rows, world.size)
         for own, rows, inputs, patches in world.loader(in_runs, read, min(threads, 1)):
-            shares = [scale.deviation / units.deviation / len(inputs) for scale in scales]
-            before = likeness and sum(
-                likeness.binned(self._kept(one, shape, rows)) for one in inputs
-            )
+            shares = [scale.deviation / units.deviation / len(inputs) for scale in source.scales]
+            before = torch.stack([guard.binned(self._kept(one, shape, rows)) for one in inputs])
             measured = self._measured(inputs, shares, shape, rows)
             slab = self.network_output(inputs.pop(0), shape, rows, advance).mul_(shares[0])
             if inputs:
                 slab.add_(self.network_output(inputs.pop(), shape, rows, advance), alpha=shares[1])
-            if likeness and isinstance(before, Tensor):
-                likeness.add(before, likeness.binned(slab))
+            guard.add(before.sum(0), guard.binned(slab))
             if measured is not None:
-                self.finish.mix(slab, measured, tomogram.wedge)
-            for row in () if self.erase_beads else patches.keys() & rows:
+                options.mix(slab, measured, tomogram.wedge)
+            for row in () if options.erase_beads else patches.keys() & rows:
                 patches[row].blend_into(slab[:, row - rows.start])
-            slab = units.undo(self.finish.shape_wedge(slab, wedge)[:, offsets(own, rows)]).cpu()
-            yield own.start, self.finish.set_contrast(_with_blank_regions(slab, tomogram, own))
+            slab = units.undo(source.undo(options.shape_wedge(slab, wedge), rows, own)).cpu()
+            yield own.start, options.set_contrast(_with_blank_regions(slab, tomogram, own))
             del slab, measured
             return_freed_memory()
 
@@ -129,7 +127,7 @@ class Restorer:
 
     def _bytes_per_row(self, shape: Sequence[int]) -> int:
         """Two slabs with their halos are being read and computed, and two are being written."""
-        held = 1 + 3 * self.model.shown_count(2) + (self.finish.strength < 1)
+        held = 1 + 3 * self.model.shown_count(2) + (self.options.strength < 1)
         return held * 4 * shape[0] * shape[2]
 
     def _slab_device(self, shape: Sequence[int], rows: int) -> torch.device:
@@ -141,7 +139,7 @@ class Restorer:
         self, inputs: list[Tensor], shares: list[float], shape: Sequence[int], rows: range
     ) -> Tensor | None:
         """The inputs, averaged as the answers to them are, if they are to be mixed back in."""
-        if self.finish.strength == 1:
+        if self.options.strength == 1:
             return None
         total = self._kept(inputs[0], shape, rows) * shares[0]
         for block, share in zip(inputs[1:], shares[1:], strict=False):

@@ -2,10 +2,13 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from ddw.models.model import Model
 from ddw.networks.filtered import FilteredNet
+from ddw.physics.signal import Signal
+from ddw.physics.wedge import Wedge
 
 
 class MatchedModel(Model):
@@ -15,8 +18,12 @@ class MatchedModel(Model):
         "the Muon optimizer (Jordan et al., 2024)",
         "weights shared between mirror images (Cohen and Welling, 2016)",
     )
-    resolving_samples = 2000
     reflects_ends = False  # noise beside its own mirror image looks like molecules
+
+    def fitted_signals(self) -> list[Signal]:
+        """A row holds a count of subtomograms, two moments, and their mean `measure_halves`."""
+        rows, wedge = torch.tensor(self.calibration).double(), self.card.wedge or Wedge(-60, 60)
+        return [Signal.of(row[3:], float(row[0]), wedge) for row in rows]
 
     def answer(self, tiles: Tensor, wanted: Sequence[range]) -> Tensor:
         output: Tensor = self(tiles, wanted)

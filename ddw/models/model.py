@@ -10,10 +10,13 @@ from torch import Tensor, nn
 
 from ddw.errors import DdwError, SettingsError
 from ddw.physics.scale import Scale
+from ddw.physics.signal import Signal
 from ddw.physics.wedge import Wedge
 from ddw.storage.versioned import Stored
 from ddw.tomograms.tomogram import Statistics
 from ddw.volumes.tiling import EDGE_MARGIN, Halos, Tiling
+
+_SAME_SIZE = 1.05
 
 
 class ModelCard(Stored):
@@ -28,6 +31,11 @@ class ModelCard(Stored):
     ctf_corrected: bool = False
     optics: dict[str, bool | float] = {}  # the `unusual_optics` that all fitted tomograms had
     prior: bool = False  # whether it was also fitted on simulated specimens
+    inverted: bool = False  # whether the network is shown the negative of its data
+
+    @property
+    def is_deepdewedges(self) -> bool:
+        return self.subtomo_size is None
 
     @property
     def method(self) -> str:
@@ -52,10 +60,10 @@ class Model(nn.Module):
     erases_beads: ClassVar[bool] = True
     reflects_ends: ClassVar[bool] = True  # False: a tile holds the mean past the volume's ends
     needs_wedge: ClassVar[bool] = False  # to restore a tomogram
+    takes_either_contrast: ClassVar[bool] = False
 
     # For the report
     techniques: ClassVar[tuple[str, ...]] = ()  # that its methods paragraph cites
-    resolving_samples: ClassVar[int] = 0  # with fewer, a fit is known to merge close layers
     # The noise that a test adds to the halves' mean, as a share of their half difference.
     test_mix: ClassVar[float] = 0.25
     tested_voxels: ClassVar[int] = 2**22  # that it can afford on a CPU
@@ -65,6 +73,23 @@ class Model(nn.Module):
         self.card, self.scale = card, Scale()
         self.unet: Any = type(self).network_class(**card.network)
         self.dtype = torch.float32
+        self.calibration: list[list[float]] = []  # what its fit measured of each tomogram
+
+    @property
+    def voxel_sizes(self) -> tuple[float, float]:
+        """The least and the most that it suits, in Å; 0 if they are not known."""
+        return self.card.voxel_size, self.card.voxel_size
+
+    def suited_voxel_size(self, size: float) -> float:
+        """The nearest of `voxel_sizes`, or this one if it is near enough or either is not known."""
+        least, most = self.voxel_sizes
+        if not (size and most) or least / _SAME_SIZE <= size <= most * _SAME_SIZE:
+            return size
+        return min(max(size, least), most)
+
+    def fitted_signals(self) -> list[Signal]:
+        """Of the tomograms that it was fitted on, if it knows them and depends on them."""
+        return []
 
     def placed(self, device: torch.device, precision: str) -> "Model":
         self.dtype = compute_dtype(device, precision)
@@ -80,6 +105,11 @@ class Model(nn.Module):
 
     def forward(self, volumes: Tensor, *more: Any) -> Tensor:
         """`more` is for a network that takes further arguments."""
+        if self.card.inverted:
+            return -self._network(-volumes, *more)
+        return self._network(volumes, *more)
+
+    def _network(self, volumes: Tensor, *more: Any) -> Tensor:
         if self.dtype == torch.float32:
             return self.unet(volumes, *more)
         with torch.autocast(volumes.device.type, self.dtype):

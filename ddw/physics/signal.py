@@ -20,7 +20,7 @@ from ddw.physics.wedge import Wedge
 SHARED_REACH = 0.07  # from the tilt axis, in cycles a voxel: any halves hold one signal there
 
 _MOST_SHELLS = 32  # up to Nyquist
-_RINGS = (0.035, SHARED_REACH, 0.12, 0.2, 0.3)  # distances from the tilt axis, in cycles a voxel
+RINGS = (0.035, SHARED_REACH, 0.12, 0.2, 0.3)  # distances from the tilt axis, in cycles a voxel
 _INSET_DEGREES = 4.0  # the taper blurs the wedge's edges
 _CLEAR = 2.0  # standard errors
 _OVERLAP = 8.0  # coefficients to one observation: by symmetry, the taper, and shared voxels
@@ -37,9 +37,9 @@ def measure_halves(halves: Tensor, wedge: Wedge) -> Tensor:
     spectra = spectrum(centred * window) / window.square().mean().sqrt()
     inside = wedge.inset(_INSET_DEGREES).mask(shape, device)
     shell = (radii(shape, device) * 2 * shells).round().long().clamp(max=shells + 1)
-    cell = shell * (len(_RINGS) + 1) + _ring(wedge, shape, device)
+    cell = shell * (len(RINGS) + 1) + _ring(wedge, shape, device)
     terms = torch.cat([inside[None], spectra.abs().square() * inside]).flatten(1)
-    sums = terms.new_zeros(3, (shells + 2) * (len(_RINGS) + 1)).index_add_(1, cell.flatten(), terms)
+    sums = terms.new_zeros(3, (shells + 2) * (len(RINGS) + 1)).index_add_(1, cell.flatten(), terms)
     return sums.flatten()
 
 
@@ -57,7 +57,7 @@ class Signal:
     @classmethod
     def of(cls, means: Tensor, count: float, wedge: Wedge) -> Self:
         """From the mean `measure_halves` of `count` blocks."""
-        held, both, noise = means.view(3, -1, len(_RINGS) + 1)
+        held, both, noise = means.view(3, -1, len(RINGS) + 1)
         both, noise = both / held.clamp(min=1e-9), noise / held.clamp(min=1e-9)
         # An error is judged by the whole ring's noise, or low readings would get high weights.
         level = ((noise * held).sum(0) / held.sum(0).clamp(min=1e-9)).maximum(noise / 2)
@@ -96,7 +96,7 @@ class Signal:
     def shared_reach(self) -> float:
         """How far from the tilt axis, in cycles a voxel, both halves hold all of the signal."""
         first = int((self.streaks > 0).int().argmax())
-        return _RINGS[max(first - 1, 1)] if self.streaks.any() else math.inf
+        return RINGS[max(first - 1, 1)] if self.streaks.any() else math.inf
 
     def noise_at(self, shape: tuple[int, ...]) -> Tensor:
         """The power of d at each frequency."""
@@ -131,7 +131,7 @@ def _shell_count(edge: int) -> int:
 
 def _ring(wedge: Wedge, shape: tuple[int, ...], device: torch.device | None) -> Tensor:
     distance = wedge.axis_distance(shape, device)
-    return torch.stack([distance > limit for limit in _RINGS]).sum(0)
+    return torch.stack([distance > limit for limit in RINGS]).sum(0)
 
 
 def _weighted(values: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:

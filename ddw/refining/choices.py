@@ -6,14 +6,14 @@ from ddw.checkpoints.checkpoint import Checkpoint, read_checkpoint
 from ddw.checkpoints.finding import checkpoint_at
 from ddw.checkpoints.versions import newest_finished
 from ddw.errors import SettingsError
-from ddw.events import note, warn
-from ddw.models.model import Model, ModelCard
-from ddw.models.registry import MODELS
+from ddw.events import note
+from ddw.inference.adapting import resampling_factor
+from ddw.models.model import Model
 from ddw.physics.scale import Scale
 from ddw.settings.groups import flag
 from ddw.settings.stages import Output, Refining
 from ddw.storage.remote import Destination, absolute, fetched
-from ddw.tomograms.acquisition import contradicts, differ_in_voxel_size
+from ddw.tomograms.acquisition import contradicts
 from ddw.tomograms.tomogram import Tomogram
 
 
@@ -39,17 +39,16 @@ def check_choices(tomogram: Tomogram, settings: Output) -> None:
         )
 
 
-def suited_to(tomogram: Tomogram, card: ModelCard) -> Tomogram:
-    """With a wedge if the recipe needs one. Refuses what the model would get wrong."""
-    name, ctf = tomogram.name, tomogram.ctf
-    if card.ctf_corrected and ctf is None:
+def suited_to(tomogram: Tomogram, model: Model) -> Tomogram:
+    """With a wedge if the model needs one. Refuses what `adapt` cannot make right."""
+    name, ctf, card = tomogram.name, tomogram.ctf, model.card
+    resampling_factor(tomogram, model)
+    if card.ctf_corrected != bool(ctf) and not (tomogram.wedge and model.fitted_signals()):
         raise SettingsError(
             f"The model corrects the CTF, but {name} has no defocus. Give --defocus-um or "
             "--ctf-files, as for the fit."
-        )
-    if ctf and not card.ctf_corrected:
-        raise SettingsError(
-            "The model was fitted without the CTF. Leave out --defocus-um and --ctf-files, or "
+            if card.ctf_corrected
+            else "The model was fitted without the CTF. Leave out --defocus-um and --ctf-files, or "
             "fit again with them."
         )
     for optic, value in card.optics.items():
@@ -59,13 +58,7 @@ def suited_to(tomogram: Tomogram, card: ModelCard) -> Tomogram:
                 f"The model was fitted with {given}. Give that here too, or state what holds for "
                 f"{name}."
             )
-    if differ_in_voxel_size([tomogram.voxel_size, card.voxel_size]):
-        warn(
-            f"{name} has voxels of {tomogram.voxel_size:g} Å, "
-            f"but the model was fitted at {card.voxel_size:g} Å. "
-            f"To resample it first, give --resample-angstrom {card.voxel_size:g}."
-        )
-    if tomogram.stated_wedge or not MODELS[card.recipe].needs_wedge:
+    if tomogram.stated_wedge or not model.needs_wedge:
         return tomogram
     measured, fitted = tomogram.measured_wedge, card.wedge
     wedge = fitted if fitted and not contradicts(fitted, measured) else measured

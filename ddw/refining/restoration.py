@@ -7,10 +7,13 @@ from torch import Tensor
 
 from ddw.distributed.world import World
 from ddw.events import Progress, note
+from ddw.inference.adapted import AdaptedTomogram
+from ddw.inference.adapting import adapt
 from ddw.inference.confidence import confidence_slabs
-from ddw.inference.finish import Finish
-from ddw.inference.likeness import Likeness, disagreement
+from ddw.inference.guard import Guard
+from ddw.inference.output_options import OutputOptions
 from ddw.inference.restorer import Restorer
+from ddw.models.model import memory_advice
 from ddw.refining.choices import scales_for
 from ddw.settings.stages import Refining
 from ddw.tomograms.scan import cell_edge
@@ -28,40 +31,40 @@ class Restoration:
         world: World,
         confidence: bool = False,
     ) -> None:
-        finish = Finish(settings.strength, settings.fill_wedge, settings.invert_contrast)
-        self.restorer = replace(restorer, erase_beads=settings.erase_beads, finish=finish)
-        self.tomogram, self.settings = tomogram, settings
-        self.world, self.confidence = world, confidence
-        self.likeness = Likeness(cell_edge(tomogram.shape, tomogram.angstrom_per_voxel))
+        options = OutputOptions(
+            settings.strength, settings.fill_wedge, settings.invert_contrast, settings.erase_beads
+        )
+        self.tomogram, self.restorer = tomogram, replace(restorer, options=options)
+        self.settings, self.world, self.confidence = settings, world, confidence
+        self.source = world.on_rank_zero(self._adapted)
+        voxel_size = tomogram.angstrom_per_voxel * self.source.factor
+        self.guard = Guard(tomogram, cell_edge(self.source.shape, voxel_size))
 
     def slabs(self, title: str) -> Iterator[tuple[int, Tensor]]:
         """This rank's (first row, slab)s."""
-        tomogram = self.tomogram
-        scales = scales_for(tomogram, self.settings, self.restorer.model)
+        name, settings = self.tomogram.name, self.settings
         if self.confidence:
-            with Progress(f"Confidence of {tomogram.name}") as progress:
-                yield from confidence_slabs(
-                    self.restorer, tomogram, scales, self.world, progress.show
-                )
+            with Progress(f"Confidence of {name}") as progress:
+                yield from confidence_slabs(self.restorer, self.source, self.world, progress.show)
             return
-        if count := len(tomogram.statistics.beads):
-            fate = "erased" if self.settings.erase_beads else "kept (see --erase-beads)"
-            note(f"{tomogram.name}: {count} gold bead(s) or other dense spots, which are {fate}.")
+        if count := len(self.tomogram.statistics.beads):
+            fate = "erased" if settings.erase_beads else "kept (see --erase-beads)"
+            note(f"{name}: {count} gold bead(s) or other dense spots, which are {fate}.")
+        if changes := self.source.changes:
+            note(f"For the network, {name} is {' and '.join(changes)}. The result is changed back.")
         with Progress(title) as progress:
-            threads = self.settings.num_workers
             yield from self.restorer.restored(
-                tomogram, scales, self.world, threads, progress.show, self.likeness
+                self.source, self.world, self.guard, settings.num_workers, progress.show
             )
 
     def fault(self) -> str | None:
         """Why the volume must be rejected, once all ranks have made their slabs."""
-        if self.confidence:
+        if self.confidence or not self.settings.check_result:
             return None
-        found = disagreement(self.likeness.correlation(self.world), self.tomogram)
-        if not (found and self.settings.check_result):
-            return None
-        return (
-            f"The result of {self.tomogram.name} disagrees with its input: {found}. The fit was "
-            "too short, or was made on other data. Fit for longer on this tomogram; "
-            "--no-check-result accepts the result as it is."
-        )
+        fault = self.guard.fault(self.world)
+        return fault and f"{fault}; --no-check-result accepts the result as it is."
+
+    def _adapted(self) -> AdaptedTomogram:
+        model = self.restorer.model
+        with memory_advice(model.device, "Free it, or choose another --gpu"):
+            return adapt(self.tomogram, model, scales_for(self.tomogram, self.settings, model))

@@ -60,7 +60,7 @@ def refine_all(
     """`files` are each tomogram's. Rank 0 asks for its record when its turn has come."""
     names, refiner = output_names(files), _refiner(settings, world)
     folder = _output_folder(settings, world) if settings.writes_files else None
-    card, outcomes = refiner.restorer.model.card, []
+    model, outcomes = refiner.restorer.model, []
     if settings.separate_halves and world.is_rank_zero:
         warn(
             "One network has seen both halves, so the FSC of the restored halves is not a gold "
@@ -69,7 +69,9 @@ def refine_all(
     for index in range(len(names))[settings.shard_slice] if only is None else only:
         title = f"Refining {names[index]} ({index + 1}/{len(names)})"
         try:
-            tomogram = world.on_rank_zero(partial(lambda i: suited_to(tomogram_at(i), card), index))
+            tomogram = world.on_rank_zero(
+                partial(lambda i: suited_to(tomogram_at(i), model), index)
+            )
             name = result_name(names[index], tomogram, settings)
             if folder:
                 outcomes.append(refiner.to_folder(tomogram, folder, name, title))

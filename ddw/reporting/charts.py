@@ -4,8 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from ddw.inference.evidence import AGREEING
-from ddw.inference.tally import shell_frequencies
+from ddw.reporting.document import AGREEING
 
 WIDTH, HEIGHT = 340, 170  # of the plotting area
 
@@ -17,24 +16,15 @@ Tick = tuple[float, str]
 
 @dataclass(frozen=True)
 class Chart:
-    """In pixels from the top left. A line is a list of unbroken runs of points."""
+    """In pixels from the top left."""
 
     x_label: str
     y_label: str
     x_ticks: list[Tick]
     y_ticks: list[Tick]
-    lines: dict[str, list[list[Point]]]
+    lines: dict[str, list[Point]]
     x_marks: list[float]
     y_marks: list[float]
-
-
-def denoising_chart(curves: Mapping[str, Sequence[float | None]], voxel_size: float) -> Chart:
-    named = {name.replace("_", " "): curve for name, curve in curves.items()}
-    return _by_shell(named, voxel_size, "signal recovered", -1.0, 0.0)
-
-
-def wedge_chart(curve: Sequence[float | None], voxel_size: float) -> Chart:
-    return _by_shell({"hidden sector": curve}, voxel_size, "correlation", -0.25, AGREEING)
 
 
 def loss_chart(losses: Mapping[str, Sequence[Point]], updates: Sequence[float]) -> Chart | None:
@@ -45,7 +35,7 @@ def loss_chart(losses: Mapping[str, Sequence[Point]], updates: Sequence[float]) 
     margin = 0.05 * (max(values) - min(values)) or 0.05 * abs(values[0]) or 1.0
     x, y = (0.0, max(*steps, 1.0)), (min(values) - margin, max(values) + margin)
     lines = {
-        name: [[_placed(point, x, y) for point in points[:: len(points) // _MAX_POINTS + 1]]]
+        name: [_placed(point, x, y) for point in points[:: len(points) // _MAX_POINTS + 1]]
         for name, points in series.items()
     }
     return Chart(
@@ -59,32 +49,19 @@ def loss_chart(losses: Mapping[str, Sequence[Point]], updates: Sequence[float]) 
     )
 
 
-def _by_shell(
-    curves: Mapping[str, Sequence[float | None]],
-    voxel_size: float,
-    label: str,
-    lowest: float,
-    mark: float,
+def shell_chart(
+    frequencies: Sequence[float], curve: Sequence[float | None], voxel_size: float | None
 ) -> Chart:
-    x, y = (0.0, 0.5), (lowest, 1.05)
-    lines: dict[str, list[list[Point]]] = {}
-    for name, curve in curves.items():
-        runs: list[list[Point]] = [[]]
-        for frequency, value in zip(shell_frequencies(len(curve) + 1), curve, strict=True):
-            if value is None:
-                runs.append([])
-            else:
-                runs[-1].append(_placed((frequency, max(value, -100.0)), x, y))
-        lines[name] = [run for run in runs if run]
-    frequencies = (0.1, 0.2, 0.3, 0.4, 0.5)
+    x, y, ticks = (0.0, 0.5), (-0.25, 1.05), (0.1, 0.2, 0.3, 0.4, 0.5)
+    points = zip(frequencies, curve, strict=True)
     return Chart(
         f"resolution ({'Å' if voxel_size else 'voxels'})",
-        label,
-        [(_placed((f, 0), x, y)[0], f"{(voxel_size or 1) / f:.3g}") for f in frequencies],
+        "correlation",
+        [(_placed((f, 0), x, y)[0], f"{(voxel_size or 1) / f:.3g}") for f in ticks],
         [(_placed((0, value), x, y)[1], f"{value:g}") for value in _round_values(*y)],
-        lines,
+        {"with the signal": [_placed((f, v), x, y) for f, v in points if v is not None]},
         [],
-        [_placed((0, mark), x, y)[1]],
+        [_placed((0, AGREEING), x, y)[1]],
     )
 
 

@@ -2,177 +2,144 @@
 
 import platform
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
-from ddw.inference.evidence import AGREEING
-from ddw.inference.tally import shell_count, shell_frequencies
+from ddw.inference.evidence import Evidence, shell_frequencies
+from ddw.project.results import Result
 from ddw.reporting.assessment import Assessment
-from ddw.reporting.cases import Listing
-from ddw.reporting.comparison import CheckpointScores
 from ddw.reporting.fit import Fitted
 from ddw.reporting.methods import citations, methods
-from ddw.reporting.verdict import Verdict, doubt
+from ddw.reporting.verdict import Verdict, denoising_sentence, judge_all, passes, wedge_sentence
 from ddw.returns import Report
+from ddw.storage.migrations import REPORT
+from ddw.tomograms.facts import used_facts
+from ddw.tomograms.record import TomogramRecord
 from ddw.version import VERSION
 
-REPORT_FORMAT = 1
-
 Json = dict[str, Any]
+
+AGREEING = 0.5  # the usual limit for a shell correlation against a noise-free reference
 
 
 @dataclass(frozen=True)
 class Section:
-    """All that was found of a tomogram. One that cannot be read has only the first two."""
+    """One row of the report. It has no `result` until it is refined."""
 
-    listing: Listing
+    tomogram: TomogramRecord
+    result: Result | None
     assessment: Assessment
-    shape: Sequence[int] | None = None
+    verdict: Verdict
     pictures: Json | None = None
-    disagreement_map: str | None = None
 
     @property
-    def trust(self) -> tuple[bool, float]:
-        """Sorts the doubtful first, and then by the wedge's score."""
-        filling = self.assessment.filling
-        return doubt(self.assessment) is None, filling.score if filling else -1.0
+    def name(self) -> str:
+        return Path(self.result.output).name if self.result else self.tomogram.short_name
 
 
 def compose(
-    verdict: Verdict,
-    fitted: Fitted,
-    compared: Sequence[CheckpointScores],
-    entries: Sequence[Section],
-    seconds: float,
+    fitted: Fitted, sections: Sequence[Section], others: Sequence[Result], seconds: float
 ) -> Report:
-    packages = ("torch", "pytorch-lightning", "numpy")
-    paragraph = methods(fitted, [entry.listing for entry in entries])
+    """`others` are the project's results from other models."""
+    verdict = judge_all({section.name: section.verdict for section in sections})
+    results = [section.result for section in sections if section.result]
+    changes = [section.assessment.changes for section in sections]
+    paragraph = methods(fitted, [section.tomogram for section in sections], results, changes)
     return {
-        "ddw_report_format": REPORT_FORMAT,
+        "ddw_report_format": REPORT.version,
         "verdict": verdict.kind,
         "checked": verdict.checked,
         "headline": verdict.headline,
         "reason": verdict.reason,
-        "better_checkpoint": verdict.better_checkpoint,
-        "notes": _notes(fitted, entries),
-        "shell_frequencies": _frequencies(entries[0].listing.voxel_size if entries else 0.0),
-        "tomograms": [_tomogram(entry) for entry in entries],
-        "fit": _fit(fitted, compared),
+        "notes": _notes(fitted, results, others),
+        "tomograms": [_tomogram(section) for section in sections],
+        "fit": _fit(fitted),
         "methods": paragraph,
         "citations": citations(paragraph),
         "versions": {"ddw": VERSION, "python": platform.python_version()}
-        | {name: metadata.version(name) for name in packages},
+        | {name: metadata.version(name) for name in ("torch", "pytorch-lightning", "numpy")},
         "written": datetime.now(UTC).isoformat(timespec="seconds"),
         "seconds": seconds,
     }
 
 
-def _frequencies(voxel_size: float) -> list[float]:
-    return shell_frequencies(shell_count(voxel_size))
-
-
-def _notes(fitted: Fitted, entries: Sequence[Section]) -> list[str]:
+def _notes(fitted: Fitted, results: Sequence[Result], others: Sequence[Result]) -> list[str]:
     notes = []
-    results = [entry.listing.result for entry in entries if entry.listing.result]
-    if entries and not results:
-        notes.append("Nothing is refined yet. The pictures show what the model gives now.")
-    if stale := sum(r.checkpoint_digest != fitted.checkpoint.digest for r in results):
-        notes.append(
-            f"{stale} tomogram(s) were refined with another checkpoint than the one measured here, "
-            "so their pictures and their scores are of different models."
-        )
+    if not results:
+        notes.append("Nothing is refined with this model yet. The pictures show what it gives now.")
+    if others:
+        names = ", ".join(Path(other.output).name for other in others[:3])
+        notes.append(f"{len(others)} result(s) of other models are left out, such as {names}.")
     if any(r.choices.keys() & {"fill_wedge", "strength", "invert_contrast"} for r in results):
         notes.append(
             "The pictures show the results as you chose them (see Methods). The scores are of the "
             "model itself, at full strength and with the wedge filled."
         )
-    if fitted.version is None:
-        notes.append("The model was not fitted in this project, so its fit's length is not judged.")
     if fitted.version is None and fitted.subtomos is None:
         notes.append(
-            "Its subtomograms were not found. The scores assume that it never saw this data."
+            "The model's subtomograms were not found. The scores assume that it never saw this "
+            "data."
         )
     return notes
 
 
-def _tomogram(entry: Section) -> Json:
-    listing, found = entry.listing, entry.assessment
+def _tomogram(section: Section) -> Json:
+    record, result, found = section.tomogram, section.result, section.assessment
+    filling = found.filling if found.denoising and found.denoising.has_signal else None
     return {
-        "name": listing.name,
-        "files": listing.files,
-        "output": listing.result and listing.result.output,
-        "refining_seconds": listing.result and listing.result.seconds,
-        "shape": entry.shape and list(entry.shape),
-        "axes": str(listing.axes),
-        "voxel_size_angstrom": listing.voxel_size or None,
-        "tilt_range": listing.wedge and list(listing.wedge.limits),
-        "defocus_um": listing.ctf and listing.ctf.defocus_um,
-        "facts": listing.facts,
+        "name": section.name,
+        "files": record.files,
+        "output": result and result.output,
+        "refining_seconds": result and result.seconds,
+        "shape": list(record.shape) or None,
+        "axes": str(record.axes),
+        "voxel_size_angstrom": record.voxel_size or None,
+        "tilt_range": record.wedge and list(record.wedge.limits),
+        "defocus_um": record.ctf and record.ctf.defocus_um,
+        "facts": used_facts(record.voxel_size, record.wedge, record.ctf, record.sources),
+        "verdict": section.verdict.kind,
+        "checked": section.verdict.checked,
+        "headline": section.verdict.headline,
+        "doubt": None if section.verdict.kind == "fine" else section.verdict.reason,
         "fitted_on": found.fitted_on,
-        "doubt": doubt(found),
-        "split_by_tilt": found.near_the_axis,
-        "shell_frequencies": _frequencies(listing.voxel_size),
-        "denoising": _denoising(found),
-        "wedge": _wedge(found, listing.voxel_size),
-        "disagreement_map": entry.disagreement_map,
+        "split_by_tilt": found.split_by_tilt,
+        "adapted": list(found.changes),
+        "tested_voxel_size_angstrom": found.voxel_size or None,
+        "shell_frequencies": shell_frequencies(found.voxel_size),
+        "denoising": _test(found.denoising, found, denoising_sentence(found)),
+        "wedge": _test(filling, found, wedge_sentence(found)),
     }
 
 
-def _denoising(found: Assessment) -> Json:
-    inputs: Json = {
-        name: {
-            "scores": {predictor: denoising.score(predictor) for predictor in denoising.curves()},
-            "by_shell": denoising.curves(),
-        }
-        for name, denoising in found.denoising.items()
-        if denoising.tally.shared
-    }
-    if not inputs:
-        why = found.why_no_denoising or "the halves share no signal where the fit did not see them"
-        return {"measured": False, "summary": f"Denoising was not measured: {why}."}
-    name, first = next(iter(inputs.items()))
-    summary = (
-        f"On unseen data, the model recovers {first['scores']['model']:.0%} of the signal from "
-        f"{name.replace('_', ' ')}; the best linear filter, {first['scores']['linear_filter']:.0%}."
-    )
-    if found.near_the_axis:
-        summary += " The halves are split by tilt, so they are compared only near the tilt axis."
-    return {"measured": True, "summary": summary, "inputs": inputs}
-
-
-def _wedge(found: Assessment, voxel_size: float) -> Json:
-    filling = found.filling
-    if filling is None or not filling.tally.shared:
-        why = found.why_no_filling or "the halves share no signal"
-        return {"measured": False, "summary": f"Wedge filling was not measured: {why}."}
-    voxels = filling.limit and 1 / filling.limit
-    angstrom = voxels * voxel_size if voxels and voxel_size else None
-    score = f"{filling.score:.2f} ± {max(filling.error, 0.01):.2f}"
-    summary = (
-        f"The filled wedge correlates at {score} with the data, and does not clearly "
-        f"reach {AGREEING} at any resolution: take what was filled in as a guess."
-    )
-    if voxels:
-        size = f"{angstrom:.0f} Å" if angstrom else f"{voxels:.1f} voxels"
-        summary = f"The filled wedge agrees with the data down to {size} (score {score})."
-    if not found.filling_held_out:
-        summary += " The fit may have seen the blocks of this test, which flatters it."
+def _test(test: Evidence | None, found: Assessment, summary: str) -> Json:
+    if not (test and found.denoising and found.denoising.has_signal):
+        return {"measured": False, "summary": summary}
+    finest = None  # the last shell of the first run that agrees
+    for frequency, value in zip(
+        shell_frequencies(found.voxel_size), test.correlations, strict=True
+    ):
+        if (value or 0) >= AGREEING:
+            finest = frequency
+        elif finest:
+            break
     return {
         "measured": True,
         "summary": summary,
-        "score": filling.score,
-        "score_error": filling.error,
-        "on_unseen_data": found.filling_held_out,
-        "score_on_fitting_cubes": found.on_fitting_subtomos,
-        "agrees_down_to_angstrom": angstrom,
-        "agrees_down_to_voxels": voxels,
-        "by_shell": filling.curve(),
+        "passed": passes(test),
+        "on_unseen_data": found.unseen,
+        "support": test.support,
+        "support_error": test.error,
+        "recovered": test.recovered,
+        "score": test.correlation,
+        "by_shell": test.correlations,
+        "agrees_down_to_angstrom": (finest and found.voxel_size / finest) or None,
     }
 
 
-def _fit(fitted: Fitted, compared: Sequence[CheckpointScores]) -> Json:
+def _fit(fitted: Fitted) -> Json:
     checkpoint, history = fitted.checkpoint, fitted.history
     plan = checkpoint.fit.plan.model_dump(mode="json") if checkpoint.fit else {}
     updates = [row["step"] for row in history[1:] if "normalization/loc" in row]
@@ -190,5 +157,4 @@ def _fit(fitted: Fitted, compared: Sequence[CheckpointScores]) -> Json:
             for name in ("fitting_loss", "val_loss")
         },
         "wedge_updates": sorted(set(updates)),
-        "compared": [asdict(scored) for scored in compared],
     }

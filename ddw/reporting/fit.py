@@ -41,6 +41,12 @@ class Fitted:
                 return "\ninit_from: " in read_text(file.local)
         return False
 
+    @property
+    def samples(self) -> int | None:
+        """That a fit from random weights has seen. None for any other."""
+        fit = self.checkpoint.fit
+        return fit.state.samples if fit and not self.had_a_start else None
+
 
 def read_config(project: Project) -> str:
     with suppress(InputError):
@@ -94,7 +100,7 @@ def _used(settings: ReportSettings, results: list[Result]) -> str | None:
     """The checkpoint that made the newest result, if it is still there."""
     if not results:
         return None
-    result = max(results, key=lambda result: Path(result.output).stat().st_mtime)
+    result = max(results, key=lambda one: (one.recorded, Path(one.output).stat().st_mtime))
     with suppress(InputError):
         if (
             load(fetched(result.checkpoint, settings.staging_dir)).digest

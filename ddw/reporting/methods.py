@@ -4,8 +4,9 @@ from collections.abc import Iterable, Sequence
 from importlib import metadata
 
 from ddw.models.registry import MODELS
-from ddw.reporting.cases import Listing
+from ddw.project.results import Result
 from ddw.reporting.fit import Fitted
+from ddw.tomograms.record import TomogramRecord
 from ddw.version import VERSION
 
 _WORKS = {
@@ -33,16 +34,22 @@ _CHOICES = {
 }
 
 
-def methods(fitted: Fitted, listings: Sequence[Listing]) -> str:
+def methods(
+    fitted: Fitted,
+    tomograms: Sequence[TomogramRecord],
+    results: Sequence[Result],
+    changes: Sequence[Sequence[str]],
+) -> str:
+    """`changes` suited each tomogram to the model."""
     card = fitted.checkpoint.card
     sentences = [
         f"Tomograms were restored with ddw {VERSION} (PyTorch {metadata.version('torch')}; "
         f"{card.method}), which learns to remove noise and to fill the missing wedge by the method "
         "of DeepDeWedge (Wiedemann and Heckel, 2024), building on Noise2Noise (Lehtinen et al., "
         "2018) and IsoNet (Liu et al., 2022).",
-        *_data(listings),
+        *_data(tomograms),
         *_fit(fitted),
-        *_choices(listings),
+        *_choices(results, changes),
     ]
     return " ".join(sentences)
 
@@ -52,24 +59,24 @@ def citations(text: str) -> list[str]:
     return [work for short, work in _WORKS.items() if short in text]
 
 
-def _data(listings: Sequence[Listing]) -> list[str]:
-    if not listings:
+def _data(tomograms: Sequence[TomogramRecord]) -> list[str]:
+    if not tomograms:
         return []
-    single = all(len(listing.files) == 1 for listing in listings)
+    single = all(len(one.files) == 1 for one in tomograms)
     kind = "without halves, so the noise was estimated" if single else "in two independent halves"
-    facts = [f"The input was {_counted(len(listings), 'tomogram')} {kind}"]
-    if size := _span(listing.voxel_size for listing in listings if listing.voxel_size):
+    facts = [f"The input was {_counted(len(tomograms), 'tomogram')} {kind}"]
+    if size := _span(one.voxel_size for one in tomograms if one.voxel_size):
         facts.append(f"the voxel size was {size} Å")
-    if wedges := [listing.wedge for listing in listings if listing.wedge]:
+    if wedges := [one.wedge for one in tomograms if one.wedge]:
         low, high = min(w.tilt_min for w in wedges), max(w.tilt_max for w in wedges)
         verb = "ran" if len(set(wedges)) == 1 else "lay within the range"
         facts.append(f"the tilts {verb} from {low:+.1f}° to {high:+.1f}°")
     sentences = ["; ".join(facts) + "."]
-    if factors := [listing.view.factor for listing in listings if listing.view.resamples]:
+    if factors := [one.view.factor for one in tomograms if one.view.resamples]:
         sentences.append(
             f"That is after resampling by Fourier cropping, by a factor of {_span(factors)}."
         )
-    if ctfs := [listing.ctf for listing in listings if listing.ctf]:
+    if ctfs := [one.ctf for one in tomograms if one.ctf]:
         sentences.append(
             f"The CTF was corrected with one defocus for each tomogram "
             f"({_span(ctf.defocus_um for ctf in ctfs)} µm, "
@@ -98,14 +105,15 @@ def _fit(fitted: Fitted) -> list[str]:
     return [f"{text}."]
 
 
-def _choices(listings: Sequence[Listing]) -> list[str]:
-    made = [listing.result.choices for listing in listings if listing.result]
-    phrases = [
+def _choices(results: Sequence[Result], changes: Sequence[Sequence[str]]) -> list[str]:
+    made = [result.choices for result in results]
+    phrases = [f"the network's input was {' and '.join(own)}" for own in changes if own]
+    phrases += [
         text.format(own[name]) for name, text in _CHOICES.items() for own in made if name in own
     ]
     return [
         f"{phrase[0].upper()}{phrase[1:]}."
-        if (count := phrases.count(phrase)) == len(made)
+        if (count := phrases.count(phrase)) == len(changes)
         else f"For {_counted(count, 'tomogram')}, {phrase}."
         for phrase in dict.fromkeys(phrases)
     ]

@@ -3,6 +3,8 @@
 import base64
 import io
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,12 +12,16 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
-from ddw.inference.evidence import answers
+from ddw.inference.adapting import adapt
+from ddw.inference.blocks import Box
 from ddw.models.model import Model
-from ddw.reporting.blocks import Box, central_box
-from ddw.reporting.cases import Case
+from ddw.physics.scale import Scale
+from ddw.project.results import Result
+from ddw.tomograms.examine import require_same_shape
+from ddw.tomograms.tomogram import Tomogram
 from ddw.volumes.slicing import Detail, Slicer
-from ddw.volumes.volume import SLAB_VOXELS, slabs
+from ddw.volumes.source import open_source
+from ddw.volumes.volume import SLAB_VOXELS, Volume, slabs, slices
 
 PLANES = ("XY", "XZ", "YZ")  # across z, y and x
 
@@ -28,15 +34,16 @@ _PREVIEW_EDGE = 160
 _TINTED_BELOW, _TINTS = 0.5, 8
 
 
-def draw(case: Case, model: Model, detail: Detail) -> dict[str, Any]:
-    """Of the refined tomogram; until there is one, of its middle as the model restores it now."""
-    tomogram = case.tomogram
-    box: Box = tuple(map(range, tomogram.shape))
-    if case.output:
-        after: Reader = case.output.read
+def draw(tomogram: Tomogram, result: Result | None, model: Model, detail: Detail) -> dict[str, Any]:
+    """Of the result; until there is one, of the tomogram's middle as the model restores it now."""
+    if result:
+        output = Volume(open_source(result.output), tomogram.axes)
+        require_same_shape(tomogram.volumes[0].source, output.source)
+        box: Box = tuple(map(range, tomogram.shape))
+        after: Reader = output.read
     else:
-        box = central_box(tomogram.shape, [case.model.test_edge(_PREVIEW_EDGE)] * 3)
-        after = _preview(case, model, box)
+        box = _central_box(tomogram.shape, [model.test_edge(_PREVIEW_EDGE)] * 3)
+        after = _preview(tomogram, model, box)
 
     def before(part: Box) -> Tensor:
         return torch.stack(
@@ -50,17 +57,18 @@ def draw(case: Case, model: Model, detail: Detail) -> dict[str, Any]:
     def sliced(read: Reader) -> list[Tensor]:
         return [stack[0] for stack in _slices(read, box, plain, voxels)]
 
-    kept = tomogram.statistics.slices if case.output and tomogram.detail == detail else ()
+    kept = tomogram.statistics.slices if result and tomogram.detail == detail else ()
     inputs = kept or _slices(before, box, both, voxels)
     kinds = {
         "before": [stack[0].float() for stack in inputs],
         "smooth": [_blurred(stack[1].float(), both.reaches[1] / both.binning) for stack in inputs],
         "after": sliced(after),
-        "mask": sliced(case.mask.read),
+        "mask": sliced(tomogram.statistics.mask.read),
     }
     overlays = {"mask": _outline, "doubt": _tint}
-    if case.confidence:
-        kinds["doubt"] = sliced(case.confidence.read)
+    confidence = result and result.confidence and Path(result.output).parent / result.confidence
+    if confidence and confidence.exists():
+        kinds["doubt"] = sliced(Volume(open_source(confidence), tomogram.axes).read)
     planes: list[dict[str, Any]] = [
         {"name": name, "axis": "zyx"[axis], "places": [box[axis][at] for at in plain.places(axis)]}
         for axis, name in enumerate(PLANES)
@@ -73,21 +81,23 @@ def draw(case: Case, model: Model, detail: Detail) -> dict[str, Any]:
     return {
         "planes": planes,
         "binning": plain.binning,
-        "whole": case.output is not None,
+        "whole": result is not None,
         "spectra": _spectra(before, after, box),
     }
 
 
-def _preview(case: Case, model: Model, box: Box) -> Reader:
-    tomogram, halves = case.tomogram, case.standardized(box).to(model.device)
-    shown = case.model.shown(halves, tomogram.wedge)
-    restored = tomogram.scale.undo(answers(model, shown).mean(0).cpu())
+def _preview(tomogram: Tomogram, model: Model, box: Box) -> Reader:
+    source = adapt(tomogram, model)
+    blocks = source.blocks(model, [box])
+    answer = replace(blocks, ctf=None).answers(model, model.shown(blocks.halves[0], blocks.wedge))
+    restored = functional.interpolate(answer.mean(0)[None, None].cpu(), [*map(len, box)])[0, 0]
+    restored = Scale.pooled(source.scales).undo(restored)
+    return lambda part: restored[slices(part, box)]
 
-    def read(part: Box) -> Tensor:
-        spans = zip(part, box, strict=True)
-        return restored[tuple(slice(p.start - b.start, p.stop - b.start) for p, b in spans)]
 
-    return read
+def _central_box(shape: Sequence[int], edges: Sequence[int]) -> Box:
+    spans = zip(shape, edges, strict=True)
+    return tuple(range(max(n - edge, 0) // 2, min((n + edge) // 2, n)) for n, edge in spans)
 
 
 def _slices(read: Reader, box: Box, slicer: Slicer, voxels: int) -> list[Tensor]:
@@ -117,7 +127,7 @@ def _contrasted(stacks: Sequence[Tensor]) -> list[Tensor]:
 
 def _spectra(before: Reader, after: Reader, box: Box) -> dict[str, str]:
     """Log power by kz and kx up to Nyquist, on one scale."""
-    inner = central_box([len(span) for span in box], _SPECTRUM_BOX)
+    inner = _central_box([len(span) for span in box], _SPECTRUM_BOX)
     part = tuple(span[own.start : own.stop] for span, own in zip(box, inner, strict=True))
     z, _, x = (torch.hann_window(len(span) + 2, periodic=False)[1:-1] for span in part)
     levels = {}

@@ -4,37 +4,28 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
-import jinja2
 import yaml
-from markupsafe import Markup
 
+from ddw.project.pages import render_page
 from ddw.reporting import charts
 from ddw.reporting.document import Json
 from ddw.returns import Report
 
-_PAGE = Path(__file__).parent / "page"
-
 
 def render(document: Report, pictures: Sequence[Json | None], project: Path, config: str) -> bytes:
-    """`pictures` go with the document's tomograms. Every value is escaped by the template."""
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(_PAGE),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.globals |= {"charts": charts, "duration": _duration, "tilt_line": _tilt_line}
-    page = environment.get_template("report.html").render(
+    """`pictures` go with the document's tomograms."""
+    return render_page(
+        "ddw.reporting",
+        "report.html",
         report=document,
         tomograms=list(zip(document["tomograms"], pictures, strict=True)),
         project=project.resolve().name,
         config=config,
         settings=yaml.safe_dump(document["fit"]["settings"], sort_keys=False),
-        style=Markup((_PAGE / "report.css").read_text("utf-8")),
-        script=Markup((_PAGE / "report.js").read_text("utf-8")),
+        charts=charts,
+        duration=_duration,
+        tilt_line=_tilt_line,
     )
-    return page.encode("utf-8", "backslashreplace")  # a file's name need not be valid text
 
 
 def _duration(seconds: float | None) -> str:

@@ -2,20 +2,17 @@
 
 import json
 import time
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from ddw.checkpoints.checkpoint import Checkpoint
 from ddw.distributed.world import World
-from ddw.errors import InputError
+from ddw.errors import InputError, SettingsError
 from ddw.events import Progress, note, warn
 from ddw.layout import Project
 from ddw.models.model import Model, memory_advice
-from ddw.project.results import read_results
-from ddw.reporting.assessment import Assessment, Assessor
-from ddw.reporting.cases import Case, Listing, list_tomograms
-from ddw.reporting.comparison import OtherCheckpoint, find_other_checkpoints, pooled
+from ddw.project.results import Result, read_results
+from ddw.reporting.assessment import Assessment, assess
 from ddw.reporting.document import Section, compose
 from ddw.reporting.fit import Fitted, find_fit, read_config
 from ddw.reporting.pictures import draw
@@ -25,97 +22,88 @@ from ddw.returns import Report
 from ddw.settings.workflows import ReportSettings
 from ddw.storage.atomic import check_space, write_file
 from ddw.storage.remote import absolute
+from ddw.tomograms.opening import reopen
+from ddw.tomograms.record import TomogramRecord
 from ddw.tomograms.tomogram import Tomogram
 from ddw.volumes.slicing import Detail
 
-_SUMMARIZED = 3  # with more tomograms than this, the terminal gets only the verdict
-
 
 def report(settings: ReportSettings, world: World, known: Sequence[Tomogram] = ()) -> Report:
-    """Returns the content of report.json. `known` are records that earlier stages have made."""
+    """Returns the content of report.json. `known` are those that earlier stages have measured."""
     began, project = time.monotonic(), Project(Path(settings.project_dir))
-    fitted, others, listings = world.on_rank_zero(lambda: _find(settings))
+    fitted, listed, others = world.on_rank_zero(lambda: _find(settings, project))
+    model = fitted.checkpoint.model().placed(world.device, settings.precision).eval()
+    opened = {(*map(absolute, one.files), one.view): one for one in known}
+    detail = Detail.for_count(len(listed))
 
-    def placed(checkpoint: Checkpoint) -> Model:
-        return checkpoint.model().placed(world.device, settings.precision).eval()
-
-    assessor = Assessor(
-        fitted,
-        placed(fitted.checkpoint),
-        [(other, placed(other.checkpoint)) for other in others],
-    )
-    by_files = {tuple(map(absolute, tomogram.files)): tomogram for tomogram in known}
-    examiner = _Examiner(settings, by_files, assessor, Detail.for_count(len(listings)))
-    with Progress("Reporting") as progress:
-
-        def examine(index: int) -> Section:
-            progress.show(index / len(listings))
-            return examiner.entry(listings[index], with_others=index == 0)
-
-        entries = world.map_partitioned(range(len(listings)), examine)
-    return world.on_rank_zero(lambda: _write(project, fitted, entries, began))
-
-
-def _find(settings: ReportSettings) -> tuple[Fitted, list[OtherCheckpoint], list[Listing]]:
-    project = Path(settings.project_dir)
-    if not project.is_dir():
-        raise InputError(f"{project} is not a folder. Check --project-dir.")
-    results = read_results(Project(project))
-    fitted = find_fit(settings, results)
-    check_space(project, 0, "the report")
-    return fitted, find_other_checkpoints(fitted), list_tomograms(results, fitted)
-
-
-@dataclass(frozen=True)
-class _Examiner:
-    settings: ReportSettings
-    known: Mapping[tuple[str, ...], Tomogram]
-    assessor: Assessor
-    detail: Detail
-
-    def entry(self, listing: Listing, with_others: bool) -> Section:
+    def section(index: int) -> Section:
         """A tomogram that cannot be read is listed as such, and stops no other."""
-        fix = f"To test the model on {listing.name}, free it or run `ddw report` on another"
+        progress.show(index / len(listed))
+        record, result = listed[index]
         try:
-            with memory_advice(self.assessor.model.device, fix):
-                return self._examined(listing, with_others)
-        except InputError as error:
-            warn(f"The report leaves out {listing.name}: {error}")
-            return Section(listing, Assessment.impossible(str(error).removesuffix(".")))
+            tomogram = opened.get((*record.files, record.view))
+            tomogram = tomogram or reopen(record, settings.staging_dir, detail)
+            return _examined(tomogram, record, result, model, fitted, detail)
+        except (InputError, SettingsError) as error:
+            warn(f"The report cannot test {record.short_name}: {error}")
+            found = Assessment(why_not=str(error).removesuffix("."))
+            return Section(record, result, found, judge(found, fitted))
 
-    def _examined(self, listing: Listing, with_others: bool) -> Section:
-        model = self.assessor.model
-        known = self.known.get(tuple(listing.files))
-        case = Case.open(
-            listing, known, self.assessor.fitted, model, self.settings.staging_dir, self.detail
-        )
-        tomogram = case.tomogram
-        return Section(
-            listing,
-            self.assessor.assess(case, with_others),
-            tomogram.shape,
-            draw(case, model, self.detail),
-        )
+    with Progress("Reporting") as progress:
+        sections = world.map_partitioned(range(len(listed)), section)
+    return world.on_rank_zero(lambda: _write(project, fitted, sections, others, began))
 
 
-def _write(project: Project, fitted: Fitted, entries: list[Section], began: float) -> Report:
-    entries = sorted(entries, key=lambda entry: entry.trust)
-    assessments = [entry.assessment for entry in entries]
-    compared = pooled([found.compared for found in assessments])
-    verdict = judge(fitted, {entry.listing.name: entry.assessment for entry in entries}, compared)
-    document = compose(verdict, fitted, compared, entries, time.monotonic() - began)
-    page = render(
-        document, [entry.pictures for entry in entries], project.root, read_config(project)
-    )
-    write_file(project.report_page, page)
+def _find(
+    settings: ReportSettings, project: Project
+) -> tuple[Fitted, list[tuple[TomogramRecord, Result | None]], list[Result]]:
+    """The model, its results or else the tomograms of its fit, and the results of other models."""
+    if not project.root.is_dir():
+        raise InputError(f"{project.root} is not a folder. Check --project-dir.")
+    results = read_results(project)
+    fitted = find_fit(settings, results)
+    check_space(project.root, 0, "the report")
+    own = [one for one in results if one.checkpoint_digest == fitted.checkpoint.digest]
+    manifest = fitted.subtomos and fitted.subtomos.manifest
+    records = [one.tomogram for one in results] or (manifest.tomograms if manifest else [])
+    listed: list[tuple[TomogramRecord, Result | None]] = [(one.tomogram, one) for one in own]
+    return fitted, listed or [(one, None) for one in records], [r for r in results if r not in own]
+
+
+def _examined(
+    tomogram: Tomogram,
+    record: TomogramRecord,
+    result: Result | None,
+    model: Model,
+    fitted: Fitted,
+    detail: Detail,
+) -> Section:
+    tomogram = tomogram.measured()
+    if "voxels" in record.changes_in(tomogram):
+        raise InputError(f"{tomogram.name} has changed since it was used. Restore it again.")
+    wedge = record.wedge or (None if result else model.card.wedge)
+    tomogram = replace(tomogram, stated_wedge=wedge)
+    fix = f"To test the model on {record.short_name}, free it or run `ddw report` on another"
+    with memory_advice(model.device, fix):
+        found, pictures = assess(tomogram, model, fitted), draw(tomogram, result, model, detail)
+    record = record.model_copy(update={"shape": tomogram.shape, "wedge": wedge})
+    verdict = judge(found, fitted, fills_wedge=not (result and "fill_wedge" in result.choices))
+    return Section(record, result, found, verdict, pictures)
+
+
+def _write(
+    project: Project, fitted: Fitted, sections: list[Section], others: list[Result], began: float
+) -> Report:
+    sections = sorted(sections, key=lambda section: section.verdict.rank)
+    document = compose(fitted, sections, others, time.monotonic() - began)
+    pictures = [section.pictures for section in sections]
+    write_file(project.report_page, render(document, pictures, project.root, read_config(project)))
     write_file(project.report_json, json.dumps(document, indent=1, allow_nan=False).encode())
 
-    (note if verdict.kind == "fine" else warn)(f"{verdict.headline}. {verdict.reason}")
+    (note if document["verdict"] == "fine" else warn)(
+        f"{document['headline']}. {document['reason']}"
+    )
     for caveat in document["notes"]:
-        warn(caveat)
-    summarized = verdict.checked and len(entries) <= _SUMMARIZED
-    for tomogram in document["tomograms"] if summarized else []:
-        summaries = (tomogram[part]["summary"] for part in ("wedge", "denoising"))
-        note(f"{tomogram['name']}: {' '.join(summaries)}")
+        note(caveat)
     note(f"The report is {project.report_page}")
     return document

@@ -258,7 +258,7 @@ class Output(Folders):
         False, "Also write a map from 0 to 1 that is low where the result is likely to be wrong."
     )
     check_result: bool = option(
-        True, "Fail, and add _REJECTED to its name, if a result disagrees with its input."
+        True, "Fail, and add _REJECTED to its name, if a result is not borne out by its input."
     )
 
     @property

@@ -57,7 +57,7 @@ RUN = Format("ddw_run_format", 3)
 FIT = Format("ddw_fit_format", 2)
 RESULT = Format("ddw_result_format", 2)
 
-REPORT = Format("ddw_report_format", 1)
+REPORT = Format("ddw_report_format", 2)
 
 WEIGHTS = Format("ddw_weights_format", 1)
 CONFIG = Format("ddw_format", 1, unnamed=1)

@@ -11,7 +11,8 @@ import torch
 import ddw
 from ddw.distributed.memory import MemoryBudget
 from ddw.errors import DdwError, InputError, SettingsError
-from ddw.inference import inputs, restorer
+from ddw.inference import restorer
+from ddw.inference.adapted import AdaptedTomogram
 from ddw.models.matched import MatchedModel
 from ddw.models.model import Model
 from ddw.physics import beads
@@ -89,13 +90,13 @@ def test_a_matched_model_never_sees_noise_beside_its_mirror_image(
 
 
 def test_rows_that_slabs_share_are_read_once(refine, monkeypatch):
-    rows, read = [], inputs.read_standardized
+    rows, read = [], AdaptedTomogram.read
 
-    def counted(tomogram, scales, box, device):
+    def counted(source, box, device):
         rows.extend(box[1])
-        return read(tomogram, scales, box, device)
+        return read(source, box, device)
 
-    monkeypatch.setattr(inputs, "read_standardized", counted)
+    monkeypatch.setattr(AdaptedTomogram, "read", counted)
     monkeypatch.setattr(restorer, "_MIN_SLAB_ROWS", 12)
     monkeypatch.setattr(MemoryBudget, "of", lambda _: MemoryBudget(2**30, 0))
     refine()
@@ -128,7 +129,7 @@ def test_the_streaks_of_beads_are_removed_whatever_the_slabs(
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_volume_smaller_than_a_tile_is_restored(refine, phantom, tmp_path, recipe):
     small = rewritten(phantom, tmp_path, lambda v: v[12:17, 10:21, 20:27])
-    result = refine(small, recipe, allow_uncorrelated=True)
+    result = refine(small, recipe, allow_uncorrelated=True, check_result=False)
     assert result.shape == (5, 11, 7)
     assert result.std() > 0
 
@@ -143,6 +144,7 @@ def test_tiles_shrink_when_memory_runs_out(refine, monkeypatch, capsys, recipe, 
         return forward(model, tiles, *more)
 
     monkeypatch.setattr(Model, "forward", cramped)
+    monkeypatch.setattr(Model, "takes_either_contrast", True)  # so that only tiles are run
     assert_close(refine(recipe=recipe, batch_size=8), expected)
     assert "Out of memory" in capsys.readouterr().err
     most = 0
@@ -184,13 +186,13 @@ def test_float16_is_refused_where_it_would_lose_the_values(refine, phantom, tmp_
     assert not os.listdir(tmp_path / "out")
 
 
-def test_a_model_used_on_other_data_says_so(refine, phantom, tmp_path, capsys):
-    other = rewritten(phantom, tmp_path, lambda v: v * 1000, voxel_size=5)
+def test_what_cannot_be_made_right_is_refused(refine, phantom, tmp_path):
     with pytest.raises(SettingsError, match="--recompute-normalization"):
-        refine(other, recompute_normalization=False)
-    assert "voxels of 5 Å, but the model was fitted at 12.5 Å" in capsys.readouterr().err
+        refine(rewritten(phantom, tmp_path, lambda v: v * 1000), recompute_normalization=False)
+    with pytest.raises(SettingsError, match=r"voxels of 2 Å, too far from the model's 12\.5 Å"):
+        refine(voxel_size_angstrom=2)
     with pytest.raises(SettingsError, match="fitted without the CTF"):
-        refine(defocus_um=3)
+        refine(recipe="paper", defocus_um=3)
 
 
 def test_names_that_would_collide_get_their_folders():

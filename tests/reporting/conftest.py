@@ -9,7 +9,6 @@ ODD_NAME = '<b>&"x.mrc'
 
 @pytest.fixture(scope="session")
 def specimen(tmp_path_factory):
-    """With less noise, a short fit ties with a linear filter, and rounding decides the verdict."""
     folder = tmp_path_factory.mktemp("specimen")
     ddw.simulate(folder, shape=[40, 64, 80], snr=1.5, seed=3, verbose=False)
     shutil.copy(folder / "even.mrc", folder / ODD_NAME)

@@ -9,7 +9,7 @@ import torch
 
 import ddw
 from ddw.checkpoints.checkpoint import read_checkpoint
-from ddw.reporting import cases
+from ddw.reporting import assessment
 from tests.specimens import written
 from tests.support import tiny_fit
 
@@ -45,8 +45,8 @@ def test_the_default_recipe_learns_nothing_from_the_reports_unseen_blocks(
             changed[np.ix_((0, 1), *box)] = halves[np.ix_((0, 1), *box)][:, ::-1]
         return changed
 
-    plain, unseen, grown = fitted("plain", halves), [], cases.grown
-    monkeypatch.setattr(cases, "grown", lambda *given: unseen.extend(grown(*given)) or unseen)
+    plain, unseen, grown = fitted("plain", halves), [], assessment.grown
+    monkeypatch.setattr(assessment, "grown", lambda *given: unseen.extend(grown(*given)) or unseen)
     ddw.report(project_dir=tmp_path / "plain", verbose=False)
     assert unseen
     assert (fitted("unseen", turned(unseen)) - plain).abs().max() < 1e-4

@@ -4,6 +4,9 @@ import shutil
 
 import pytest
 
+from ddw.layout import Project
+from ddw.project.reports import mark_outdated
+
 pytestmark = pytest.mark.slow
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
@@ -34,7 +37,7 @@ def page(browser, good, good_report):
 
 
 def test_a_files_name_stays_text(page):
-    assert page.inner_text("h1") == "Fine"
+    assert page.inner_text("h1") == "Supported by the data"
     assert page.inner_text(".name").startswith('<b>&"x')
     assert '/<b>&"x.mrc' in page.inner_text(".tomogram dl")
     assert page.locator("b").all_inner_texts() == ["XY", "XZ", "YZ"]
@@ -77,3 +80,15 @@ def test_the_page_fits_and_its_scale_bar_is_true(page, width):
     frame, bar = (page.locator(name).first for name in (".frame", ".scale"))
     nanometres = 80 * 1.25 * bar.bounding_box()["width"] / frame.bounding_box()["width"]
     assert bar.inner_text() == f"{nanometres:.0f} nm"
+
+
+def test_an_outdated_report_is_still_whole_under_its_notice(browser, good, good_report, tmp_path):
+    shutil.copy(good / "report.html", tmp_path)
+    for _ in range(2):
+        mark_outdated(Project(tmp_path))
+    page = browser.new_page()
+    page.goto((tmp_path / "report.html").as_uri())
+    report = page.frame_locator("iframe")
+    assert page.inner_text("h1") == "Out of date"
+    assert report.locator(".name").inner_text().startswith('<b>&"x')
+    assert report.locator(".plane output").first.inner_text().startswith("z = ")

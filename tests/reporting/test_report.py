@@ -4,7 +4,6 @@ from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
 
-import mrcfile
 import numpy as np
 import pytest
 import torch
@@ -13,7 +12,7 @@ import ddw
 from ddw.checkpoints.checkpoint import read_checkpoint, weights_of
 from ddw.models.registry import new_model
 from ddw.reporting import pictures
-from tests.support import correlation, halves_in, rewritten, tiny_fit
+from tests.support import halves_in, rewritten, tiny_fit
 
 pytestmark = pytest.mark.slow
 
@@ -27,8 +26,8 @@ def reused(model, project, *inputs, **options):
     return json.loads((project / "report.json").read_text())
 
 
-def denoising(found, source):
-    return found["tomograms"][0]["denoising"]["inputs"][source]["scores"]
+def denoising(found):
+    return found["tomograms"][0]["denoising"]
 
 
 def halves(folder):
@@ -37,18 +36,15 @@ def halves(folder):
 
 def test_a_good_fit_is_fine_and_is_measured_on_unseen_data(good, good_report):
     (tomogram,) = good_report["tomograms"]
-    scores, wedge = denoising(good_report, "one_half"), tomogram["wedge"]
-    assert (good_report["verdict"], tomogram["doubt"], tomogram["fitted_on"]) == (
-        "fine",
-        None,
-        True,
-    )
-    assert scores["raw"] < scores["linear_filter"] < scores["model"] + 0.2
-    assert f"down to {wedge['agrees_down_to_angstrom']:.0f} Å" in wedge["summary"]
+    assert (good_report["verdict"], good_report["checked"]) == ("fine", True)
+    assert (tomogram["doubt"], tomogram["fitted_on"], tomogram["adapted"]) == (None, True, [])
+    for test in (tomogram["denoising"], tomogram["wedge"]):
+        assert test["summary"] in good_report["reason"]
+        assert 0.7 < test["support"] < 1.4
     assert good_report["fit"]["wedge_updates"]
     assert "layers of a membrane can be merged" in good_report["reason"]
     written = json.loads((good / "report.json").read_text())
-    assert (written["ddw_report_format"], written["verdict"]) == (1, "fine")
+    assert (written["ddw_report_format"], written["verdict"]) == (2, "fine")
 
 
 def test_an_untrained_model_is_unsupported(good_report, phantom, tmp_path, capsys):
@@ -66,63 +62,39 @@ def test_pure_noise_is_unsupported_and_listed_first(good_report, specimen, tmp_p
     rng = np.random.default_rng(0)
     noise = rewritten(specimen, tmp_path / "z", lambda v: rng.normal(size=v.shape).astype("f4"))
     model, project = good_report["fit"]["checkpoint"], tmp_path / "project"
-    alone = reused(model, project, *halves(noise), allow_uncorrelated=True, mw_angle=60)
+    with pytest.raises(ddw.DdwError, match="share no signal"):
+        reused(model, tmp_path / "first", *halves(noise), allow_uncorrelated=True, mw_angle=60)
+    assert [one.name for one in tmp_path.glob("first/*/*.mrc")] == ["even+odd_refined_REJECTED.mrc"]
+    anyway = {"allow_uncorrelated": True, "check_result": False, "mw_angle": 60}
+    alone = reused(model, project, *halves(noise), **anyway)
     assert (alone["verdict"], alone["tomograms"][0]["wedge"]["measured"]) == ("unsupported", False)
     assert "share no signal" in alone["reason"]
 
     ddw.refine_tomogram(
         **halves_in(specimen), project_dir=project, model_checkpoint_file=model, mw_angle=60
     )
-    # Both outputs had one name, so the noise is refined again under another.
-    first, second = (path.rename(path.with_stem(f"z_{path.stem}")) for path in halves(noise))
-    ddw.refine_tomogram(
-        tomo0_files=[first],
-        tomo1_files=[second],
-        project_dir=project,
-        model_checkpoint_file=model,
-        allow_uncorrelated=True,
-        mw_angle=60,
-    )
     both = report(project, num_processes=2)
     assert [bool(tomogram["doubt"]) for tomogram in both["tomograms"]] == [True, False]
-    assert both["tomograms"][0]["name"].startswith("z_")
-    assert "1 of the 2" in both["reason"]
+    assert both["tomograms"][0]["files"][0] == str(noise / "even.mrc")
+    assert "1 of 2" in both["headline"]
 
-    first.unlink()
+    (noise / "even.mrc").unlink()
     assert "does not exist" in report(project)["tomograms"][0]["doubt"]
 
 
 def test_a_moved_copy_of_the_fitted_tomogram_is_known_as_seen(good_report, specimen, tmp_path):
     copy = rewritten(specimen, tmp_path / "copy", lambda values: 1000 * values + 5)
     found = reused(good_report["fit"]["checkpoint"], tmp_path / "project", *halves(copy)[::-1])
-    scores = [denoising(r, "both_halves")["model"] for r in (found, good_report)]
+    scores = [denoising(r)["recovered"] for r in (found, good_report)]
     assert found["tomograms"][0]["fitted_on"] is True
     assert scores[0] == pytest.approx(scores[1], abs=0.05)
 
 
-def test_a_fit_cut_short_should_go_on(specimen, tmp_path):
-    options = {"subtomo_size": 16, "width": 16, "num_epochs": 1, "seed": 0}
-    ddw.run(*halves(specimen), project_dir=tmp_path, verbose=False, **options)
-    assert json.loads((tmp_path / "report.json").read_text())["verdict"] == "fit_longer"
-
-
-def test_a_fit_that_got_worse_on_unseen_data_names_a_better_checkpoint(good, good_report, tmp_path):
-    """A real overfit takes minutes, and is in benchmarks/trust.py. Here the last step is spoilt."""
-    shutil.copytree(good / "logs", tmp_path / "logs")
-    last = tmp_path / Path(good_report["fit"]["checkpoint"]).relative_to(good)
-    fitted, generator = read_checkpoint(last), torch.Generator().manual_seed(0)
-    spoilt = {
-        name: value + 0.7 * value.std() * torch.randn(value.shape, generator=generator)
-        for name, value in fitted.weights.items()
-        if value.ndim > 1
-    }
-    last.write_bytes(replace(fitted, weights=fitted.weights | spoilt).to_bytes())
-    found = report(tmp_path)
-    assert found["verdict"] == "overfitted"
-    assert found["better_checkpoint"] in found["reason"]
-    better = report(tmp_path, model_checkpoint_file=found["better_checkpoint"])
-    assert denoising(better, "both_halves")["model"] > denoising(found, "both_halves")["model"]
-    assert better["verdict"] != "overfitted"
+@pytest.mark.parametrize("view", [{"region": "x=30:80,y=20:64"}, {"region": "x=30:80", "bin": 1.2}])
+def test_a_region_of_the_fitted_tomogram_is_not_called_unseen(good, specimen, tmp_path, view):
+    (tomogram,) = reused(good, tmp_path, *halves(specimen), **view)["tomograms"]
+    assert (tomogram["fitted_on"], tomogram["checked"]) == (True, False)
+    assert not tomogram["denoising"]["on_unseen_data"]
 
 
 def test_a_running_fit_is_reported_from_its_resume_state(good, tmp_path):
@@ -130,29 +102,20 @@ def test_a_running_fit_is_reported_from_its_resume_state(good, tmp_path):
     record = tmp_path / "logs/version_0/fit.json"
     record.write_text(json.dumps(json.loads(record.read_text()) | {"final_checkpoint": None}))
     found = report(tmp_path)
-    assert (found["verdict"], found["fit"]["finished"]) == ("fit_longer", False)
+    assert not found["fit"]["finished"]
+    assert "The fit has not ended" in found["reason"]
     assert found["fit"]["checkpoint"].endswith("resume.ckpt")
     assert found["tomograms"][0]["output"] is None
     assert found["tomograms"][0]["denoising"]["measured"]
     assert "data:image/jpeg" in (tmp_path / "report.html").read_text()
 
 
-@pytest.fixture(scope="module")
-def paper(phantom, subtomos, tmp_path_factory):
-    """The three commands, with the paper's recipe and the random split."""
-    project = tmp_path_factory.mktemp("paper")
-    ddw.fit_model(project_dir=project, subtomo_dir=subtomos, verbose=False, **tiny_fit("paper"))
-    ddw.refine_tomogram(**halves_in(phantom), project_dir=project, verbose=False)
-    return project
-
-
-def test_denoising_is_not_measured_after_a_random_split(paper):
-    found = report(paper, disagreement_map=True)
-    (tomogram,) = found["tomograms"]
-    assert found["verdict"] == "fit_longer"
-    assert tomogram["denoising"].keys() == {"measured", "summary"}
-    assert "--val-split region" in tomogram["denoising"]["summary"]
-    assert mrcfile.read(tomogram["disagreement_map"]).shape == tuple(tomogram["shape"])
+def test_a_few_steps_of_the_papers_recipe_are_not_enough(phantom, subtomos, tmp_path):
+    ddw.fit_model(project_dir=tmp_path, subtomo_dir=subtomos, verbose=False, **tiny_fit("paper"))
+    ddw.refine_tomogram(**halves_in(phantom), project_dir=tmp_path, verbose=False)
+    found = report(tmp_path)
+    assert found["verdict"] != "fine"
+    assert "--num-epochs" in found["reason"]
 
 
 def test_a_project_of_deepdewedge(shared_data, tmp_path):
@@ -164,38 +127,16 @@ def test_a_project_of_deepdewedge(shared_data, tmp_path):
     assert not report(tmp_path)["checked"]
     ddw.refine_tomogram(**halves_in(original), project_dir=tmp_path, subtomo_size=16, mw_angle=60)
     found = report(tmp_path)
-    assert "no manifest" in found["tomograms"][0]["denoising"]["summary"]
+    assert not denoising(found)["on_unseen_data"]
     assert found["fit"]["losses"]["val_loss"][0] == [0, pytest.approx(0.3612, abs=1e-4)]
     assert found["verdict"] != "fine"
 
 
 def test_nothing_is_measured_without_halves(good_report, phantom, tmp_path):
-    reused(good_report["fit"]["checkpoint"], tmp_path, phantom / "even.mrc")
-    found = report(tmp_path, disagreement_map=True)
+    found = reused(good_report["fit"]["checkpoint"], tmp_path, phantom / "even.mrc")
     (tomogram,) = found["tomograms"]
     assert (found["verdict"], found["checked"]) == ("unsupported", False)
     assert not (tomogram["wedge"]["measured"] or tomogram["denoising"]["measured"])
-    assert not (tmp_path / "disagreement").exists()
-
-
-def test_the_disagreement_map_is_half_the_difference_in_the_files_axes(
-    good_report, phantom, tmp_path
-):
-    turned = rewritten(phantom, tmp_path / "turned", lambda values: values.transpose(1, 0, 2))
-    model, axes = good_report["fit"]["checkpoint"], {"beam_axis": "y", "tilt_axis": "z"}
-    reused(model, tmp_path, *halves(turned), **axes)
-    path = Path(report(tmp_path, disagreement_map=True)["tomograms"][0]["disagreement_map"])
-    first, second = ddw.refine_tomogram(
-        tomo0_files=halves(turned),
-        single=True,
-        model_checkpoint_file=model,
-        return_tomos=True,
-        **axes,
-    )
-    assert path.parent == tmp_path / "disagreement"
-    assert mrcfile.read(path).shape == first.shape
-    assert correlation(mrcfile.read(path), (first - second).abs()) > 0.9
-    assert mrcfile.read(path).mean() == pytest.approx((first - second).abs().mean() / 2, rel=0.25)
 
 
 def test_the_pictures_cost_no_pass_over_the_halves(good, good_report, phantom, tmp_path):
@@ -226,7 +167,7 @@ def test_a_specimen_near_one_face_of_a_thick_tomogram_is_found(good_report, spec
     found = reused(good_report["fit"]["checkpoint"], tmp_path, *halves(thick), **stated)
     assert found["verdict"] != "unsupported"
     assert found["tomograms"][0]["wedge"]["score"] > 0.3
-    assert denoising(found, "both_halves")["model"] > 0.8
+    assert denoising(found)["recovered"] > 0.8
 
 
 def test_a_moved_project_is_judged_by_the_checkpoint_that_made_its_results(

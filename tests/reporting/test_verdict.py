@@ -5,141 +5,89 @@ from types import SimpleNamespace
 import pytest
 
 from ddw.reporting.assessment import Assessment
-from ddw.reporting.comparison import CheckpointScores, Scores, pooled
-from ddw.reporting.verdict import judge
+from ddw.reporting.verdict import judge, judge_all
 
 
-def tomogram(model=0.4, linear=0.3, wedge=0.3, signal=1.0, **more):
-    tally, scores = SimpleNamespace(shared=signal), {"model": model, "linear_filter": linear}
-    return Assessment(
-        judged=SimpleNamespace(tally=tally, score=lambda name="model": scores[name]),
-        filling=SimpleNamespace(tally=tally, score=wedge, error=0.03),
-        **more,
-    )
+def evidence(support, error=0.03, has_signal=True):
+    return SimpleNamespace(support=support, error=error, recovered=0.15, has_signal=has_signal)
 
 
-GOOD, NOISE = tomogram(), tomogram(0, 0, 0, signal=0)
+def tomogram(denoising=0.9, wedge=0.8, error=0.03, **more):
+    given = {"unseen": True, "fitted_on": True} | more
+    return Assessment(evidence(denoising), evidence(wedge, error), **given)
 
 
-def fit(epochs=50, own=True, finished=True, recipe="matched", warm=False):
-    checkpoint = SimpleNamespace(
-        step=20 * epochs,
-        epoch=epochs,
-        card=SimpleNamespace(recipe=recipe),
-        fit=SimpleNamespace(state=SimpleNamespace(samples=40 * epochs)),
-    )
-    return SimpleNamespace(
-        checkpoint=checkpoint, version=own or None, finished=finished, had_a_start=warm
-    )
+def fit(samples=3000, own=True, finished=True):
+    return SimpleNamespace(version=own or None, finished=finished, samples=samples)
+
+
+NOISE = Assessment(evidence(0.9, has_signal=False), evidence(0.9, has_signal=False))
 
 
 @pytest.mark.parametrize(
-    ("fitted", "cautioned"),
+    ("denoising", "wedge", "error", "kind"),
     [
-        (fit(49), True),
-        (fit(50), False),
-        (fit(49, warm=True), False),
-        (fit(49, own=False), False),
-        (fit(49, recipe="tuned"), False),
+        (0.5, 0.5, 0.03, "fine"),
+        (2.6, 0.9, 0.03, "fine"),
+        (0.9, 0.49, 0.03, "denoising_only"),
+        (0.9, 0.43, 0.03, "unsupported"),
+        (0.9, 0.9, 0.5, "denoising_only"),
+        (0.49, 0.9, 0.03, "unsupported"),
+        (-1, -1, 0.03, "unsupported"),
     ],
 )
-def test_a_short_fit_from_scratch_is_fine_only_with_a_caution(fitted, cautioned):
-    verdict = judge(fitted, {"a": GOOD}, [])
-    assert (verdict.kind, "can be merged" in verdict.reason) == ("fine", cautioned)
+def test_the_data_must_clearly_confirm_half_of_what_is_shown(denoising, wedge, error, kind):
+    assert judge(tomogram(denoising, wedge, error), fit()).kind == kind
+
+
+def test_a_wedge_that_was_left_empty_is_not_judged():
+    verdict = judge(tomogram(wedge=0), fit(), fills_wedge=False)
+    assert (verdict.kind, "wedge" in verdict.reason) == ("fine", False)
+
+
+def test_signal_that_is_left_out_is_said_apart_and_brings_no_advice():
+    assert judge(tomogram(), fit()).reason == (
+        "Unseen data confirms 90% of what the denoising shows; the result keeps 15% of the signal, "
+        "and leaves the rest out with the noise. Unseen data confirms 80% of what is filled into "
+        "the wedge; 15% of the missing signal comes back."
+    )
 
 
 @pytest.mark.parametrize(
-    ("halfway", "last", "epochs", "on_fitting_subtomos", "kind", "better"),
+    ("found", "fitted", "advice"),
     [
-        (0.78, 0.8, 50, None, "fine", None),
-        (0.8, 0.78, 50, None, "fine", None),
-        (0.72, 0.8, 50, None, "fine", None),
-        (0.72, 0.8, 5, None, "fit_longer", None),
-        (0.5, 0.8, 50, None, "fit_longer", None),
-        (0.05, 0.05, 50, None, "fit_longer", None),
-        (0.09, 0.09, 50, None, "fine", None),
-        (0.8, 0.6, 50, None, "overfitted", "halfway"),
-        (0.45, 0.55, 500, 0.8, "overfitted", "last"),
-        (0.72, 0.75, 500, 0.8, "fine", None),
+        (tomogram(), fit(1999), "Raise --time-limit or --num-epochs."),
+        (tomogram(), fit(None), "comes back."),
+        (tomogram(), fit(10, own=False), "comes back."),
+        (tomogram(), fit(finished=False), "or resume it."),
+        (tomogram(wedge=0.2), fit(), "--no-fill-wedge leaves the wedge empty."),
+        (tomogram(0.2), fit(), "Fit on more tomograms."),
+        (tomogram(0.2, fitted_on=False), fit(), "keeps what it learned."),
+        (tomogram(0.2), fit(own=False), "keeps what it learned."),
     ],
 )
-def test_the_course_of_a_fit(halfway, last, epochs, on_fitting_subtomos, kind, better):
-    compared = [
-        CheckpointScores(name, step, Scores(0.8, score), Scores(0.8, score))
-        for name, step, score in (("last", 1000, last), ("halfway", 500, halfway))
-    ]
-    found = tomogram(wedge=last, on_fitting_subtomos=on_fitting_subtomos)
-    verdict = judge(fit(epochs), {"a": found}, compared)
-    assert (verdict.kind, verdict.better_checkpoint) == (kind, better)
-
-
-@pytest.mark.parametrize(
-    ("error", "tomograms", "kind"),
-    [(0.01, 1, "overfitted"), (0.12, 1, "fine"), (0.12, 100, "overfitted")],
-)
-def test_an_earlier_checkpoint_must_win_by_more_than_chance(error, tomograms, kind):
-    compared = [
-        CheckpointScores(name, step, Scores(0.9, 0.6), Scores(denoising, filling, error))
-        for name, step, denoising, filling in (
-            ("last", 352, 0.87, 0.54),
-            ("early", 144, 0.89, 0.63),
-        )
-    ]
-    assert judge(fit(), {"a": GOOD}, pooled([compared] * tomograms)).kind == kind
-
-
-@pytest.mark.parametrize("own", [True, False])
-@pytest.mark.parametrize(("model", "kind"), [(0.64, "fit_longer"), (0.3, "unsupported")])
-def test_one_tomogram_that_loses_to_a_linear_filter_is_never_fine(own, model, kind):
-    verdict = judge(fit(own=own), {"a": GOOD, "b": tomogram(model, 0.75), "c": GOOD}, [])
-    assert verdict.kind == kind
-    assert verdict.reason.startswith(f"b: The model recovers {model:.0%} of the signal")
-    assert ("--time-limit" if own else "Fit on this tomogram") in verdict.reason
-
-
-def test_the_worst_tomogram_is_the_one_that_is_named():
-    verdict = judge(fit(), {"near": tomogram(0.7, 0.75), "far": tomogram(-1, 0.75)}, [])
-    assert (verdict.kind, verdict.reason[:4]) == ("unsupported", "far:")
+def test_advice_comes_only_where_it_helps(found, fitted, advice):
+    assert judge(found, fitted).reason.endswith(advice)
 
 
 @pytest.mark.parametrize("fitted", [fit(), fit(2), fit(finished=False), fit(own=False)])
 def test_noise_is_unsupported_however_the_fit_went(fitted):
-    verdict = judge(fitted, {"a": NOISE}, [])
+    verdict = judge(NOISE, fitted)
     assert (verdict.kind, verdict.checked) == ("unsupported", True)
-    assert verdict.reason.startswith("a: The halves share no signal")
+    assert verdict.reason.startswith("The halves share no signal")
 
 
-def test_one_empty_tomogram_among_good_ones_is_named():
-    verdict = judge(fit(), {"empty": NOISE, "a": GOOD, "b": GOOD}, [])
-    assert verdict.kind == "fine"
-    assert "1 of the 3 tomograms are doubtful: empty." in verdict.reason
+def test_data_that_the_fit_may_have_seen_is_no_check():
+    verdict = judge(tomogram(unseen=False), fit())
+    assert (verdict.kind, verdict.checked) == ("fine", False)
+    assert "Unseen" not in verdict.reason
+    assert verdict.headline.endswith("(not checked on unseen data)")
 
 
-def test_a_likely_cause_comes_in_place_of_the_advice_to_fit_longer():
-    inverted = tomogram(0.25, likely_cause="Invert it.")
-    verdict = judge(fit(2), {"a": GOOD, "b": inverted}, [])
-    assert verdict.kind == "unsupported"
-    assert verdict.reason.startswith("b: ")
-    assert verdict.reason.endswith("Invert it.")
-
-
-def test_a_wedge_that_is_not_filled_is_said_beside_good_denoising():
-    verdict = judge(fit(), {"a": tomogram(wedge=0.05)}, [])
-    assert verdict.kind == "fit_longer"
-    assert "do not rely on what was filled in" in verdict.reason
-
-
-def test_a_fit_that_has_not_ended_is_not_yet_fine():
-    assert judge(fit(finished=False), {"a": GOOD}, []).kind == "fit_longer"
-
-
-def test_a_result_that_could_not_be_measured_says_so():
-    verdict = judge(fit(), {"a": Assessment(why_no_filling="it has no halves")}, [])
-    assert verdict.headline == "Not checked against the data"
-
-
-@pytest.mark.parametrize(("holds", "kind"), [(True, "fit_longer"), (False, "unsupported")])
-def test_a_model_that_keeps_only_the_coarse_signal_says_so(holds, kind):
-    verdict = judge(fit(), {"a": tomogram(0.3, 0.54, 0.05, coarse_holds=holds)}, [])
-    assert verdict.kind == kind
-    assert ("use the larger features" in verdict.reason) == holds
+def test_a_project_gets_the_verdict_of_its_worst_tomogram():
+    whole = Assessment(why_not="it has no halves")
+    found = {"a": tomogram(), "whole": whole, "b": tomogram(error=1), "empty": NOISE}
+    verdicts = {name: judge(one, fit()) for name, one in found.items()}
+    assert sorted(verdicts, key=lambda name: verdicts[name].rank) == ["empty", "b", "whole", "a"]
+    assert verdicts["whole"].headline == "Not checked against the data"
+    assert judge_all(verdicts).headline == "Not supported by the data: 1 of 4 tomograms (empty)"

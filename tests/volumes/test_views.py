@@ -122,7 +122,7 @@ def test_results_are_in_register_and_do_not_replace_each_other(phantom, models, 
     options = halves_in(tmp_path) | {"model_checkpoint_file": models["matched"], "mw_angle": 60}
     for view in ({}, {"bin": 2}, {"resample_angstrom": 9}, {"region": "x=18:56,y=4:40"}):
         ddw.refine_tomogram(**options, **view, project_dir=tmp_path / "p")
-    assert "give --resample-angstrom 12.5" in capsys.readouterr().err
+    assert "is resampled to 12.5 Å" in capsys.readouterr().err
     for tag in ("", "_bin2", "_9.00Apx", "_x18-56_y4-40"):
         with mrcfile.open(tmp_path / f"p/refined_tomograms/even+odd_refined{tag}.mrc") as file:
             found = position(file.data, float(file.voxel_size.x), file.header.origin.item())

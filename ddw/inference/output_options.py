@@ -8,12 +8,13 @@ from ddw.physics.wedge import Wedge
 
 
 @dataclass(frozen=True)
-class Finish:
+class OutputOptions:
     """On a slab of Y with its `context_rows`, the steps give what they give on the whole."""
 
     strength: float = 1.0
     fill_wedge: bool = True
     invert_contrast: bool = False
+    erase_beads: bool = False  # True: they are not put back
 
     def context_rows(self, wedge: Wedge | None) -> int:
         return ((self.strength < 1) + (not self.fill_wedge)) * wedge.context_rows if wedge else 0

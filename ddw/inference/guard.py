@@ -16,9 +16,10 @@ _LEAST_SHARE = 0.1  # of the correlation that a perfect result would reach
 
 
 @dataclass
-class Likeness:
-    """Sums for the correlation of an input and its result, in cells of `edge` voxels."""
+class Guard:
+    """Sums for the correlation of a tomogram and its result, in cells of `edge` voxels."""
 
+    tomogram: Tomogram
     edge: int
     _products: Tensor = field(default_factory=lambda: torch.zeros(3, 3, dtype=torch.float64))
 
@@ -31,24 +32,28 @@ class Likeness:
         values = torch.stack([torch.ones_like(before), before, after])
         self._products += values @ values.T
 
-    def correlation(self, world: World) -> float:
-        """Over the slabs of all ranks."""
+    def fault(self, world: World) -> str | None:
+        """Why the result is rejected, once all ranks have added their slabs."""
+        name, reliability = self.tomogram.name, self.tomogram.statistics.reliability
+        if not self.tomogram.findings.shares_signal:
+            return (
+                f"The halves of {name} share no signal, so whatever the result shows was made up. "
+                "Check the alignment of the tilt series"
+            )
+        reliability = _ASSUMED_RELIABILITY if reliability is None else reliability
+        found, expected = self._correlation(world), math.sqrt(max(reliability, _LEAST_RELIABILITY))
+        if found >= _LEAST_SHARE * expected:
+            return None
+        return (
+            f"The result of {name} disagrees with its input: at low resolution the two correlate "
+            f"at {found:.2f}, where a good result reaches about {expected:.2f}. The fit was too "
+            "short, or was made on very different data. Fit for longer on this tomogram"
+        )
+
+    def _correlation(self, world: World) -> float:
         sums = torch.tensor(
             world.all_reduce(self._products.flatten().tolist()), dtype=torch.float64
         )
         moments = sums.view(3, 3) / sums[0]
         covariance = moments[1:, 1:] - moments[0, 1:].outer(moments[0, 1:])
         return float((covariance[0, 1] / covariance.diagonal().prod().sqrt()).nan_to_num(0, 0, 0))
-
-
-def disagreement(correlation: float, tomogram: Tomogram) -> str | None:
-    """What is wrong with a result, if anything is. Pure noise cannot contradict one."""
-    reliability = tomogram.statistics.reliability
-    reliability = _ASSUMED_RELIABILITY if reliability is None else reliability
-    expected = math.sqrt(max(reliability, _LEAST_RELIABILITY))
-    if not tomogram.findings.shares_signal or correlation >= _LEAST_SHARE * expected:
-        return None
-    return (
-        f"at low resolution the two correlate at {correlation:.2f}, where a good result reaches "
-        f"about {expected:.2f}"
-    )

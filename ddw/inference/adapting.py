@@ -1,0 +1,117 @@
+"""The one step that makes a tomogram look like the data that a model knows.
+
+It brings the tomogram to the model's voxel size, to its contrast, and to the spectrum of its noise.
+The last undoes any filter that only one of the two has had, such as a correction of the CTF.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ddw.errors import SettingsError
+from ddw.inference.adapted import AdaptedTomogram
+from ddw.inference.blocks import Blocks, network_answers, shared_reach, signal_of, spread_boxes
+from ddw.inference.evidence import RAMP, measure_denoising
+from ddw.models.model import Model
+from ddw.physics.fourier import radii, spectrum, taper
+from ddw.physics.scale import Scale
+from ddw.tomograms.tomogram import ASSUMED_VOXEL_SIZE, Tomogram
+
+_MOST_ENLARGEMENT, _MOST_BINNING = 3.0, 4.0
+_EDGE, _BLOCKS = 64, 4
+_SMALLEST_EDGE = 16
+# Molecules and membranes show the contrast. In finer detail, the CTF's fringes can reverse it.
+_CONTRAST_ANGSTROM = (400.0, 125.0)
+_LEAST_PREFERENCE = 0.01  # of the answers' power: the part that depends on the contrast
+_CHANCE = 3.0  # about one standard error of a sum of related terms, over the root of their squares
+_SHELLS = 16
+_SAME_NOISE = 1.2  # in amplitude
+_MOST_GAIN = 25.0  # of one shell over the median
+_MOST_DEVIATION = 1.5  # of a filtered half; in much more, the specimen would be taken for beads
+_CLEARLY_BETTER = 0.01  # of the signal
+
+
+def resampling_factor(tomogram: Tomogram, model: Model) -> float:
+    """The network's voxel size over the tomogram's. Reads no voxels."""
+    if not (size := tomogram.voxel_size):
+        return 1.0
+    wanted = model.suited_voxel_size(size)
+    if not 1 / _MOST_ENLARGEMENT <= wanted / size <= _MOST_BINNING:
+        raise SettingsError(
+            f"{tomogram.name} has voxels of {size:g} Å, too far from the model's {wanted:g} Å. "
+            "Fit a model on this tomogram. If its header is wrong, give --voxel-size-angstrom."
+        )
+    return wanted / size
+
+
+def adapt(tomogram: Tomogram, model: Model, scales: Sequence[Scale] = ()) -> AdaptedTomogram:
+    """Tries the model on a few blocks of a measured tomogram. Its own data is left as it is."""
+    factor = resampling_factor(tomogram, model)
+    plain = AdaptedTomogram(tomogram, scales or model.scales(tomogram.statistics), factor)
+    if model.card.is_deepdewedges or min(plain.shape) < _SMALLEST_EDGE:
+        return plain
+    edge = model.test_edge(_EDGE)
+    count = min(max(model.tested_voxels // edge**3, 1), _BLOCKS)
+    boxes = spread_boxes(tomogram, round(edge * factor), count)
+    blocks = plain.blocks(model, boxes)
+    if factor > 1:  # cropping the spectrum has taken noise away
+        before = replace(plain, factor=1.0).blocks(model, boxes[:1]).halves[0].std()
+        blocks = replace(blocks, gains=blocks.gains * before / blocks.halves[0].std())
+    else:  # the noise now fills a part of the spectrum, and must be no denser there than usual
+        blocks = replace(blocks, gains=blocks.gains * factor**1.5)
+    gains = _gains_to_fitted_noise(model, blocks, factor)
+    matched = blocks if gains is None else replace(blocks, gains=gains)
+    sign = -1 if has_other_contrast(model, matched) else 1
+    choices = [sign * blocks.gains, sign * matched.gains]
+    if matched is not blocks:
+        blocks = replace(blocks, reach=shared_reach(blocks.halves, blocks.wedge))
+        without, with_filter = (
+            measure_denoising(model, replace(blocks, gains=one)).recovered for one in choices
+        )
+        if with_filter > without + _CLEARLY_BETTER:
+            return replace(plain, gains=choices[1])
+    return replace(plain, gains=choices[0])
+
+
+def has_other_contrast(model: Model, blocks: Blocks) -> bool:
+    """Whether density is bright in the blocks and dark for the model, or the other way round.
+
+    A model brings out features of its own contrast, so f(x) + f(−x) shows those of both x and −x
+    with that contrast. It follows x if x has more of them. Noise has as many of each.
+    """
+    if model.takes_either_contrast:
+        return False
+    sums = torch.zeros(4, dtype=torch.float64)
+    for halves in blocks.halves:
+        shown = blocks.filtered(model.shown(halves.to(model.device), blocks.wedge)[0])
+        answers = network_answers(model, torch.stack([shown, -shown]))
+        volumes = torch.stack([shown, answers.sum(0), answers[0] - answers[1]]).cpu()
+        k = radii(shown.shape) / (blocks.voxel_size or ASSUMED_VOXEL_SIZE)
+        band = (k > 1 / _CONTRAST_ANGSTROM[0]) & (k < 1 / _CONTRAST_ANGSTROM[1])
+        centred = volumes - volumes.mean((1, 2, 3), keepdim=True)
+        x, even, odd = spectrum(centred * taper(shown.shape, ramp=RAMP))[:, band]
+        terms = (even * x.conj()).real
+        sums += torch.stack([terms, terms**2, even.abs() ** 2, odd.abs() ** 2]).sum(1)
+    match, squares, even_power, odd_power = sums.tolist()
+    return match < -_CHANCE * squares**0.5 and even_power > _LEAST_PREFERENCE * odd_power
+
+
+def _gains_to_fitted_noise(model: Model, blocks: Blocks, factor: float) -> Tensor | None:
+    """They give the blocks the noise of the nearest fitted tomogram. None if they have it."""
+    if not (blocks.wedge and (fitted := model.fitted_signals())):
+        return None
+    own = signal_of(blocks.halves, blocks.wedge)
+    # The first shell is too small to measure, and enlarged voxels hold nothing in the last ones.
+    shells = (np.arange(_SHELLS + 2) / (2 * _SHELLS)).clip(0.5 / _SHELLS, 0.4 * min(factor, 1))
+    levels = [np.interp(shells, s.frequencies, s.noise.clamp(min=1e-12).log()) for s in fitted]
+    level = np.interp(shells, own.frequencies, own.noise.clamp(min=1e-12).log())
+    logs = min(((one - level) / 2 for one in levels), key=lambda logs: np.abs(logs).max())
+    if np.abs(logs - float(blocks.gains[0].log())).max() < np.log(_SAME_NOISE):
+        return None
+    logs = logs.clip(*np.median(logs) + np.log([1 / _MOST_GAIN, _MOST_GAIN]))
+    matched = replace(blocks, gains=torch.from_numpy(np.exp(logs)).float())
+    deviation = max(float(matched.filtered(halves).std()) for halves in blocks.halves)
+    return matched.gains * min(_MOST_DEVIATION / deviation, 1)
