@@ -25,7 +25,7 @@ from ddw.settings.values import (
     Word,
 )
 
-S = TypeVar("S", bound="Settings")
+S = TypeVar("S", bound=BaseModel)
 
 MAX_SUBTOMO_SIZE = 512
 

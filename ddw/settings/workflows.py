@@ -100,8 +100,8 @@ class RunSettings(Computing, Budget, Output, Logs, Inputs):
 
     def for_fit(self, **own: Any) -> FitSettings:
         """The subtomograms bring their wedges, and the fit chooses its box within them."""
-        chosen = {"subtomo_size": None, "mw_angle": None, "tilt_range": [], "tilt_files": []}
-        return self.narrowed(FitSettings, **chosen | {"resume": True} | own)
+        chosen: dict[str, Any] = {"mw_angle": None, "tilt_range": [], "tilt_files": []}
+        return self.narrowed(FitSettings, **chosen | {"subtomo_size": None, "resume": True} | own)
 
     def for_refining(self, **own: Any) -> Refining:
         size = self.subtomo_size if self.model else None

@@ -37,7 +37,7 @@ class Format:
 
     def upgraded(self, document: Document, path: Path) -> Document:
         """Raises LookupError, TypeError or ValueError if the document is damaged."""
-        version = ({self.key: self.unnamed} | document)[self.key]
+        version: Any = ({self.key: self.unnamed} | document)[self.key]
         if version > self.version:
             raise NewerFile(f"{path} was written by a newer ddw. Upgrade ddw.")
         for older in sorted(self.upgrades):
