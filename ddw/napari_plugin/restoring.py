@@ -7,10 +7,9 @@ import napari
 import numpy as np
 from magicgui.widgets import ComboBox, Container, FileEdit, FloatSpinBox, ProgressBar, PushButton
 from napari.layers import Image, Layer, Shapes
-from napari.qt import create_worker
 from napari.utils.notifications import show_error
 from qtpy.QtWidgets import QApplication
-from superqt.utils import ensure_main_thread
+from superqt.utils import create_worker, ensure_main_thread
 
 import ddw
 from ddw.napari_plugin.layers import contrast_limits
@@ -49,7 +48,7 @@ class Restoring(Container):
         if (layer := self.layer.value) is not None:
             self.voxel_size.value = _voxel_size(layer)
             tomogram = layer.metadata.get("ddw_tomogram")
-            if tomogram and tomogram.project_dir:
+            if tomogram and tomogram.project_dir and self.model.value == _GENERAL:
                 self.project.value = tomogram.project_dir
 
     def _start_or_stop(self) -> None:

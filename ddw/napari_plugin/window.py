@@ -38,13 +38,13 @@ class Panel(Container):
 
     def _follow(self, layer: Layer) -> None:
         if tomograms := _opened_with(layer):
-            shown = layer.metadata["ddw_tomogram"]
+            if tomograms is not self._tomograms and self._viewer.dims.ndim == 3:
+                beam, *others = layer.data.axes
+                self._viewer.dims.order = (beam, *sorted(others))
             with self.tomogram.changed.blocked():
                 self._tomograms = tomograms
                 self.tomogram.reset_choices()
-                self.tomogram.value = tomograms.index(shown)
-            if self._viewer.dims.ndim == 3:
-                self._viewer.dims.order = layer.data.axes  # look along the beam
+                self.tomogram.value = tomograms.index(layer.metadata["ddw_tomogram"])
 
     def _step(self, by: int) -> None:
         if self._tomograms:

@@ -90,7 +90,7 @@ def stops_and_tells_of_faults(viewer, panel):
 def restores_a_box_of_turned_files(viewer, panel):
     viewer.layers.clear()
     whole, result = viewer.open(turned, plugin="ddw")
-    assert viewer.dims.order == (1, 2, 0)
+    assert viewer.dims.order == (1, 0, 2)
     np.testing.assert_allclose(result.data_to_world((3, 4, 5)), whole.data_to_world((26, 8, 22)))
     corners = np.array([[10, 30, 20], [10, 30, 83], [73, 30, 83], [73, 30, 20]])
     widget, shapes = panel.restoring, viewer.add_shapes(corners * 0.625, units="nm", opacity=0.2)
