@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Self
 
 from ddw.errors import InputError
-from ddw.events import warn
 from ddw.formats.numbers import Cell, check_tilt_count, folded, lines
 from ddw.formats.text import read_text
 
@@ -81,15 +80,15 @@ def parse_aln_angles(path: Path, text: str) -> list[Cell]:
                 )
             angles.append(Cell(words[-1], where))
             check_tilt_count(path, len(angles))
-    _warn_of_lost_rows(path, text, len(angles))
+    _refuse_lost_rows(path, text, len(angles))
     return angles
 
 
-def _warn_of_lost_rows(path: Path, text: str, rows: int) -> None:
+def _refuse_lost_rows(path: Path, text: str, rows: int) -> None:
     size = re.search(r"RawSize\s*=\s*\d+\s+\d+\s+(\d{1,6})\b", text)
     listed = rows + text.count("DarkFrame")
     if size and rows and listed < int(size[1]):
-        warn(f"{path} lists {listed} of its {size[1]} tilts. Check that it is not cut short.")
+        raise InputError(f"{path} lists {listed} of its {size[1]} tilts. Copy it again.")
 
 
 def parse_ctf_rows(path: Path, text: str) -> list[list[Cell]]:

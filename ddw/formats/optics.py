@@ -7,7 +7,6 @@ from pathlib import Path
 from statistics import median
 
 from ddw.errors import InputError
-from ddw.events import warn
 from ddw.formats.aretomo import Session, parse_ctf_rows
 from ddw.formats.etomo import ctf_commands, parse_defocus
 from ddw.formats.kinds import kind_of
@@ -118,17 +117,15 @@ def _star_optics(path: Path, text: str, name: str | None) -> Optics:
     labels = ("rlnVoltage", "rlnSphericalAberration", "rlnAmplitudeContrast")
     voltage, cs, amplitude = (_number(row.get(label)) for label in labels)
     optics = Optics(defocus, voltage, cs, amplitude)
-    if optics == Optics():
+    if optics == Optics() and "rlnDefocus" not in row:
         raise InputError(f"{path} holds no defocus and no microscope settings. {_FIX}")
     return optics
 
 
 def _own_defocus(row: Row) -> float | None:
-    if (cell := row.get("rlnDefocus")) is None:
-        return None
-    if cell.number() == _ISONET_DEFAULT_DEFOCUS:
-        warn(f"{cell.where}: rlnDefocus is IsoNet2's default, 10000 Å. Check that it is yours.")
-    return cell.number() / _ANGSTROM_PER_UM
+    """IsoNet2's default is no estimate."""
+    defocus = _number(row.get("rlnDefocus"))
+    return None if defocus in (None, _ISONET_DEFAULT_DEFOCUS) else (defocus or 0) / _ANGSTROM_PER_UM
 
 
 def _series_defocus(path: Path, table: Table) -> float | None:

@@ -3,19 +3,34 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from ddw.physics.fourier import frequencies, from_spectrum, spectrum, taper
+from ddw.physics.fourier import filtered, frequencies, from_spectrum, spectrum, taper
 
 _CUTOFFS = (0.015, 0.03, 0.06, 0.12, 0.25, 0.5)  # cycles a voxel
 _SHELLS = 32  # up to Nyquist
 _CLEAR = 3.0  # standard errors
 _NEAR_THE_AXIS = 0.1  # cycles a voxel
+# From the tilt axis. Near it the noise is lowest, and halves that are split by tilt have measured
+# the same frequencies. Farther out their streaks are opposite, and hide what they share.
+_REACHES = (0.02, 0.04, 0.08, 1.0)
 _SHIFT_BAND = 0.2  # cycles a voxel
-_SHIFT_EVIDENCE = 8.0  # standard errors; a block has millions of shifts to choose from
+_SLAB = 4  # planes
+
+
+class _ShiftTest(NamedTuple):
+    """The best of a block's million shifts counts only if it beats no shift by all three."""
+
+    reach: float  # from the tilt axis
+    errors: float  # of the overlap at all shifts
+    share: float  # of its own overlap
+    slab_errors: float  # of its gain from slab to slab, also over the opposite shift
+
+
+_SHIFT_TESTS = _ShiftTest(0.05, 2.0, 0.04, 3.0), _ShiftTest(1.0, 8.0, 0.15, 4.0)
 
 
 @dataclass(frozen=True)
@@ -23,13 +38,14 @@ class Agreement:
     """Sums over the spectra of blocks of one shape."""
 
     shape: tuple[int, ...]
+    axis: Tensor  # the direction of the tilt axis
     cross: Tensor  # complex, of tapered blocks
     powers: Tensor  # of each half
     cosines: Tensor  # of the phase differences
     squares: Tensor  # of those cosines
 
     @classmethod
-    def of(cls, blocks: Sequence[Tensor]) -> Self:
+    def of(cls, blocks: Sequence[Tensor], axis: Tensor) -> Self:
         """From standardized (2, z, y, x) halves."""
         shape, terms = tuple(blocks[0].shape[1:]), [torch.zeros(())] * 4
         for block in blocks:
@@ -37,22 +53,19 @@ class Agreement:
             cosines, tapered = (first * second.conj()).real, spectrum(block * taper(shape))
             own = tapered[0] * tapered[1].conj(), tapered.abs().square(), cosines, cosines**2
             terms = [total + term for total, term in zip(terms, own, strict=True)]
-        return cls(shape, *terms)
+        return cls(shape, axis, *terms)
 
     @property
     def significance(self) -> float:
-        """By how many standard errors the phases agree, at the best cut-off."""
-        scores = self._scores(torch.bucketize(self._radius, torch.tensor(_CUTOFFS)), True)
-        return float(scores[: len(_CUTOFFS)].max())
+        """By how many standard errors the phases agree, at the best cut-off and reach."""
+        bins = torch.bucketize(self._radius, torch.tensor(_CUTOFFS))
+        near = (bins.where(self._distance < reach, _SHELLS) for reach in _REACHES)
+        return max(float(self._scores(one, True)[: len(_CUTOFFS)].max()) for one in near)
 
-    def limit(self, tilt_axis: int) -> float | None:
-        """The frequency, in cycles a voxel, up to which the halves share signal.
-
-        It is also sought near the tilt axis alone. There the noise is lowest, and halves that
-        are split by tilt have measured the same frequencies.
-        """
-        k = frequencies(self.shape)
-        near = self._radius**2 - k[..., tilt_axis] ** 2 < _NEAR_THE_AXIS**2
+    @property
+    def limit(self) -> float | None:
+        """The frequency, in cycles a voxel, up to which the halves share signal."""
+        near = self._distance < _NEAR_THE_AXIS
         shells = (self._radius * 2 * _SHELLS).long().clamp(max=_SHELLS)
         scores = torch.maximum(
             self._scores(shells, False), self._scores(shells.where(near, _SHELLS), False)
@@ -64,17 +77,35 @@ class Agreement:
             last = shell
         return None if last is None else (last + 1) / (2 * _SHELLS)
 
-    @property
-    def shift(self) -> tuple[int, ...] | None:
-        """By which the second half is clearly moved against the first, in whole voxels."""
-        within = (self._radius < _SHIFT_BAND) & self._off_axis
-        level = self.powers.mean(0) + self.powers[:, within].mean().nan_to_num(1.0)
-        overlap = from_spectrum(self.cross.conj() * within / level, self.shape)
+    def shift(self, blocks: Sequence[Tensor]) -> tuple[int, ...] | None:
+        """By which the second half of these blocks is clearly moved, in whole voxels."""
+        return next(filter(None, (self._shift(blocks, test) for test in _SHIFT_TESTS)), None)
+
+    def _shift(self, blocks: Sequence[Tensor], test: _ShiftTest) -> tuple[int, ...] | None:
+        """The streaks of halves that are split by tilt can match at some shift, as around a bead.
+
+        But they do so in a few planes, or as well at the opposite shift.
+        """
+        within = (self._radius < _SHIFT_BAND) & (self._distance < test.reach) & self._off_axis
+        gain = within / (self.powers.mean(0) + self.powers[:, within].mean().nan_to_num(1.0))
+        overlap = from_spectrum(self.cross.conj() * gain, self.shape)
         error, best = 1.48 * overlap.abs().median(), overlap.max()
-        if not (best - overlap[0, 0, 0] > max(_SHIFT_EVIDENCE * error, 0.15 * best)):
+        if not (best - overlap[0, 0, 0] > max(test.errors * error, test.share * best)):
             return None
         place = (overlap == best).nonzero()[0].tolist()
-        return tuple((at + n // 2) % n - n // 2 for at, n in zip(place, self.shape, strict=True))
+        shift = tuple((at + n // 2) % n - n // 2 for at, n in zip(place, self.shape, strict=True))
+        gains = []
+        for block in blocks:
+            first, second = filtered(block, gain.sqrt())
+            moved = (second.roll([way * n for n in shift], (0, 1, 2)) for way in (-1, 0, 1))
+            planes = torch.stack([first * one for one in moved]).movedim(
+                int(self.axis.abs().argmax()) + 1, 0
+            )
+            sums = planes.sum((2, 3)).unfold(0, min(_SLAB, len(planes)), _SLAB).sum(-1)
+            gains.append(sums[:, :1] - sums[:, 1:])
+        every = torch.cat(gains)
+        scores = every.mean(0) / every.std(0) * len(every) ** 0.5
+        return shift if scores.min() > test.slab_errors else None
 
     @property
     def whole(self) -> int | None:
@@ -104,6 +135,11 @@ class Agreement:
     @cached_property
     def _radius(self) -> Tensor:
         return frequencies(self.shape).norm(dim=-1)
+
+    @cached_property
+    def _distance(self) -> Tensor:
+        """From the tilt axis."""
+        return (self._radius**2 - (frequencies(self.shape) @ self.axis) ** 2).clamp(min=0).sqrt()
 
     @cached_property
     def _off_axis(self) -> Tensor:

@@ -7,7 +7,11 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from ddw import heartbeat
+
 VOLUME_AXES = (-3, -2, -1)
+
+_FILTERED_VOXELS = 2**22
 
 
 def spectrum(volume: Tensor) -> Tensor:
@@ -21,6 +25,31 @@ def from_spectrum(coefficients: Tensor, shape: Sequence[int]) -> Tensor:
 
 def filtered(volume: Tensor, gain: Tensor) -> Tensor:
     return from_spectrum(spectrum(volume) * gain, volume.shape)
+
+
+def filtered_in_slabs(volume: Tensor, gain: Tensor) -> Tensor:
+    """By a (z, 4 n + 1, x // 2 + 1) gain, whose kernel is cut short after n rows of y.
+
+    So a slab with n more rows on each side gives what the whole volume gives. Past it lie zeros.
+    """
+    (depth, height, width), reach = volume.shape[-3:], gain.shape[1] // 4
+    step = min(max(_FILTERED_VOXELS // (depth * width), 2 * reach, 1), height)
+    axes = VOLUME_AXES if reach else (-3, -1)
+    size = [(depth, step + 2 * reach, width)[axis] for axis in axes]
+    if reach:
+        rows = torch.arange(-reach, reach + 1, device=volume.device)
+        fade = torch.cos(rows * (math.pi / 2 / (reach + 1)))[:, None]
+        kernel = gain.new_zeros(depth, size[1], gain.shape[2]) + 0j
+        kernel[:, rows] = torch.fft.ifft(gain, dim=1)[:, rows] * fade
+        gain = torch.fft.fft(kernel, dim=1).real
+    result = torch.empty_like(volume)
+    for start in range(0, height, step):
+        first, count = max(start - reach, 0), min(step, height - start)
+        part = torch.fft.rfftn(volume[..., first : start + step + reach, :], size, axes)
+        part = torch.fft.irfftn(part * gain, size, axes)
+        result[..., start : start + count, :] = part.narrow(-2, start - first, count)
+        heartbeat.beat()
+    return result
 
 
 @lru_cache(maxsize=8)

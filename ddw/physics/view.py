@@ -37,6 +37,14 @@ class View:
     def shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         return tuple(max(round(len(span) / self.factor), 1) for span in self.spans(shape))
 
+    def inside(self, box: Sequence[range]) -> list[range]:
+        """The view's voxels that lie in a box of the file. They may reach past the view's end."""
+        starts = [span[0] if span else 0 for span in self.region]
+        return [
+            range(*(max(round((end - start) / self.factor), 0) for end in (span.start, span.stop)))
+            for span, start in zip(box, starts, strict=False)
+        ]
+
     def samples_like(self, other: "View") -> bool:
         """Whether the same spacing was asked for."""
         asked = self.angstrom is not None and self.angstrom == other.angstrom

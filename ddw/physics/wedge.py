@@ -11,8 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ddw import heartbeat
-from ddw.physics.fourier import frequencies
+from ddw.physics.fourier import filtered_in_slabs, frequencies
 from ddw.physics.placing import constants
 
 Span = tuple[float, float]  # of tilts, in degrees
@@ -20,11 +19,11 @@ Mirror = tuple[int, ...]  # the axes that it reverses, of z, y and x
 
 SAME_DEGREES = 2.0  # less than a tilt step
 LEAST_GAP = 7.5  # degrees between two tilts; over less, their slices of the spectrum nearly meet
+LEAST_TURN = 3.0  # degrees; a smaller turn is not worth the mirrors that a fit would lose by it
 
 # In cycles a voxel. A frequency exactly on a tilt plane is measured, whatever the rounding.
 _ON_THE_PLANE = 1e-6
 _CONTEXT_ROWS = 16
-_FILTERED_VOXELS = 2**22
 
 
 @dataclass(frozen=True)
@@ -59,7 +58,7 @@ class Wedge:
             for a, b in pairwise(listed)
             if b - a > max(2.5 * step, LEAST_GAP)
         )
-        return cls(listed[0], listed[-1], gaps, tilts=tuple(listed))
+        return cls(listed[0], listed[-1], gaps, tilts=tuple(listed) if listed[2:] else ())
 
     @property
     def limits(self) -> Span:
@@ -182,25 +181,9 @@ class Wedge:
 
     def measured_part(self, volume: Tensor) -> Tensor:
         """Of (..., z, y, x) volumes of mean zero. Exact on a slab of Y with its `context_rows`."""
-        (depth, height, width), reach = volume.shape[-3:], self.context_rows
-        step = min(max(_FILTERED_VOXELS // (depth * width), 2 * reach, 1), height)
-        gain = self.mask((depth, 4 * reach + 1, width), volume.device)
-        if reach:  # cut its kernel short along y
-            offsets = torch.arange(-reach, reach + 1, device=volume.device)
-            fade = torch.cos(offsets * (math.pi / 2 / (reach + 1)))[:, None]
-            kernel = gain.new_zeros(depth, step + 2 * reach, gain.shape[2]) + 0j
-            kernel[:, offsets] = torch.fft.ifft(gain, dim=1)[:, offsets] * fade
-            gain = torch.fft.fft(kernel, dim=1).real
-        axes = (-3, -2, -1) if reach else (-3, -1)
-        size = [(depth, step + 2 * reach, width)[axis] for axis in axes]
-        result = torch.empty_like(volume)
-        for start in range(0, height, step):
-            first, count = max(start - reach, 0), min(step, height - start)
-            part = torch.fft.rfftn(volume[..., first : start + step + reach, :], size, axes)
-            part = torch.fft.irfftn(part * gain, size, axes)
-            result[..., start : start + count, :] = part.narrow(-2, start - first, count)
-            heartbeat.beat()
-        return result
+        depth, _, width = volume.shape[-3:]
+        gain = self.mask((depth, 4 * self.context_rows + 1, width), volume.device)
+        return filtered_in_slabs(volume, gain)
 
     def __str__(self) -> str:
         def text(span: Span) -> str:

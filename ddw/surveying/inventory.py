@@ -12,7 +12,7 @@ from ddw.formats.optics import MICROSCOPE
 from ddw.formatting import shape_text, table
 from ddw.settings.groups import Halves, flag
 from ddw.settings.handover import ListedRun
-from ddw.settings.workflows import Inputs
+from ddw.settings.workflows import Inputs, InspectSettings
 from ddw.storage.remote import is_remote
 from ddw.surveying.discovery import Found, discover
 from ddw.surveying.listed import discover_listed
@@ -97,7 +97,7 @@ def take_inventory(
             progress.show(index / len(candidates))
             found, options = candidates[index]
             try:
-                return _opened(found, options, staging)
+                return _opened(found, options, staging, isinstance(settings, InspectSettings))
             except (InputError, SettingsError) as error:
                 return found.name, str(error)
 
@@ -110,8 +110,10 @@ def take_inventory(
     return inventory
 
 
-def _opened(found: Found, options: Halves, staging: Path) -> Tomogram:
-    tomogram = open_tomogram(options, 0, staging, found.tilt_file, found.listed_voxel_size)
+def _opened(found: Found, options: Halves, staging: Path, inspecting: bool) -> Tomogram:
+    tomogram = open_tomogram(
+        options, 0, staging, found.tilt_file, found.listed_voxel_size, inspecting
+    )
     if found.tilt_file and (file := str(found.tilt_file.absolute())) == tomogram.sources["tilts"]:
         options = options.model_copy(update={"tilt_files": [file]})
     return replace(tomogram, short_name=found.name, options=options)

@@ -15,7 +15,10 @@ from ddw.storage.remote import Destination
 
 _ARETOMO_STACK = re.compile(r"(.+)_(EVN|ODD)\.mrc")
 _ARETOMO_OUTPUTS = (".aln", "_Vol.mrc", "_EVN_Vol.mrc", "_ODD_Vol.mrc")
-_BY_PRODUCT = re.compile(r"^rec_|_(CTF|((2ND|3RD)_)?Vol|EVN|ODD|full)$")
+_BY_PRODUCT = re.compile(r"^rec_|_(CTF|((2ND|3RD)_)?Vol|EVN|ODD|full|den|seg)$")
+_DERIVED = re.compile(
+    r"_(den|denoised|seg|segmented|mask)$", re.IGNORECASE
+)  # as nextPYP names them
 _WHOLE = re.compile(r"^rec_|((?<!_2ND|_3RD)_Vol|_rec|Apx)\.\w+(\.\w+)?$|\.rec$")
 
 
@@ -63,6 +66,7 @@ def wholes_within(folder: Path) -> Pairing:
         if not os.path.isdir(base):
             continue
         files = [file for file in _volumes(base) if not _is_tilt_stack(file)]
+        files = [file for file in files if not _DERIVED.search(stem_of(file.name))]
         halves = [file for sub in _half_folders(base) or () for file in _volumes(sub)]
         if halves or any(half_of(file.name) is not None for file in files):
             break

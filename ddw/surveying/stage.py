@@ -7,7 +7,7 @@ import torch
 
 from ddw.distributed.memory import peak_host_bytes
 from ddw.distributed.world import World
-from ddw.events import answer, warn
+from ddw.events import answer
 from ddw.formatting import size_text, table
 from ddw.layout import Project
 from ddw.recipes.registry import recipe_named
@@ -21,17 +21,13 @@ from ddw.tomograms.facts import used_facts
 from ddw.tomograms.tomogram import Tomogram
 from ddw.volumes.volume import AXIS_NAMES
 
-_CANNOT_TELL = "the data cannot tell (dual-axis, already filled, or too small)"
+_CANNOT_TELL = "the data cannot tell (already filled, or too small)"
 
 
 def inspect(settings: InspectSettings) -> Inspection:
-    lenient = settings.model_copy(update={"allow_uncorrelated": True})
-    inventory = take_inventory(lenient, Project(Path()).staging, World())
+    inventory = take_inventory(settings, Project(Path()).staging, World())
     tomograms, device = inventory.tomograms, "cuda" if torch.cuda.is_available() else "cpu"
     warn_of_mixed_voxel_sizes([one.voxel_size for one in tomograms])
-    for one in tomograms:
-        if (fault := one.findings.fault) and not settings.allow_uncorrelated:
-            warn(f"A run would refuse the halves of {one.short_name}: they {fault}.")
     fitted, recipe = spread_evenly(tomograms, settings.fit_on), recipe_named(None)
     cutting = subtomo_options(fitted or tomograms, recipe.defaults[device], settings.subtomo_size)
     described = [_findings(one) for one in tomograms]

@@ -1,9 +1,12 @@
 """What the user says of a tomogram's acquisition, set against what its data shows."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from ddw.errors import InputError, SettingsError
 from ddw.events import warn
@@ -11,7 +14,7 @@ from ddw.formats.corrected import earlier_correction
 from ddw.formats.imod import says_phase_flipped
 from ddw.formats.optics import MICROSCOPE, Optics, read_optics
 from ddw.formats.tilts import read_found_tilts, read_tilts, read_x_tilt
-from ddw.physics.coverage import Coverage
+from ddw.physics.coverage import GAP_WIDTHS, Coverage
 from ddw.physics.ctf import Ctf
 from ddw.physics.wedge import Wedge
 from ddw.settings.groups import Acquisition, Wedges, flag, for_pair
@@ -20,13 +23,38 @@ from ddw.volumes.source import VoxelSource
 from ddw.volumes.volume import AXIS_NAMES, Axes
 
 CONTRADICTION_DEGREES = 5.0
-MAX_X_TILT_DEGREES = 3.0  # a tilt step
 _FLIPPED_BY_DEFAULT = r"(/reconstruction/(even/|odd/)?[^/]+|_Vol\.[^/]+)$"
+_UPRIGHT_PRODUCERS = (".xml", ".star")  # Warp, RELION and IsoNet store the beam along z
+_SLAB = 1.5, 2.0  # its width over its thickness, if that lies along z, and along y
+_ANGLES = np.arange(-90, 90, 0.5)
+
+# Is told why a run cannot go on. It raises, unless the files are only being inspected.
+Stop = Callable[[str], None]
 
 
-def choose_axes(settings: Acquisition, coverage: Coverage | None, half: VoxelSource) -> Axes:
-    """As the options say; what they leave open, as the data shows; or else the usual z and y."""
-    found = Axes(coverage.beam_axis, coverage.tilt_axis) if coverage else Axes()
+def choose_axes(
+    settings: Acquisition,
+    coverage: Coverage | None,
+    half: VoxelSource,
+    tilt_file: Path | None,
+    stop: Stop,
+) -> Axes:
+    """As the options say. What they leave open is told by the data, the producer or the shape."""
+    depth, height, width = half.shape
+    if coverage:
+        found = Axes(coverage.beam_axis, coverage.tilt_axis)
+    elif tilt_file and tilt_file.suffix in _UPRIGHT_PRODUCERS:
+        found = Axes()
+    elif _SLAB[1] * height <= min(depth, width):
+        found = Axes(1, 0)
+    else:
+        found, is_slab = Axes(), _SLAB[0] * depth <= min(height, width)
+        # --mw-angle is DeepDeWedge's option, whose tomograms have the beam along z.
+        if not (is_slab or settings.beam_axis or settings.mw_angle):
+            stop(
+                f"Neither the data nor the shape of {half.path} shows its axes. Give --beam-axis "
+                "and --tilt-axis; most programs write --beam-axis z --tilt-axis y."
+            )
     beams = (
         [AXIS_NAMES.index(settings.beam_axis)] if settings.beam_axis else [found.beam, found.tilt]
     )
@@ -36,31 +64,22 @@ def choose_axes(settings: Acquisition, coverage: Coverage | None, half: VoxelSou
     axes = next(Axes(beam, tilt) for beam in beams for tilt in tilts if beam != tilt)
     if coverage and axes != found:
         warn(f"{half.path}: the options say {axes}, but the data shows {found}.")
-    if not (coverage or settings.beam_axis):
-        warn(
-            f"{half.path}: the data does not show its axes, so taking {axes}. "
-            + (
-                "z is not its thin axis: "
-                if half.shape[0] > 1.5 * min(half.shape)
-                else "If that is wrong, "
-            )
-            + "give --beam-axis and --tilt-axis."
-        )
     return axes
 
 
 def stated_wedge(
     settings: Wedges, index: int, name: str, measured: Wedge | None, staging: Path
 ) -> Wedge | None:
-    """The wedge that the options give a pair, if they give one."""
+    """The wedge that the options give a pair, if they give one. The data adds what they cannot."""
     if file := for_pair(settings.tilt_files, index):
-        tilts = read_tilts(fetched(file, staging), name)
-        return _leaning_as_measured(Wedge(min(tilts), max(tilts)), measured, file)
+        return _as_measured(Wedge.of_tilts(read_tilts(fetched(file, staging), name)), measured)
     if settings.tilt_range:
-        return Wedge(
-            for_pair(settings.tilt_range[::2], index), for_pair(settings.tilt_range[1::2], index)
-        )
-    return Wedge.of_width(settings.mw_angle) if settings.mw_angle else None
+        low, high = (for_pair(settings.tilt_range[end::2], index) for end in (0, 1))
+    elif settings.mw_angle:
+        low, high = Wedge.of_width(settings.mw_angle).limits
+    else:
+        return None
+    return measured.with_limits(low, high) if measured else Wedge(low, high)
 
 
 def choose_wedge(
@@ -70,44 +89,43 @@ def choose_wedge(
     measured: Wedge | None,
     staging: Path,
     found_file: Path | None,
+    stop: Stop,
 ) -> tuple[Wedge | None, str]:
-    """The stated wedge, and where the tilts come from. Options beat the data's own evidence,
-    and that beats a file that was only found near the tomogram.
+    """The stated wedge, and where the tilts come from.
+
+    Options always win. A file that was only found wins unless the data clearly lacks its tilts.
     """
     given = for_pair(settings.tilt_files, index)
-    if file := fetched(given, staging) if given else found_file:
-        _warn_of_x_tilt(file, name)
     if stated := stated_wedge(settings, index, name, measured, staging):
         warn_if_contradicted(stated, measured, name)
         return stated, given or flag("tilt_range" if settings.tilt_range else "mw_angle")
-    if found_file and (found := _found_wedge(found_file, name, measured)):
-        return found
-    return None, "the data"
-
-
-def _found_wedge(file: Path, name: str, measured: Wedge | None) -> tuple[Wedge, str] | None:
+    if found_file is None:
+        return None, "the data"
     try:
-        tilts, source = read_found_tilts(file, name)
+        tilts, source = read_found_tilts(found_file, name)
     except InputError as error:
         warn(f"{error} Measuring the tilts from the data instead.")
-        return None
-    wedge = _leaning_as_measured(Wedge(min(tilts), max(tilts)), measured, str(file))
-    if contradicts(wedge, measured):
+        return None, "the data"
+    wedge, levelled = _as_measured(Wedge.of_tilts(tilts), measured), read_x_tilt(found_file, name)
+    if measured is None:
+        if contradicts(wedge, wedge.mirrored()) or abs(levelled) > CONTRADICTION_DEGREES:
+            stop(
+                f"Programs disagree on the signs of the angles in {found_file}, and the data of "
+                f"{name} does not show which way its wedge leans. Give --tilt-range."
+            )
+        return wedge, source
+    if levelled and abs(abs(levelled) - abs(measured.about_x)) > CONTRADICTION_DEGREES:
         warn(
-            f"{name}: {file} lists tilts from {wedge}, but the data shows {measured}. Going by "
-            "the data, as tilts may have been left out. To use the file, give it as --tilt-files."
+            f"{name} was levelled by {levelled:g}° about X, says {found_file}, but its wedge is "
+            f"turned by {measured.about_x:g}°. Going by the data."
         )
-        return None
+    if (_held(wedge) & ~_held(measured.inset(-CONTRADICTION_DEGREES))).any():
+        warn(
+            f"{name}: {found_file} lists tilts from {wedge}, but the data shows {measured}. Going "
+            "by the data, as tilts may have been left out. To use the file, give --tilt-files."
+        )
+        return None, "the data"
     return wedge, source
-
-
-def _warn_of_x_tilt(file: Path, name: str) -> None:
-    if abs(degrees := read_x_tilt(file, name)) > MAX_X_TILT_DEGREES:
-        warn(
-            f"{name} was levelled by {degrees:g}° about X (see {file}), which turns its missing "
-            "wedge. ddw does not turn the wedge, so it is filled less well. For the best result, "
-            "reconstruct without levelling about X."
-        )
 
 
 def refuse_tilt_stack(half: VoxelSource, tilt_file: Path) -> None:
@@ -136,17 +154,25 @@ def warn_if_contradicted(stated: Wedge, measured: Wedge | None, name: str) -> No
         )
 
 
-def _leaning_as_measured(wedge: Wedge, measured: Wedge | None, file: str) -> Wedge:
-    """Programs disagree on the sign of a tilt, so only the data says which way a wedge leans."""
-    if measured:
-        return min(wedge, wedge.with_opposite_tilts(), key=measured.distance)
-    if contradicts(wedge, wedge.with_opposite_tilts()):
-        warn(f"The data cannot confirm the sign of the tilts in {file}; taking {wedge}.")
-    return wedge
+def _as_measured(listed: Wedge, measured: Wedge | None) -> Wedge:
+    """Programs disagree on signs, so only the data says which way a wedge leans and is turned."""
+    if measured is None:
+        return listed
+    options = listed, listed.with_opposite_tilts()
+    own = min(options, key=lambda option: (_held(option) != _held(measured)).sum())
+    # A gap that is too narrow for the data to show could lie on either side.
+    gaps = tuple(gap for gap in own.gaps if measured.gaps or gap[1] - gap[0] >= GAP_WIDTHS[0])
+    return replace(measured.with_limits(*own.limits), gaps=gaps, tilts=own.tilts)
+
+
+def _held(wedge: Wedge) -> np.ndarray:
+    """Which of `_ANGLES` were measured."""
+    held = [(low <= _ANGLES) & (high >= _ANGLES) for low, high in wedge.sectors]
+    return np.logical_or.reduce(held)  # type: ignore[no-any-return]
 
 
 def choose_ctf(
-    settings: Acquisition, index: int, half: VoxelSource, staging: Path
+    settings: Acquisition, index: int, half: VoxelSource, voxel_size: float, staging: Path
 ) -> tuple[Ctf | None, dict[str, str]]:
     """With the source of each value that is no default. Options beat metadata."""
     file = for_pair(settings.ctf_files, index)
@@ -171,18 +197,20 @@ def choose_ctf(
             "distort the result. Run without CTF correction, or give --correct-ctf-again."
         )
     if file and "voltage_kv" not in values:
-        warn(f"{file} gives no voltage, so {Ctf.voltage_kv:g} kV is assumed. Give --voltage-kv.")
+        raise SettingsError(
+            f"{file} gives no voltage, which the CTF depends on. Give --voltage-kv."
+        )
     if "phase_flipped" not in values and re.search(_FLIPPED_BY_DEFAULT, str(half.path.absolute())):
         raise SettingsError(
             f"{half.path} looks like Warp's or AreTomo3's, which flip the phases by default. "
             "Give --phase-flipped or --no-phase-flipped."
         )
     if "phase_flipped" not in values and file and file.lower().endswith(".defocus"):
-        warn(
-            f"The header of {half.path} has no label of IMOD's CTF correction, so its phases are "
-            "taken as not flipped. If you corrected the CTF in IMOD, give --phase-flipped."
+        raise SettingsError(
+            f"The header of {half.path} has no label of IMOD's CTF correction. If you corrected "
+            "the CTF in IMOD, give --phase-flipped, and otherwise --no-phase-flipped."
         )
-    if not (voxel_size := voxel_size_of(settings, half)):
+    if not voxel_size:
         raise SettingsError(
             f"The header of {half.path} has no voxel size, which the CTF depends on. "
             "Give --voxel-size-angstrom."
@@ -190,48 +218,34 @@ def choose_ctf(
     return Ctf(voxel_size=voxel_size, **values), sources
 
 
-def voxel_size_of(settings: Acquisition, half: VoxelSource) -> float:
-    """0 if it is not known. Many programs write 1 into a header for that."""
-    return settings.voxel_size_angstrom or (0.0 if half.voxel_size == 1 else half.voxel_size)
-
-
-def warn_of_doubtful_voxel_size(
-    settings: Acquisition, halves: Sequence[VoxelSource], assumed: float
-) -> None:
-    first, last, size = halves[0], halves[-1], voxel_size_of(settings, halves[0])
-    if differ_in_voxel_size(list(sizes := first.placement.voxel_size)):
-        warn(
-            f"The voxels of {first.path} are {' × '.join(f'{one:g}' for one in sizes)} Å along "
-            f"x, y and z, but ddw takes them as cubes of {size:g} Å. If the header is right, "
-            "resample the tomogram first."
-        )
+def choose_voxel_size(
+    settings: Acquisition, halves: Sequence[VoxelSource], listed: float | None, stop: Stop
+) -> tuple[float, str]:
+    """In Å, or 0 if nothing states it; and its source. `listed` is from a STAR file."""
     if settings.voxel_size_angstrom:
-        return
-    if not size:
-        warn(
-            f"The header of {first.path} has no voxel size, so {assumed:g} Å is assumed. "
-            "Give --voxel-size-angstrom."
+        return settings.voxel_size_angstrom, flag("voxel_size_angstrom")
+    fix = "Give the right size with --voxel-size-angstrom."
+    known = [half for half in halves if half.voxel_size not in (0, 1)]  # many write 1 for unknown
+    if not known:
+        return listed or 0.0, "the STAR file"
+    first, last, size = known[0], known[-1], known[0].voxel_size
+    if differ_in_voxel_size(list(sizes := first.placement.voxel_size)):
+        stop(
+            f"The voxels of {first.path} are {' × '.join(f'{one:g}' for one in sizes)} Å along "
+            "x, y and z, but ddw needs cubes. If the header is right, resample the tomogram. If it "
+            "is wrong, give --voxel-size-angstrom."
         )
-    elif differ_in_voxel_size([size, voxel_size_of(settings, last)]):
-        warn(
+    elif differ_in_voxel_size([size, last.voxel_size]):
+        stop(
             f"The header of {first.path} has voxels of {size:g} Å, but that of {last.path} has "
-            f"{last.voxel_size:g} Å. Taking {size:g} Å; if that is wrong, give "
-            "--voxel-size-angstrom."
+            f"{last.voxel_size:g} Å. {fix}"
         )
-
-
-def warn_of_listed_voxel_size(
-    settings: Acquisition, half: VoxelSource, listed: float | None
-) -> None:
-    size = voxel_size_of(settings, half)
-    if not listed or settings.voxel_size_angstrom:
-        return
-    if not size or differ_in_voxel_size([size, listed]):
-        warn(
-            f"The STAR file gives {half.path} voxels of {listed:g} Å, but ddw goes by the header, "
-            f"which has {f'{size:g} Å' if size else 'none'}. If the STAR file is right, give "
-            f"--voxel-size-angstrom {listed:g}."
+    elif differ_in_voxel_size([size, listed or 0]):
+        stop(
+            f"The STAR file gives {first.path} voxels of {listed:g} Å, but its header has "
+            f"{size:g} Å. {fix}"
         )
+    return size, "the header"
 
 
 def differ_in_voxel_size(sizes: list[float]) -> bool:

@@ -3,28 +3,52 @@
 They hold one value and no data. Left as they are, they would set the tomogram's scale.
 """
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import numpy as np
 
+from ddw.errors import InputError
 from ddw.volumes.source import VoxelSource
+from ddw.volumes.volume import SLAB_VOXELS
 
 _PATCH = 4  # voxels along each side of the flat square that shows a blank region
+_SECTIONS = 8  # that are looked at, with the last one and a plane across them all
 _LEAST_SHARE = 0.005
-_MOST_SHARE = 0.9  # a volume with more is a drawing on a background, or is blank altogether
+_MOST_SHARE = 0.9  # a volume with more inside its border is a drawing on a background
+_RAGGED = (
+    0.25  # of a blank region: halves that are split by tilt do not reach quite the same voxels
+)
 
 
-def find_blank_value(source: VoxelSource) -> float | None:
-    """The value that fills flat patches of the first, middle or last section."""
-    depth = source.shape[0]
-    sections = source.read((slice(0, depth, max((depth - 1) // 2, 1)), slice(None), slice(None)))
-    rows, columns = (length // _PATCH for length in source.shape[1:])
-    patches = sections[:, : rows * _PATCH, : columns * _PATCH].reshape(
-        len(sections), rows, _PATCH, columns, _PATCH
-    )
-    highest = patches.max((2, 4))
-    values, counts = np.unique(highest[highest == patches.min((2, 4))], return_counts=True)
-    if len(values) and _LEAST_SHARE < counts.max() / highest.size < _MOST_SHARE:
-        return float(values[counts.argmax()])
-    return None
+class Blanks(NamedTuple):
+    values: tuple[float, ...] = ()  # of each file; empty if they have no blank regions
+    data_box: tuple[range, ...] = ()  # what lies inside the border, along the files' axes
+
+
+def find_blanks(files: Sequence[VoxelSource]) -> Blanks:
+    """Refuses a half with a blank part that the other lacks."""
+    samples, whole = [_Sample(file) for file in files], tuple(map(range, files[0].shape))
+    found = [sample.blank_value() for sample in samples]
+    if not (known := [value for value in found if value is not None]):
+        return Blanks((), whole)
+    values = tuple(known[0] if value is None else value for value in found)
+    boxes = [sample.data_box(value) for sample, value in zip(samples, values, strict=True)]
+    if not all(map(all, boxes)):  # it may be blank altogether, which only a full pass can tell
+        return Blanks((), whole)
+    flat = [one.patches(boxes[0]) == value for one, value in zip(samples, values, strict=True)]
+    if (share := float(np.mean(flat[0] & flat[-1])) if flat[0].size else 0.0) > _MOST_SHARE:
+        return Blanks((), whole)
+    for own, other in ((0, -1), (-1, 0)):
+        lacking = (flat[own] & ~flat[other]).sum() / max(flat[own].size, 1)
+        smaller = any(len(a) < len(b) for a, b in zip(boxes[own], boxes[other], strict=True))
+        if smaller or lacking > max(_LEAST_SHARE, _RAGGED * share):
+            raise InputError(
+                f"A part of {files[own].path} is blank (all {values[own]:g}), but "
+                f"{files[other].path} has data there. Copy or reconstruct {files[own].path.name} "
+                "again."
+            )
+    return Blanks(values, boxes[0])
 
 
 def blank_voxels(block: np.ndarray, value: float) -> np.ndarray:
@@ -37,3 +61,51 @@ def blank_voxels(block: np.ndarray, value: float) -> np.ndarray:
         for start in range(3):
             marks[start : start + len(run)] |= run
     return blank
+
+
+class _Sample:
+    """Some sections of a file, and the plane through the middle of their data."""
+
+    def __init__(self, file: VoxelSource) -> None:
+        (depth, height, width), everything = file.shape, slice(None)
+        step = max(depth // max(min(_SECTIONS, SLAB_VOXELS // (height * width)), 2), 1)
+        parts = slice(0, depth, step), slice(depth - 1, depth)
+        self._shape, self._depths = file.shape, [*range(depth)[parts[0]], depth - 1]
+        self._sections = np.concatenate([file.read((z, everything, everything)) for z in parts])
+        rows = _span(np.ptp(self._sections, axis=2).any(0)) or range(height)
+        self._row = rows[len(rows) // 2]
+        self._plane = file.read((everything, slice(self._row, self._row + 1), everything))[:, 0]
+
+    def blank_value(self) -> float | None:
+        """The value of a whole face, or of many flat patches."""
+        for axis, end in np.ndindex(3, 2):
+            face = self._sections.take(-end, axis)
+            if face.min() == face.max():
+                return float(face.min())
+        patches = self.patches(tuple(map(range, self._shape)))
+        values, counts = np.unique(patches[~np.isnan(patches)], return_counts=True)
+        if len(values) and counts.max() > _LEAST_SHARE * patches.size:
+            return float(values[counts.argmax()])
+        return None
+
+    def data_box(self, value: float) -> tuple[range, ...]:
+        data, across = self._sections != value, self._plane != value
+        z, y = across.any(1), data.any((0, 2))
+        z[self._depths] |= data.any((1, 2))
+        y[self._row] |= across.any()
+        return _span(z), _span(y), _span(data.any((0, 1)) | across.any(0))
+
+    def patches(self, box: Sequence[range]) -> np.ndarray:
+        """The value of each square of the sections within the box; NaN where it is not flat."""
+        rows, columns = (len(span) // _PATCH for span in box[1:])
+        inside = self._sections[[z in box[0] for z in self._depths], box[1].start :, box[2].start :]
+        squares = inside[:, : rows * _PATCH, : columns * _PATCH].reshape(
+            len(inside), rows, _PATCH, columns, _PATCH
+        )
+        corner = squares[:, :, :1, :, :1]
+        return np.where((squares == corner).all((2, 4)), corner[:, :, 0, :, 0], np.nan)
+
+
+def _span(marked: np.ndarray) -> range:
+    places = np.flatnonzero(marked)
+    return range(places[0], places[-1] + 1) if len(places) else range(0)

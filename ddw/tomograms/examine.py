@@ -7,14 +7,17 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ddw.distributed.world import World
 from ddw.errors import InputError
 from ddw.physics.agreement import Agreement
 from ddw.physics.coverage import Coverage, find_coverage, mean_power_spectrum
-from ddw.tomograms.blank import blank_voxels
+from ddw.physics.wedge import Wedge
+from ddw.tomograms.blank import Blanks, blank_voxels
+from ddw.tomograms.scan import scan
 from ddw.volumes.source import VoxelSource
 from ddw.volumes.volume import AXIS_NAMES, SAMPLE_EDGE, Axes, Volume, read_together, sample_ranges
 
-SIGNIFICANT = 4.0  # standard errors
+SIGNIFICANT = 4.5  # standard errors, for the best of two dozen bands
 
 
 @dataclass(frozen=True)
@@ -26,7 +29,6 @@ class Findings:
     significance: float = math.inf
     signal_limit: float | None = None  # in cycles a voxel
     shift: tuple[int, ...] | None = None  # of the second half, along the file's axes
-    flat: bool = False
 
     @property
     def shares_signal(self) -> bool:
@@ -50,15 +52,16 @@ class Findings:
         return None
 
 
-def examine(files: Sequence[VoxelSource], blank_values: Sequence[float] = ()) -> Findings:
+def examine(files: Sequence[VoxelSource], blanks: Blanks) -> Findings:
     """Refuses halves that cannot be halves of one tomogram."""
     first, last = files[0], files[-1]
-    require_same_shape(first, last)
     if min(first.shape) < 2:
         raise InputError(f"{first.path} is one image, not a volume. Give a reconstructed tomogram.")
-    blocks = _standardized_blocks(files, blank_values)
+    blocks = _standardized_blocks(files, blanks)
     if not blocks:
-        return Findings(flat=True)
+        for file in files:  # a full pass refuses a blank volume
+            scan(Volume(file, Axes()), max(file.shape), None, World())
+        return Findings()
     if len(files) == 1:
         return Findings(_coverage(blocks))
     if all(torch.allclose(block[0], block[1], atol=1e-5) for block in blocks):
@@ -69,9 +72,9 @@ def examine(files: Sequence[VoxelSource], blank_values: Sequence[float] = ()) ->
     coverage = _coverage(blocks)
     found = _compared(files, coverage, blocks)
     # The specimen of a thick tomogram may lie above or below its middle.
-    layers = max(math.ceil(min(first.shape) / SAMPLE_EDGE), 2)
+    layers = max(math.ceil(min(map(len, blanks.data_box)) / SAMPLE_EDGE), 2)
     for depth in torch.linspace(0, 1, layers).tolist():
-        if not found.shares_signal and (blocks := _standardized_blocks(files, blank_values, depth)):
+        if not found.shares_signal and (blocks := _standardized_blocks(files, blanks, depth)):
             found = _compared(files, coverage, blocks)
     return found
 
@@ -91,7 +94,7 @@ def _coverage(blocks: Sequence[Tensor]) -> Coverage | None:
 def _compared(
     files: Sequence[VoxelSource], coverage: Coverage | None, blocks: Sequence[Tensor]
 ) -> Findings:
-    agreement = Agreement.of(blocks)
+    agreement = Agreement.of(blocks, (coverage or Coverage(0, 1, Wedge(-90, 90))).direction)
     if (whole := agreement.whole) is not None:
         raise InputError(
             f"{files[whole].path} seems to be the whole tomogram and not a half: it holds the "
@@ -101,8 +104,8 @@ def _compared(
         coverage,
         sum(float((block[0] * block[1]).mean()) for block in blocks) / len(blocks),
         agreement.significance,
-        agreement.limit(coverage.tilt_axis if coverage else 1),
-        agreement.shift,
+        agreement.limit,
+        agreement.shift(blocks),
     )
 
 
@@ -115,14 +118,14 @@ def require_same_shape(first: VoxelSource, second: VoxelSource) -> None:
 
 
 def _standardized_blocks(
-    files: Sequence[VoxelSource], blank_values: Sequence[float], depth: float = 0.5
+    files: Sequence[VoxelSource], blanks: Blanks, depth: float = 0.5
 ) -> list[Tensor]:
     def read(box: Sequence[range]) -> Tensor:
         return torch.stack([Volume(file, Axes()).read(box) for file in files])
 
     blocks = []
-    for _, halves in read_together(sample_ranges(files[0].shape, depth=depth), read):
-        for half, value in zip(halves.numpy(), blank_values, strict=False):
+    for _, halves in read_together(sample_ranges(blanks.data_box, depth=depth), read):
+        for half, value in zip(halves.numpy(), blanks.values, strict=False):
             if not (blank := blank_voxels(half, value)).all():
                 half[blank] = half[~blank].mean(dtype=float)
         block = halves.double()

@@ -2,29 +2,26 @@
 
 from pathlib import Path
 
-from ddw.distributed.world import World
 from ddw.errors import InputError
+from ddw.events import warn
 from ddw.formats.names import short_name_of
 from ddw.settings.groups import Halves, for_pair
 from ddw.storage.remote import fetched
 from ddw.tomograms.acquisition import (
     choose_axes,
     choose_ctf,
+    choose_voxel_size,
     choose_wedge,
     refuse_tilt_stack,
-    voxel_size_of,
-    warn_of_doubtful_voxel_size,
-    warn_of_listed_voxel_size,
 )
-from ddw.tomograms.blank import find_blank_value
+from ddw.tomograms.blank import find_blanks
 from ddw.tomograms.examine import examine, require_same_shape
 from ddw.tomograms.record import TomogramRecord
-from ddw.tomograms.scan import scan
 from ddw.tomograms.tomogram import ASSUMED_VOXEL_SIZE, Tomogram
 from ddw.tomograms.viewing import seen_through, viewed
 from ddw.volumes.slicing import Detail
 from ddw.volumes.source import VoxelSource, open_source
-from ddw.volumes.volume import Axes, Volume
+from ddw.volumes.volume import Volume
 
 
 def open_tomogram(
@@ -33,32 +30,42 @@ def open_tomogram(
     staging: Path,
     found_tilts: Path | None = None,
     listed_voxel_size: float | None = None,
+    inspecting: bool = False,
 ) -> Tomogram:
-    """The last two are from files near the tomogram, which the user did not give."""
+    """`found_tilts` and `listed_voxel_size` are from files that the user did not give.
+
+    While `inspecting`, a doubt that would stop a run is only a warning.
+    """
+
+    def stop(why: str) -> None:
+        if not inspecting:
+            raise InputError(why)
+        warn(f"A run would stop. {why}")
+
     files = tuple(settings.files_of(index))
     name, sources = files[0], [open_source(file, staging) for file in files]
-    fingerprints, blanks = _fingerprints(sources), blank_values(sources)
+    require_same_shape(sources[0], sources[-1])
+    fingerprints, blanks = _fingerprints(sources), find_blanks(sources)
     findings = examine(sources, blanks)
-    if findings.flat:  # where it was sampled; a full pass refuses a blank volume
-        for source in sources:
-            scan(Volume(source, Axes()), max(source.shape), None, World())
     if (fault := findings.fault) and not settings.allow_uncorrelated:
-        raise InputError(f"{name} and {files[1]} {fault}, or give --allow-uncorrelated.")
-    coverage = findings.coverage
-    if coverage is None and (given := for_pair(settings.tilt_files, index)):
-        refuse_tilt_stack(sources[0], fetched(given, staging))
-    elif coverage is None and found_tilts and not (settings.tilt_range or settings.mw_angle):
-        refuse_tilt_stack(sources[0], found_tilts)
-    axes = choose_axes(settings, coverage, sources[0])
+        stop(f"{name} and {files[1]} {fault}, or give --allow-uncorrelated.")
+    coverage, given = findings.coverage, for_pair(settings.tilt_files, index)
+    tilt_file = fetched(given, staging) if given else found_tilts
+    if coverage is None and tilt_file and (given or not (settings.tilt_range or settings.mw_angle)):
+        refuse_tilt_stack(sources[0], tilt_file)
+    axes = choose_axes(settings, coverage, sources[0], tilt_file, stop)
     agrees = coverage and (coverage.beam_axis, coverage.tilt_axis) == (axes.beam, axes.tilt)
     measured = coverage.wedge if coverage and agrees else None
-    stated, tilt_source = choose_wedge(settings, index, name, measured, staging, found_tilts)
-    warn_of_doubtful_voxel_size(settings, sources, ASSUMED_VOXEL_SIZE)
-    warn_of_listed_voxel_size(settings, sources[0], listed_voxel_size)
-    ctf, origins = choose_ctf(settings, index, sources[0], staging)
-    if voxel_size := voxel_size_of(settings, sources[0]):
-        given_size = settings.voxel_size_angstrom
-        origins["voxel_size"] = "--voxel-size-angstrom" if given_size else "the header"
+    stated, tilt_source = choose_wedge(settings, index, name, measured, staging, found_tilts, stop)
+    voxel_size, size_source = choose_voxel_size(settings, sources, listed_voxel_size, stop)
+    ctf, origins = choose_ctf(settings, index, sources[0], voxel_size, staging)
+    if voxel_size:
+        origins["voxel_size"] = size_source
+    else:
+        warn(
+            f"The header of {name} has no voxel size, so {ASSUMED_VOXEL_SIZE:g} Å is assumed. "
+            "Give --voxel-size-angstrom."
+        )
     whole = Tomogram(
         files,
         tuple(Volume(source, axes) for source in sources),
@@ -87,7 +94,7 @@ def reopen(record: TomogramRecord, staging: Path, detail: Detail | None = None) 
         record.ctf,
         record.voxel_size,
         fingerprints=_fingerprints(sources),
-        blank_values=blank_values(sources),
+        blanks=find_blanks(sources),
         sources=record.sources,
         detail=detail,
         short_name=record.short_name,
@@ -97,9 +104,3 @@ def reopen(record: TomogramRecord, staging: Path, detail: Detail | None = None) 
 
 def _fingerprints(sources: list[VoxelSource]) -> tuple[tuple[VoxelSource, str], ...]:
     return tuple((source, source.fingerprint()) for source in sources)
-
-
-def blank_values(sources: list[VoxelSource]) -> tuple[float, ...]:
-    """Empty unless every volume has blank regions."""
-    found = tuple(value for value in map(find_blank_value, sources) if value is not None)
-    return found if len(found) == len(sources) else ()

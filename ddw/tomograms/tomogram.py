@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import zip_longest
 
 import numpy as np
@@ -23,11 +23,12 @@ from ddw.physics.scale import Scale
 from ddw.physics.view import View
 from ddw.physics.wedge import Wedge
 from ddw.settings.groups import Halves
-from ddw.tomograms.blank import blank_voxels
+from ddw.tomograms.blank import Blanks, blank_voxels
 from ddw.tomograms.examine import Findings
 from ddw.tomograms.gold import find_beads
 from ddw.tomograms.mask import SpecimenMask
 from ddw.tomograms.noise import NoiseModel
+from ddw.tomograms.rays import Ray, find_rays, subtract_rays
 from ddw.tomograms.scan import Scan, cell_edge, scan
 from ddw.volumes.slicing import Detail, Slicer
 from ddw.volumes.source import VoxelSource
@@ -52,6 +53,7 @@ class Statistics:
     beads: tuple[Bead, ...]
     reliability: float | None  # the signal's share of the variance of the halves' mean, in cells
     second_half: Scale | None  # standardizes it to the units of the first, if theirs differ
+    rays: tuple[Sequence[Ray], ...] = ((), ())  # of hot pixels, in each volume
     bulk_scales: tuple[Scale, ...] = ()  # of each half, with its `bulk_deviation`
     plain_scales: tuple[Scale, ...] = ()  # of each half, with its standard deviation
     slices: tuple[Tensor, ...] = ()  # of the halves' mean, standardized, if a `detail` was asked
@@ -68,7 +70,7 @@ class Tomogram:
     ctf: Ctf | None = None
     voxel_size: float = 0.0  # in Å; 0 if it is not known
     findings: Findings = field(default_factory=Findings)
-    blank_values: tuple[float, ...] = ()  # of each volume's blank regions, if it has any
+    blanks: Blanks = field(default_factory=Blanks)  # of `files`
     sources: Mapping[str, str] = field(default_factory=dict)  # where each fact came from
     view: View = field(default_factory=View)  # what `volumes` show of `files`
     detail: Detail | None = None  # of the slices that its pass keeps, which saves a report its own
@@ -93,6 +95,20 @@ class Tomogram:
     def placement(self) -> Placement:
         """For the header of a volume on its grid."""
         return self.volumes[0].source.placement.with_voxel_size(self.voxel_size)
+
+    @property
+    def blank_values(self) -> tuple[float, ...]:
+        """Of each volume's blank regions, if it has any."""
+        return self.blanks.values
+
+    @property
+    def data_box(self) -> tuple[range, ...]:
+        """The zyx box inside a blank border."""
+        inner = self.view.inside(self.blanks.data_box)
+        spans = [inner[axis] for axis in self.axes.order] if inner else map(range, self.shape)
+        return tuple(
+            range(n)[s.start : s.stop] or range(n) for s, n in zip(spans, self.shape, strict=True)
+        )
 
     @property
     def wedge(self) -> Wedge | None:
@@ -157,13 +173,21 @@ class Tomogram:
             for scales in (found.bulk_scales, found.plain_scales)
         )
         statistics = Statistics(
-            found.digests[own], found.moments[own], found.mask, found.beads, None, None, bulk, plain
+            found.digests[own],
+            found.moments[own],
+            found.mask,
+            found.beads,
+            None,
+            None,
+            found.rays[own],
+            bulk,
+            plain,
         )
         return replace(
             self,
             files=self.files[own],
             volumes=self.volumes[own],
-            blank_values=self.blank_values[own],
+            blanks=self.blanks._replace(values=self.blank_values[own]),
             _statistics=statistics,
         )
 
@@ -178,7 +202,7 @@ class Tomogram:
     def read_recorded(
         self, index: int, box: Sequence[range], device: torch.device = HOST
     ) -> Tensor:
-        """In the first half's units, and with the mean in blank regions."""
+        """In the first half's units, without rays, and with the mean in blank regions."""
         block, found = (
             self.volumes[index].read(box, HOST if self.blank_values else device),
             self.statistics,
@@ -187,7 +211,10 @@ class Tomogram:
             blank = blank_voxels(block.numpy(), self.blank_values[index])
             block.masked_fill_(torch.from_numpy(blank), found.moments[index].mean)
             block = uploaded(block, device)
-        return found.second_half.standardize(block) if index and found.second_half else block
+        if index and found.second_half:
+            block = found.second_half.standardize(block)
+        subtract_rays(block, box, self.shape, found.rays[index])
+        return block
 
     def halves(self, box: Sequence[range]) -> Tensor:
         """(2, z, y, x): both halves, or stand-ins for them."""
@@ -224,8 +251,13 @@ class Tomogram:
                 for own, other in zip(first.slices, last.slices, strict=True)
             ),
         )
+        raw = replace(self, _statistics=found)
+        readers = (partial(raw.read_recorded, index) for index in range(len(scans)))
+        found = replace(found, rays=tuple(find_rays(read, self.data_box) for read in readers))
+        if count := max(map(len, found.rays)):
+            note(f"{self.name}: taking out {count} rays of hot pixels.")
         centred = replace(self, _statistics=found)
-        gain = centred._ctf_gain() if self.ctf else 1.0
+        gain = centred._gain_over(raw) if self.ctf or count else 1.0
         noise = centred._noise.deviation if self.single else 0.0
 
         def scales(own: float, other: float) -> tuple[Scale, ...]:
@@ -236,12 +268,12 @@ class Tomogram:
         plain = scales(first.moments.deviation, last.moments.deviation)
         return replace(self, _statistics=replace(found, bulk_scales=bulk, plain_scales=plain))
 
-    def _ctf_gain(self) -> float:
-        """How much the CTF's inverse widens the bulk of the values."""
-        boxes, mean = sample_ranges(self.shape, 96), self.statistics.moments[0].mean
+    def _gain_over(self, raw: "Tomogram") -> float:
+        """How much the CTF's inverse, and taking out rays, widen the bulk of the values."""
+        boxes, mean = sample_ranges(self.data_box, 96), self.statistics.moments[0].mean
         before, after = (
             bulk_deviation(np.stack([read(0, box) for box in boxes]) - mean)
-            for read in (self.read_recorded, self.read)
+            for read in (raw.read_recorded, self.read)
         )
         return after / before if before else 1.0
 
@@ -256,7 +288,7 @@ class Tomogram:
 
     @cached_property
     def _noise(self) -> NoiseModel:
-        return NoiseModel.of(self.shape, lambda box: self.read_recorded(0, box))
+        return NoiseModel.of(partial(self.read_recorded, 0), self.shape, self.data_box, self.wedge)
 
 
 def _units_of_second_half(scans: Sequence[Scan]) -> Scale | None:

@@ -145,6 +145,8 @@ def sample_boxes(
 
 
 def sample_ranges(
-    shape: Sequence[int], edge: int = SAMPLE_EDGE, depth: float = 0.5
+    box: Sequence[range], edge: int = SAMPLE_EDGE, depth: float = 0.5
 ) -> list[tuple[range, ...]]:
-    return [tuple(range(s.start, s.stop) for s in box) for box in sample_boxes(shape, edge, depth)]
+    """The `sample_boxes` within a box."""
+    parts = sample_boxes([len(span) for span in box], edge, depth)
+    return [tuple(span[own] for span, own in zip(box, part, strict=True)) for part in parts]

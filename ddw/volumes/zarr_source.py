@@ -21,13 +21,14 @@ from ddw.storage.extras import require_extra
 
 LABELS_KEY = "ddw"  # of the group's attributes
 
-_ANGSTROMS = {
-    "picometer": 1e-2,
-    "angstrom": 1.0,
-    "nanometer": 1e1,
-    "micrometer": 1e4,
-    "millimeter": 1e7,
-    "meter": 1e10,
+_UNITS = {  # in Å, by OME-Zarr's names and by those that writers use instead
+    1e-2: ("picometer", "pm"),
+    1.0: ("angstrom", "ångström", "a", "å"),
+    1e1: ("nanometer", "nm"),
+    1e4: ("micrometer", "micron", "um", "μm"),
+    1e7: ("millimeter", "mm"),
+    1e8: ("centimeter", "cm"),
+    1e10: ("meter", "m"),
 }
 _METADATA = (".zarray", ".zattrs", ".zgroup", "zarr.json")
 
@@ -157,19 +158,19 @@ def _check_blosc(chunk: Path, voxels: int) -> None:
 @np.errstate(all="ignore")  # what is not finite is refused or dropped below
 def _placement(image: Mapping[str, Any], path: Path) -> Placement:
     """Before OME-Zarr 0.4, axes have no units and levels have no scale."""
-    axes = [{"name": a} if isinstance(a, str) else a for a in image.get("axes", "zyx")][-3:]
+    listed, steps = _axes_and_steps(image)
+    axes = [{"name": a} if isinstance(a, str) else a for a in listed][-3:]
     names = [axis["name"].lower() for axis in axes]
     if {"c", "t"} & set(names):
         raise InputError(f"{path} has the axes {', '.join(names)}, so it is not a volume.")
     names = names if sorted(names) == ["x", "y", "z"] else ["z", "y", "x"]
     scale, shift = np.ones(3), np.zeros(3)
-    for owner in (image["datasets"][0], image):
-        for step in owner.get("coordinateTransformations") or []:
-            if step["type"] == "scale":
-                scale, shift = scale * step["scale"][-3:], shift * step["scale"][-3:]
-            elif step["type"] == "translation":
-                shift = shift + step["translation"][-3:]
-    units = np.array([_ANGSTROMS.get(str(axis.get("unit")).lower(), 0.0) for axis in axes])
+    for step in (inner for outer in steps for inner in outer.get("transformations", [outer])):
+        if step["type"] == "scale":
+            scale, shift = scale * step["scale"][-3:], shift * step["scale"][-3:]
+        elif step["type"] == "translation":
+            shift = shift + step["translation"][-3:]
+    units = np.array([_angstroms(str(axis.get("unit"))) for axis in axes])
     origin = shift * units
     if not np.isfinite(origin).all():
         raise InputError(f"{path} is damaged: its position is not a number. Copy it again.")
@@ -179,6 +180,22 @@ def _placement(image: Mapping[str, Any], path: Path) -> Placement:
         tuple(origin[order].tolist()),
         axis_map=tuple("xyz".index(name) + 1 for name in names[::-1]),
     )
+
+
+def _axes_and_steps(image: Mapping[str, Any]) -> tuple[Any, list[Any]]:
+    """From 0.6, the axes are those of the coordinate system that the level's step leads to."""
+    own = image["datasets"][0].get("coordinateTransformations") or []
+    if not (systems := image.get("coordinateSystems")):
+        return image.get("axes", "zyx"), own + (image.get("coordinateTransformations") or [])
+    target = own[-1].get("output") if own else None
+    name = target.get("name") if isinstance(target, dict) else target
+    return next((one for one in systems if one["name"] == name), systems[0])["axes"], own
+
+
+def _angstroms(unit: str) -> float:
+    """0 for a unit that is not known."""
+    word = unit.strip().casefold().replace("metre", "meter").removesuffix("s")
+    return next((size for size, names in _UNITS.items() if word in names), 0.0)
 
 
 @contextmanager

@@ -83,7 +83,7 @@ def test_the_mirrors_are_those_that_keep_the_mask(wedge):
 def test_slabs_with_their_context_give_the_measured_part_of_any_wedge(wedge, monkeypatch):
     volume, reach = noise(24, 100, 25), wedge.context_rows
     whole = wedge.measured_part(volume)
-    monkeypatch.setattr("ddw.physics.wedge._FILTERED_VOXELS", 1)
+    monkeypatch.setattr("ddw.physics.fourier._FILTERED_VOXELS", 1)
     slab = wedge.measured_part(volume[:, 30 - reach : 70 + reach])
     assert torch.allclose(slab[:, reach : reach + 40], whole[:, 30:70], atol=1e-5)
     exact = filtered(volume, wedge.mask(volume.shape))

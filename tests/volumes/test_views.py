@@ -10,6 +10,7 @@ import ddw
 from ddw.formats.mrc import MrcFile, Placement, write_volume
 from ddw.physics.resampling import resampling_matrix
 from ddw.settings.groups import Viewing
+from ddw.tomograms.blank import Blanks
 from ddw.tomograms.tomogram import Tomogram
 from ddw.tomograms.viewing import on_grid_of, viewed
 from ddw.volumes import views
@@ -30,7 +31,7 @@ def view_of(folder, values, placement=PLACED, blank=(), **options):
     write_volume(folder / "a.mrc", values.astype(np.float32), placement, "test")
     source = MrcFile.open(folder / "a.mrc")
     whole = Tomogram(
-        ("a.mrc",), (Volume(source, Axes()),), voxel_size=source.voxel_size, blank_values=blank
+        ("a.mrc",), (Volume(source, Axes()),), voxel_size=source.voxel_size, blanks=Blanks(blank)
     )
     return viewed(whole, Viewing(**options), folder / "staging")
 
