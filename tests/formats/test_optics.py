@@ -69,11 +69,9 @@ def test_relion_joins_the_list_and_the_tilt_series(tmp_path):
     assert read(tmp_path, "tomograms.star", text, "b") == Optics(3.0, 200, 1.4, 0.07, None)
 
 
-def test_isonet_is_in_angstrom_and_may_have_gaps(tmp_path, capsys):
+def test_isonet_is_in_angstrom_and_may_have_gaps(tmp_path):
     assert read(tmp_path, "a.star", isonet("35000 300 None 0.1")) == Optics(3.5, 300, None, 0.1)
-    assert not capsys.readouterr().err
-    read(tmp_path, "a.star", isonet("10000 300 2.7 0.1"), "a.mrc")
-    assert "IsoNet2's default" in capsys.readouterr().err
+    assert read(tmp_path, "a.star", isonet("10000 300 2.7 0.1"), "a.mrc").defocus_um is None
 
 
 @pytest.mark.parametrize(

@@ -158,10 +158,10 @@ def test_warp_adds_its_level_and_drops_unused_tilts(tmp_path):
     assert read_tilts(write(tmp_path / "a.xml", text)) == [-25.5, 4.5, 64.5]
 
 
-@pytest.mark.parametrize(("lacking", "warned"), [(1, False), (5, True)])
-def test_an_aln_that_lacks_rows_gets_a_warning(tmp_path, capsys, lacking, warned):
-    read_tilts(write(tmp_path / "a.aln", aln(ANGLES, dark=lacking)))
-    assert ("cut short" in capsys.readouterr().err) == warned
+def test_an_aln_that_lacks_rows_is_refused(tmp_path):
+    assert read_tilts(write(tmp_path / "a.aln", aln(ANGLES, dark=1))) == ANGLES
+    with pytest.raises(InputError, match="lists 4 of its 8 tilts"):
+        read_tilts(write(tmp_path / "a.aln", aln(ANGLES, dark=5)))
 
 
 @pytest.mark.parametrize(

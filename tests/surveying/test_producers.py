@@ -175,14 +175,15 @@ def test_the_views_that_imod_left_out_are_not_counted(place, tmp_path):
     assert given == ("-63.0° to +63.0°", f"from {file}")
 
 
-def test_ctfplotters_files_give_the_optics(place, tmp_path, capsys):
+def test_ctfplotters_files_give_the_optics(place, tmp_path):
     place("TS_even_rec.mrc", "TS_odd_rec.mrc")
     fits = write(tmp_path / "TS.defocus", "1 41 -60 60 3500 2\n")
     commands = write(tmp_path / "ctfplotter.com", "DefocusFile TS.defocus\nVoltage 200\n")
-    found = facts(ddw.inspect(tmp_path, correct_ctf=True))
+    with pytest.raises(InputError, match="and otherwise --no-phase-flipped"):
+        ddw.inspect(tmp_path, correct_ctf=True)
+    found = facts(ddw.inspect(tmp_path, correct_ctf=True, phase_flipped=False))
     assert found["defocus"] == ("3.50 µm", f"from {fits}")
     assert found["voltage"] == ("200 kV", f"from {commands}")
-    assert "taken as not flipped" in capsys.readouterr().err
 
 
 def test_a_relion_project_names_the_job_to_give(relion, tmp_path):
@@ -213,11 +214,12 @@ def test_aretomos_session_gives_the_optics(aretomo, tmp_path, capsys):
 
 
 @pytest.mark.parametrize("session", [{}, {"kV": 0, "CorrCTF": 1}])
-def test_an_unknown_voltage_gets_a_warning(aretomo, tmp_path, capsys, session):
+def test_an_unknown_voltage_is_asked_for(aretomo, tmp_path, session):
     aretomo(**session)
-    found = facts(ddw.inspect(tmp_path, correct_ctf=True))
-    assert (found["voltage"], found["phase-flipped"][0]) == (("300 kV", "assumed"), "yes")
-    assert "300 kV is assumed" in capsys.readouterr().err
+    with pytest.raises(InputError, match="Give --voltage-kv"):
+        ddw.inspect(tmp_path, correct_ctf=True)
+    found = facts(ddw.inspect(tmp_path, correct_ctf=True, voltage_kv=200))
+    assert (found["voltage"][0], found["phase-flipped"][0]) == ("200 kV", "yes")
 
 
 @pytest.mark.parametrize("evidence", ["do_fourier", "other_args", "deconv", "CorrCTF"])
@@ -295,7 +297,7 @@ def test_a_voxel_size_that_the_star_file_contradicts_gets_a_warning(relion, caps
     ddw.inspect(relion([("do_fourier", "No")]))
     assert "STAR" not in capsys.readouterr().err
     ddw.inspect(relion([("do_fourier", "No")], binning=4))
-    assert "voxels of 10 Å, but ddw goes by the header, which has 12.5 Å" in capsys.readouterr().err
+    assert "voxels of 10 Å, but its header has 12.5 Å" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -304,7 +306,7 @@ def test_a_voxel_size_that_the_star_file_contradicts_gets_a_warning(relion, caps
         ("reconstruction/TS_1_10.00Apx.mrc", "reconstruction/deconv/TS_1_10.00Apx.mrc"),
         ("P_1_Vol.mrc", "P_1.mrc P_1_EVN.mrc P_1_ODD.mrc P_1_CTF.mrc P_1_2ND_Vol.mrc"),
         ("TS_rec.mrc", "TS.mrc TS_ali.mrc TS_full_rec.mrc"),
-        ("TS.rec", "TS_mask.mrc"),
+        ("TS.rec", "TS_mask.mrc TS_den.rec TS_seg.rec"),
     ],
 )
 def test_a_folder_without_halves_gives_its_whole_tomograms(tmp_path, whole, others):
@@ -352,7 +354,7 @@ def test_inspect_says_that_a_run_would_refuse_shifted_halves(place, capsys):
     even, odd = place("a_even.mrc", "a_odd.mrc")
     mrcfile.write(odd, np.roll(mrcfile.read(odd), 2, 2), overwrite=True, voxel_size=12.5)
     ddw.inspect(even, odd)
-    assert "would refuse the halves of a: they are shifted" in capsys.readouterr().err
+    assert "a_odd.mrc are shifted" in capsys.readouterr().err
 
 
 def test_each_reason_for_an_unusable_folder_names_its_file(place, tmp_path):

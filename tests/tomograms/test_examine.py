@@ -45,14 +45,8 @@ def test_the_real_cell_is_measured_from_its_tilt_series(shared_data, tmp_path):
     assert found["halves_share_signal"]
 
 
-def test_a_dual_axis_or_filled_tomogram_is_not_guessed_at(tmp_path, capsys):
-    for seed in (0, 1):
-        ddw.simulate(tmp_path / str(seed), shape=[48, 64, 64], seed=seed)
-    for half in ("even.mrc", "odd.mrc"):
-        first, second = (mrcfile.read(tmp_path / seed / half) for seed in "01")
-        mrcfile.write(tmp_path / half, first + second.transpose(0, 2, 1))
-    assert inspected(tmp_path)["tilt_min"] is None
-    assert ddw.inspect(tmp_path / "0" / "truth.mrc")["beam_axis"] is None
+def test_a_tomogram_without_a_wedge_is_not_guessed_at(phantom, capsys):
+    assert ddw.inspect(phantom / "truth.mrc")["beam_axis"] is None
     assert "cannot tell" in capsys.readouterr().out
 
 

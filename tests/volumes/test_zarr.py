@@ -58,6 +58,24 @@ def test_the_pyramid_holds_twofold_means_in_register(tmp_path, values, monkeypat
     assert (scale["scale"], shift["translation"]) == ([40] * 3, [17, 18, 16])
 
 
+@pytest.mark.parametrize(("unit", "angstroms"), [("nanometer", 10), ("Å", 1), ("µm", 1e4), ("", 0)])
+@pytest.mark.parametrize("output", ["physical", {"name": "physical"}])
+def test_version_06_gives_its_voxel_size_in_any_unit(tmp_path, values, unit, angstroms, output):
+    systems = [
+        {"name": name, "axes": [{"name": axis, "unit": own} for axis in "zyx"]}
+        for name, own in (("stage", "meter"), ("physical", unit))
+    ]
+    steps = [{"type": "scale", "scale": [2] * 3}, {"type": "translation", "translation": [3, 2, 1]}]
+    step = {"type": "sequence", "transformations": steps, "input": {"path": "0"}, "output": output}
+    level = {"path": "0", "coordinateTransformations": [step]}
+    image = {"coordinateSystems": systems, "datasets": [level]}
+    group = zarr.open_group(tmp_path / "a.zarr", mode="w")
+    group.attrs["ome"] = {"version": "0.6", "multiscales": [image]}
+    group.create_array("0", data=values)
+    origin = angstroms, 2 * angstroms, 3 * angstroms
+    assert open_source(tmp_path / "a.zarr").placement == Placement((2 * angstroms,) * 3, origin)
+
+
 def test_an_earlier_result_is_kept(tmp_path, values):
     for gain in (1, 2, 3):
         written(tmp_path / "a.zarr", values * gain, Placement())
