@@ -163,7 +163,7 @@ def _limits(bands: Tensor) -> Span | None:
     if abs(centre - 90) > 45:
         return None
     floor = _smoothed(bands, 3)[..., centre, None]
-    outward = ((centre + way * torch.arange(120)) % 180 for way in (1, -1))
+    outward = ((centre + way * torch.arange(121)) % 180 for way in (1, -1))
     above, below = (_edge(bands[..., tilts], profile[tilts[:96]], floor) for tilts in outward)
     if above is None or below is None or not _WEDGE_WIDTHS[0] <= above + below <= _WEDGE_WIDTHS[1]:
         return None
@@ -178,10 +178,9 @@ def _edge(walk: Tensor, height: Tensor, floor: Tensor) -> float | None:
     start = int((rise > 0.5 * rise.max()).int().argmax())
     edge = float(start + int(rise[start : start + 8].argmax()) + 3)
     for _ in range(3):
-        near, far = (
-            walk[..., round(edge) + 2 :][..., :12].unflatten(-1, (2, 6)).mean(-1).split(1, -1)
-        )
-        level = near * (near / far).clamp(0.5, 1) ** 0.7  # as the tilts fade towards the edge
+        inner = walk[..., round(edge) + 2 :][..., :18].unflatten(-1, (3, 6)).mean(-1)
+        near, middle, far = inner.split(1, -1)
+        level = near * (middle / far).clamp(0.5, 1) ** 0.7  # as the tilts fade towards the edge
         clear = (1 - floor / level).clamp(min=0) ** 4
         weights = _sharpness() * clear * level.clamp(max=1)
         if not (floor / level).flatten().quantile(0.1) < _MAX_DEPTH:

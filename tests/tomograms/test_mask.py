@@ -7,7 +7,7 @@ import torch
 
 import ddw
 from ddw.physics.projection import detector_width, project, reconstruct
-from ddw.preparing.masks import candidates_in_specimen, write_mask
+from ddw.preparing.masks import candidates_in_specimen
 from ddw.preparing.selection import grid_corners, split_corners
 from ddw.recipes.base import Defaults
 from ddw.settings.groups import Halves
@@ -33,8 +33,7 @@ def test_the_mask_finds_a_specimen_in_a_mostly_empty_tomogram(tmp_path, sign, ha
         mrcfile.write(file, reconstruct(images + noise, tilts, 48, 64).numpy().copy())
     options = Halves(tomo0_files=files[:1], tomo1_files=files[1:], single=halves == 1)
     tomogram = open_tomogram(options, 0, tmp_path).measured()
-    write_mask(tomogram, tomogram.statistics.mask, tmp_path / "mask.mrc")
-    mask = mrcfile.read(tmp_path / "mask.mrc")
+    mask = tomogram.statistics.mask.read([range(length) for length in tomogram.shape]).numpy()
     assert mask[np.abs(truth) > 0.3].mean() > 0.9
     assert mask[:, 96:].mean() < 0.1
 
@@ -60,7 +59,7 @@ def test_pure_noise_is_fitted_whole_and_not_in_silence(tmp_path, capsys):
         mask_of(tmp_path, halves, 10),
         Cutting(subtomo_size=16, project_dir=tmp_path),
     )
-    found = candidates_in_specimen(tomogram, tmp_path / "mask.mrc", cutting)
+    found, *_ = candidates_in_specimen(tomogram, cutting, tmp_path, ())
     assert len(found.corners) == len(grid_corners(tomogram.shape, cutting, ""))
     assert "too faint to be outlined, so the fit uses the whole volume" in capsys.readouterr().err
 
