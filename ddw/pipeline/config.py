@@ -45,6 +45,11 @@ def halves_options(tomograms: Sequence[Tomogram]) -> Options:
         options[name] = [value for one in each for value in one[name]]
     if 0 < counts["ctf_files"] < len(each):  # and then all have the same optics
         options |= {name: getattr(tomograms[0].ctf, name) for name in MICROSCOPE}
+    sizes = {one.voxel_size for one in tomograms}
+    if len(sizes) == 1 and any(
+        one.sources.get("voxel_size") == "the STAR file" for one in tomograms
+    ):
+        options["voxel_size_angstrom"] = tomograms[0].voxel_size
     limits = [list(one.wedge.limits) for one in tomograms if one.wedge]
     unstated = not options.keys() & Wedges.model_fields.keys()
     if unstated and any(one.stated_wedge for one in tomograms) and len(limits) == len(each):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ddw.layout import Project
 from ddw.project.pages import render_page
+from ddw.project.reports import require_own_report
 from ddw.storage.atomic import write_file
 
 _START = b'<!doctype html>\n<html lang="en" data-ddw="progress">\n'
@@ -33,6 +34,7 @@ def is_progress_page(path: Path) -> bool:
 
 def open_progress(project: Project) -> None:
     """From now on a fit keeps report.html current. An earlier report is kept as report.html~."""
+    require_own_report(project)
     if not is_progress_page(project.report_page):
         page = progress_page("The fit is starting", [], 0.0, None)
         write_file(project.report_page, page, keep_old=True)

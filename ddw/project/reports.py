@@ -1,15 +1,28 @@
-"""Marking a project's report once a result is newer than it."""
+"""Telling a project's report from the user's files, and marking it once a result is newer."""
 
 import json
 from contextlib import suppress
+from pathlib import Path
 
+from ddw.errors import StorageError, reading
 from ddw.events import warn
 from ddw.layout import Project
 from ddw.project.pages import render_page
 from ddw.storage.atomic import write_file
+from ddw.storage.migrations import REPORT
 
 _NOTE = "This report is older than the project's results. Run `ddw report` again."
 _REPORT, _OUTDATED = ": ddw report</title>", 'data-ddw="outdated"'
+
+
+def require_own_report(project: Project) -> None:
+    """Before writing one: the project's folder may hold the user's own files of these names."""
+    marks = {project.report_page: (_REPORT, 'data-ddw="'), project.report_json: (REPORT.key,)}
+    for path in filter(Path.is_file, marks):
+        with reading(path):
+            content = path.read_bytes()
+        if content and not any(mark.encode() in content for mark in marks[path]):
+            raise StorageError(f"{path} was not written by ddw. Rename it, or move it away.")
 
 
 def mark_outdated(project: Project) -> None:
@@ -20,7 +33,7 @@ def mark_outdated(project: Project) -> None:
             write_file(project.report_page, page)
     with suppress(OSError, ValueError, TypeError, KeyError, RecursionError):
         document = json.loads(project.report_json.read_bytes())
-        if _NOTE not in document["notes"]:
+        if REPORT.key in document and _NOTE not in document["notes"]:
             document |= {"outdated": True, "notes": [_NOTE, *document["notes"]]}
             write_file(project.report_json, json.dumps(document, indent=1).encode())
 

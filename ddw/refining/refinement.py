@@ -192,7 +192,7 @@ class Refiner:
 
     def _clear_away(self, record: TomogramRecord, folder: Destination, name: str) -> None:
         """What went with the result that is about to be replaced."""
-        for other in [*half_names(name), confidence_name(name)]:
+        for other in folder.names() & {*half_names(name), confidence_name(name)}:
             if is_restored(folder / other) and not self._is_current(folder / other, record):
                 set_aside(folder, other, record)
         if project := self.settings.project:

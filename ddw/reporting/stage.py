@@ -11,6 +11,7 @@ from ddw.errors import InputError, SettingsError
 from ddw.events import Progress, note, warn
 from ddw.layout import Project
 from ddw.models.model import Model, memory_advice
+from ddw.project.reports import require_own_report
 from ddw.project.results import Result, read_results
 from ddw.reporting.assessment import Assessment, assess
 from ddw.reporting.document import Section, compose
@@ -63,6 +64,7 @@ def _find(
     results = read_results(project)
     fitted = find_fit(settings, results)
     check_space(project.root, 0, "the report")
+    require_own_report(project)
     own = [one for one in results if one.checkpoint_digest == fitted.checkpoint.digest]
     manifest = fitted.subtomos and fitted.subtomos.manifest
     records = [one.tomogram for one in results] or (manifest.tomograms if manifest else [])

@@ -127,6 +127,15 @@ def test_the_users_own_files_in_the_project_stay(small, tmp_path):
     assert lab.fits() == ["version_0", "version_1"]
 
 
+@pytest.mark.parametrize("name", ["report.html", "report.json"])
+@pytest.mark.parametrize("options", [{}, TINY_FIT])
+def test_a_report_does_not_replace_a_file_of_the_users(lab, name, options):
+    (lab.project / name).write_text('{"notes": []}')
+    with pytest.raises(DdwError, match=f"{name} was not written by ddw"):
+        lab.run(report=True, strength=0.5, **options)
+    assert (lab.project / name).read_text() == '{"notes": []}'
+
+
 def test_a_mask_or_config_that_the_user_has_edited_stays(lab):
     with mrcfile.open(lab.project / "masks/TS_1.mrc", "r+") as mask:
         mask.data[0, 0, 0] = 1 - mask.data[0, 0, 0]

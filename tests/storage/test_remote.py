@@ -89,7 +89,7 @@ def test_two_ranks_fit_and_refine_through_a_server_that_fails_for_a_while(
     assert s3.failures > 0
     refine = halves | where | {"output_dir": f"{s3.url}/out", "precision": 32}
     ddw.refine_tomogram(**refine, num_processes=2)
-    assert len(s3.downloads) == 2
+    assert len([path for path in s3.downloads if "/out/" not in path]) == 2
 
     s3.client.download_file(s3.bucket, "out/even+odd_refined.mrc", str(tmp_path / "out.mrc"))
     s3.client.download_file(

@@ -137,8 +137,8 @@ def test_zarr_and_arrays_give_the_result_of_mrc_files(phantom, models, tmp_path)
     options = {"project_dir": project, "model": model, "report": False, "output_format": "zarr"}
     (result,) = ddw.run(even, tensor, **options, voxel_size_angstrom=12.5)
     assert open_source(result).voxel_size == 12.5
-    (reported,) = ddw.report(project_dir=project)["tomograms"]
-    assert reported["shape"] == list(even.shape)
+    reported = ddw.report(project_dir=project)["tomograms"]
+    assert [one["shape"] for one in reported] == [list(even.shape)] * 2
 
 
 @pytest.mark.parametrize(
