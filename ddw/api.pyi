@@ -200,7 +200,6 @@ def refine_tomogram(
     model_checkpoint_file: _Path | None = None,
     subtomo_size: int | None = None,
     subtomo_overlap: int | None = None,
-    tile_size: int | None = None,
     batch_size: int | None = None,
     recompute_normalization: bool | None = None,
     return_tomos: bool | None = None,

@@ -14,6 +14,7 @@ import psutil
 import torch
 
 from ddw.checkpoints.checkpoint import read_checkpoint
+from ddw.distributed.memory import MemoryBudget
 
 RECIPES = ("paper", "matched")
 TINY_SUBTOMOS = {
@@ -141,6 +142,13 @@ def rewritten(source, target, change, voxel_size=12.5):
         values = np.ascontiguousarray(change(mrcfile.read(source / name)))
         mrcfile.write(target / name, values, overwrite=True, voxel_size=voxel_size)
     return target
+
+
+def use_thin_slabs(monkeypatch):
+    """Reads and writes take a few rows, and a network that needs slabs gets the thinnest."""
+    monkeypatch.setattr("ddw.inference.restorer.Restorer.rows_at_once", lambda *_: 11)
+    monkeypatch.setattr("ddw.inference.runner._MIN_SLAB_ROWS", 12)
+    monkeypatch.setattr(MemoryBudget, "of", lambda _: MemoryBudget(2**30, 0, 0, 2**30))
 
 
 def correlation(first, second):

@@ -1,6 +1,7 @@
 """How much memory a rank may use for tiles, slabs and subtomograms."""
 
 import ctypes
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,22 +16,19 @@ from ddw.events import warn
 
 # On a CPU, larger tiles than this gain little, and cost the other users of a shared node.
 _CPU_TILE_BYTES = 640 * 2**20
-CPU_TILE_VOXELS = 2**23
 _CPU_SLAB_BYTES = 640 * 2**20
 _GPU_SLAB_BYTES = 4 * 2**30
 _CPU_RESIDENT_BYTES = 2**30
 _PROGRAM_BYTES = 400 * 2**20
 _CUDA_PROGRAM_BYTES = 3 * 2**30  # with the libraries of CUDA and NCCL; an estimate
-_LEAST_ROWS_HELD = 4 * (32 + 56)  # by the default network; see `Restorer.slab_rows`
+_ROWS_HELD = 800  # by a stream through the general model, and by its reading and writing
 
 
 def peak_host_bytes(shape: Sequence[int], device_type: str) -> int:
-    """About the most that one process holds while it refines a volume with the default network."""
-    allowed = _GPU_SLAB_BYTES if device_type == "cuda" else _CPU_SLAB_BYTES
-    row = 4 * shape[0] * shape[2]
-    slabs = min(max(allowed, _LEAST_ROWS_HELD * row), 4 * shape[1] * row)
-    on_cpu = _PROGRAM_BYTES + _CPU_TILE_BYTES
-    return slabs + (_CUDA_PROGRAM_BYTES if device_type == "cuda" else on_cpu)
+    """About the most that one process holds while it restores a volume in one stream."""
+    if device_type == "cuda":
+        return _CUDA_PROGRAM_BYTES + min(_GPU_SLAB_BYTES, 16 * math.prod(shape))
+    return _PROGRAM_BYTES + 4 * _ROWS_HELD * shape[0] * shape[2]
 
 
 def warn_if_short(world: World) -> None:
@@ -53,6 +51,7 @@ class MemoryBudget:
     tiles: int
     slabs: int
     device_slabs: int = 0
+    stream: int = 0  # on the device, for a stream of whole planes, which needs none of the others
 
     @classmethod
     def of(cls, world: World) -> Self:
@@ -62,9 +61,9 @@ class MemoryBudget:
         host = _free_on_host(programs) // (2 * world.local_size)
         if cuda:
             free = torch.cuda.mem_get_info(world.device)[0]
-            own = free // 2, min(host, _GPU_SLAB_BYTES, free // 8), free // 7
+            own = free // 2, min(host, _GPU_SLAB_BYTES, free // 8), free // 7, free * 3 // 4
         else:
-            own = min(host // 2, _CPU_TILE_BYTES), min(host, _CPU_SLAB_BYTES), 0
+            own = min(host // 2, _CPU_TILE_BYTES), min(host, _CPU_SLAB_BYTES), 0, host * 3 // 2
         return cls(*map(min, zip(*world.all_gather(own), strict=True)))
 
 

@@ -11,68 +11,68 @@ from torch import Tensor
 from torch.nn import functional
 
 from ddw import heartbeat
-from ddw.distributed.memory import return_freed_memory
 from ddw.distributed.world import World
 from ddw.inference.adapted import AdaptedTomogram
 from ddw.inference.blocks import network_answers, spread_boxes
 from ddw.inference.inputs import InputReader
-from ddw.inference.restorer import OnProgress, Restorer
+from ddw.inference.restorer import Restorer
+from ddw.inference.runner import OnProgress, Runner
 from ddw.models.model import Model
-from ddw.physics.placing import HOST
+from ddw.networks.streams import RowBuffer, Rows
+from ddw.physics.wedge import Wedge
 from ddw.volumes.filtering import widened
-from ddw.volumes.volume import cut, needed_for, offsets
+from ddw.volumes.volume import hull, needed_for, offsets
 
 WEIGHTS = (12.4, 5.0, 0.4)  # of what noise changes, what was predicted, and all that is shown
 _MIX = 0.6
 _REACH_ANGSTROM, _MOST_REACH = 20.0, 3
 _REACHES, _BACKGROUND_REACH = (1, 2, 1), 3  # in those, for each power and for the local mean
 _SAMPLE_EDGE, _SAMPLES = 64, 6
-_FEWEST_ROWS = 96
 
 
 def confidence_slabs(
     restorer: Restorer, source: AdaptedTomogram, world: World, on_progress: OnProgress
 ) -> Iterator[tuple[int, Tensor]]:
     """This rank's (first row, slab)s of the map, on the tomogram's own grid."""
-    variance, height = result_variance(restorer.model, source), source.tomogram.shape[1]
+    model, shape = restorer.model, source.shape
+    variance, wedge = result_variance(model, source), source.tomogram.wedge or model.card.wedge
     unfiltered = AdaptedTomogram(source.tomogram, source.scales, source.factor)
-    # This holds about three times as many volumes at once as restoring does.
-    step = max(len(restorer.slab_rows(source, world.size)[0]) // 3, _FEWEST_ROWS)
-
-    def confidence(own: range) -> tuple[range, Tensor]:
-        rows = unfiltered.rows_for(own)
-        error = torch.tensordot(torch.tensor(WEIGHTS), local_powers(restorer, source, rows), 1)
-        return own, unfiltered.undo(variance / error.add_(variance), rows, own).clamp_(0, 1)
-
-    for own, slab in world.loader(cut(height, step), confidence, 0):
-        yield own.start, slab
-        on_progress(own.stop / height)
-        return_freed_memory()
-
-
-def local_powers(restorer: Restorer, source: AdaptedTomogram, rows: range) -> Tensor:
-    """(3, z, rows, x), in the order of `WEIGHTS`."""
-    shape, wedge = source.shape, source.tomogram.wedge or restorer.model.card.wedge
     voxel_size = source.tomogram.angstrom_per_voxel * source.factor
     reach = min(max(round(_REACH_ANGSTROM / voxel_size), 1), _MOST_REACH)
     halo = 2 * (max(_REACHES) + _BACKGROUND_REACH) * reach + (wedge.context_rows if wedge else 0)
-    wide = needed_for(widened(rows, halo), shape[1])
 
-    def answer(mix: float) -> Tensor:
-        reader = InputReader(source, restorer.model, wedge, True, HOST, mix)
-        inputs, _ = reader.read(restorer.source_box(shape, wide))
-        return torch.stack([restorer.network_output(one, shape, wide) for one in inputs]).mean(0)
+    def compute(runner: Runner, slabs: list[range]) -> Iterator[Tensor]:
+        needs = [needed_for(widened(unfiltered.rows_for(own), halo), shape[1]) for own in slabs]
+        wanted, step = hull(needs[0], needs[-1]), restorer.rows_at_once(source)
 
-    changed, shown = answer(_MIX).sub_(answer(-_MIX)).div_(2), answer(0.0)
-    powers = torch.empty(3, shape[0], len(rows), shape[2])
+        def answers(mix: float, progress: OnProgress = lambda _: None) -> Rows:
+            reader = InputReader(source, model, wedge, runner.device, step, mix=mix)
+            planes = reader.planes(runner.input_rows(wanted))
+            return (one.mean(0) for one in runner.answers(planes, wanted, progress))
+
+        changed = RowBuffer(map(torch.sub, answers(_MIX), answers(-_MIX)), wanted.start)
+        shown = RowBuffer(answers(0.0, on_progress), wanted.start)
+        for own, wide in zip(slabs, needs, strict=True):
+            rows = unfiltered.rows_for(own)
+            both = (runner.require_finite(one.slab(wide)).cpu() for one in (changed, shown))
+            error = _expected_error(next(both).div_(2), next(both), wedge, reach)
+            confidence = variance / error[:, offsets(rows, wide)].add_(variance)
+            yield unfiltered.undo(confidence, rows, own).clamp_(0, 1)
+
+    return restorer.shared_out(source, world, halo, compute, streams=3)
+
+
+def _expected_error(changed: Tensor, shown: Tensor, wedge: Wedge | None, reach: int) -> Tensor:
+    """Both volumes are used up."""
     parts = (
         changed,
         shown - wedge.measured_part(shown) if wedge else torch.zeros_like(shown),
         shown.sub_(_smoothed(shown, _BACKGROUND_REACH * reach)),
     )
-    for power, part, times in zip(powers, parts, _REACHES, strict=True):
-        power.copy_(_smoothed(part.square_(), times * reach)[:, offsets(rows, wide)])
-    return powers
+    error = torch.zeros_like(shown)
+    for weight, part, times in zip(WEIGHTS, parts, _REACHES, strict=True):
+        error.add_(_smoothed(part.square_(), times * reach), alpha=weight)
+    return error
 
 
 def result_variance(model: Model, source: AdaptedTomogram) -> float:

@@ -23,13 +23,15 @@ class Guard:
     edge: int
     _products: Tensor = field(default_factory=lambda: torch.zeros(3, 3, dtype=torch.float64))
 
-    def binned(self, slab: Tensor) -> Tensor:
-        cell = [min(self.edge, length) for length in slab.shape]
-        return functional.avg_pool3d(slab[None], cell).flatten().cpu().double()
+    def binned(self, planes: Tensor) -> Tensor:
+        """Of (planes, z, x)."""
+        return functional.avg_pool2d(planes, [min(self.edge, n) for n in planes.shape[1:]])
 
     def add(self, before: Tensor, after: Tensor) -> None:
-        """Both are `binned`."""
-        values = torch.stack([torch.ones_like(before), before, after])
+        """Both are (z, rows, x), and their planes are `binned`."""
+        cell = min(self.edge, before.shape[1]), 1
+        cells = functional.avg_pool2d(torch.cat([before, after]), cell).cpu().double().view(2, -1)
+        values = torch.cat([torch.ones_like(cells[:1]), cells])
         self._products += values @ values.T
 
     def fault(self, world: World) -> str | None:

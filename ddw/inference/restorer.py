@@ -1,36 +1,30 @@
-"""Restoring a tomogram with a fitted model, one slab of Y at a time."""
+"""Restoring a tomogram with a model. Each rank takes one run of rows, and gives it in slabs."""
 
-import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial, reduce
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from ddw.distributed.memory import CPU_TILE_VOXELS, MemoryBudget, return_freed_memory
+from ddw.distributed.memory import MemoryBudget
 from ddw.distributed.world import World
-from ddw.errors import DdwError
-from ddw.events import note
 from ddw.inference.adapted import AdaptedTomogram
 from ddw.inference.guard import Guard
 from ddw.inference.inputs import InputReader
 from ddw.inference.output_options import OutputOptions
-from ddw.models.model import Model, out_of_memory
-from ddw.physics.beads import Patch
-from ddw.physics.placing import HOST
+from ddw.inference.runner import OnProgress, Runner
+from ddw.models.model import Model
+from ddw.networks.streams import RowBuffer, forked
 from ddw.physics.scale import Scale
 from ddw.tomograms.blank import blank_voxels
 from ddw.tomograms.tomogram import Tomogram
 from ddw.volumes.filtering import widened
-from ddw.volumes.tiling import Tiling, Windows, covered, largest_tile, run_tiles
-from ddw.volumes.volume import cut, needed_for
+from ddw.volumes.tiling import Tiling
+from ddw.volumes.volume import cut, cut_span, hull, needed_for
 
-_MIN_SLAB_ROWS = 32
-_MAX_TILE_ELEMENTS = 2**31  # cuDNN indexes with 32 bits
-
-OnProgress = Callable[[float], None]
+_FEWEST_ROWS = 8
 
 
 @dataclass
@@ -40,15 +34,6 @@ class Restorer:
     tiling: Tiling
     batch_size: int | None = None
     options: OutputOptions = field(default_factory=OutputOptions)
-    _too_much: int = 0  # voxels at once that have run out of memory
-
-    def slab_rows(self, source: AdaptedTomogram, ranks: int = 1) -> list[range]:
-        """Of the tomogram's own grid: as few as memory allows, and the same number on each rank."""
-        shape, step = source.tomogram.shape, self.tiling.step
-        row_bytes = self._bytes_per_row(shape) / min(source.factor, 1) ** 3
-        rows = self.budget.slabs // row_bytes - self.tiling.margin * min(source.factor, 1)
-        count = ranks * math.ceil(shape[1] / max(rows, _MIN_SLAB_ROWS) / ranks)
-        return cut(shape[1], step * math.ceil(shape[1] / count / step))
 
     def restored(
         self,
@@ -59,126 +44,80 @@ class Restorer:
         on_progress: OnProgress = lambda _: None,
     ) -> Iterator[tuple[int, Tensor]]:
         """This rank's (first row, slab)s, on the tomogram's own grid and in its units."""
-        tomogram, shape, options = source.tomogram, source.shape, self.options
-        wedge = tomogram.wedge or self.model.card.wedge
-        all_rows, units = self.slab_rows(source, world.size), Scale.pooled(source.scales)
-        passes = max(len(world.share(all_rows)), 1) * self.model.shown_count(len(tomogram.volumes))
-        without_beads, done = self.model.erases_beads or options.erase_beads, 0.0
-        device = self._slab_device(shape, len(source.rows_for(all_rows[0])))
-        reader = InputReader(source, self.model, wedge, without_beads, device)
+        context = self.options.context_rows(source.tomogram.wedge or self.model.card.wedge)
+        compute = partial(self._slabs, source, guard, context, threads > 0, on_progress)
+        return self.shared_out(source, world, context, compute)
 
-        def read(own: range) -> tuple[range, range, list[Tensor], dict[int, Patch]]:
-            rows = needed_for(widened(source.rows_for(own), options.context_rows(wedge)), shape[1])
-            return own, rows, *reader.read(self.source_box(shape, rows))
-
-        def advance(fraction: float) -> None:
-            nonlocal done
-            done += fraction / passes
-            on_progress(done)
-
-        in_runs = _dealt_in_runs(all_rows, world.size)
-        for own, rows, inputs, patches in world.loader(in_runs, read, min(threads, 1)):
-            shares = [scale.deviation / units.deviation / len(inputs) for scale in source.scales]
-            before = torch.stack([guard.binned(self._kept(one, shape, rows)) for one in inputs])
-            measured = self._measured(inputs, shares, shape, rows)
-            slab = self.network_output(inputs.pop(0), shape, rows, advance).mul_(shares[0])
-            if inputs:
-                slab.add_(self.network_output(inputs.pop(), shape, rows, advance), alpha=shares[1])
-            guard.add(before.sum(0), guard.binned(slab))
-            if measured is not None:
-                options.mix(slab, measured, tomogram.wedge)
-            for row in () if options.erase_beads else patches.keys() & rows:
-                patches[row].blend_into(slab[:, row - rows.start])
-            slab = units.undo(source.undo(options.shape_wedge(slab, wedge), rows, own)).cpu()
-            yield own.start, options.set_contrast(_with_blank_regions(slab, tomogram, own))
-            del slab, measured
-            return_freed_memory()
-
-    def source_box(self, shape: Sequence[int], rows: range) -> list[range]:
-        """What must be read to restore these rows."""
-        return [covered(axis) for axis in self._windows(shape, rows)]
-
-    def network_output(
+    def shared_out(
         self,
-        block: Tensor,
-        shape: Sequence[int],
-        rows: range,
-        on_tiles: OnProgress = lambda _: None,
-    ) -> Tensor:
-        """The answer on `rows` to a standardized `source_box`. Tiles shrink until they fit."""
-        box = self.source_box(shape, rows)
-        while True:
-            windows = self._windows(shape, rows)
-            tile = largest_tile(windows)
-            if self._too_much and tile >= self._too_much:
-                raise DdwError(
-                    f"{self.model.device} has too little memory for one tile. {self.tiling.advice}."
-                )
-            batch = self._batch(tile)
-            try:
-                with torch.no_grad():
-                    return run_tiles(self._network, block, box, windows, batch, on_tiles)
-            except (RuntimeError, MemoryError) as error:
-                if not out_of_memory(error):
-                    raise
-            self._too_much = batch * tile
-            torch.cuda.empty_cache()
-            note("Out of memory; going on with half as much at once.")
+        source: AdaptedTomogram,
+        world: World,
+        context: int,
+        compute: Callable[[Runner, list[range]], Iterator[Tensor]],
+        streams: int = 1,
+    ) -> Iterator[tuple[int, Tensor]]:
+        """What `compute` makes of this rank's slabs, each with `context` rows on both sides."""
+        runner = Runner(
+            self.model, self.budget, self.tiling, self.batch_size, source.shape, streams
+        )
+        height, step = source.tomogram.shape[1], self.tiling.step
+        runs = cut(height, step * math.ceil(height / world.size / step))
+        rows = math.ceil(self.rows_at_once(source, context) * source.factor)
+        for slabs in world.loader(runs, partial(cut_span, step=rows)):
+            yield from runner.retrying(slabs, partial(compute, runner))
 
-    def _bytes_per_row(self, shape: Sequence[int]) -> int:
-        """Two slabs with their halos are being read and computed, and two are being written."""
-        held = 1 + 3 * self.model.shown_count(2) + (self.options.strength < 1)
-        return held * 4 * shape[0] * shape[2]
+    def rows_at_once(self, source: AdaptedTomogram, context: int = 0) -> int:
+        """Of the network's grid, in a read or a write. They are many if each has a high cost."""
+        tomogram, (depth, _, width) = source.tomogram, source.shape
+        compressed = any(volume.source.compressed for volume in tomogram.volumes)
+        costly = tomogram.ctf or compressed or tomogram.axes.tilt == 2
+        voxels = self.budget.slabs / (32 if costly else 160) / max(source.factor, 1) ** 3
+        return max(int(voxels / (depth * width)), 2 * (context + source.margin), _FEWEST_ROWS)
 
-    def _slab_device(self, shape: Sequence[int], rows: int) -> torch.device:
-        """The model's, unless it has no room for slabs of so many rows."""
-        needed = self._bytes_per_row(shape) * (rows + self.tiling.margin)
-        return self.model.device if needed <= self.budget.device_slabs else HOST
+    def _slabs(
+        self,
+        source: AdaptedTomogram,
+        guard: Guard,
+        context: int,
+        reads_ahead: bool,
+        on_progress: OnProgress,
+        runner: Runner,
+        slabs: list[range],
+    ) -> Iterator[Tensor]:
+        tomogram, options, units = source.tomogram, self.options, Scale.pooled(source.scales)
+        wedge, height = tomogram.wedge or self.model.card.wedge, source.shape[1]
+        count = self.model.shown_count(len(tomogram.volumes))
+        shares = [scale.deviation / units.deviation / count for scale in source.scales]
 
-    def _measured(
-        self, inputs: list[Tensor], shares: list[float], shape: Sequence[int], rows: range
-    ) -> Tensor | None:
-        """The inputs, averaged as the answers to them are, if they are to be mixed back in."""
-        if self.options.strength == 1:
-            return None
-        total = self._kept(inputs[0], shape, rows) * shares[0]
-        for block, share in zip(inputs[1:], shares[1:], strict=False):
-            total.add_(self._kept(block, shape, rows), alpha=share)
-        return total
+        def averaged(planes: Tensor) -> Tensor:
+            return reduce(torch.add, map(torch.mul, planes, shares))
 
-    def _kept(self, block: Tensor, shape: Sequence[int], rows: range) -> Tensor:
-        """The part of a `source_box` that lies on `rows`."""
-        z, y, x = (-span.start for span in self.source_box(shape, rows))
-        return block[z : z + shape[0], y + rows.start : y + rows.stop, x : x + shape[2]]
-
-    def _network(self, tiles: Tensor, wanted: Sequence[range]) -> Tensor:
-        if self.model.device.type == "cpu":
-            return_freed_memory()
-        return self.model.answer(tiles.to(self.model.device), wanted)
-
-    def _windows(self, shape: Sequence[int], rows: range) -> Windows:
-        voxels = self._voxels_at_once // (1 if self._too_much else self.batch_size or 1)
-        return self.tiling.windows(shape, rows, voxels, strict=bool(self._too_much))
-
-    @property
-    def _voxels_at_once(self) -> int:
-        floats = self.model.unet.floats_per_voxel
-        allowed = self.budget.tiles // (floats * self.model.dtype.itemsize + 16)
-        if self.model.device.type == "cpu":
-            allowed = min(allowed, CPU_TILE_VOXELS)
-        return int(min(allowed, _MAX_TILE_ELEMENTS // floats, self._too_much // 2 or allowed))
-
-    def _batch(self, tile: int) -> int:
-        if self.batch_size and not self._too_much:
-            return self.batch_size
-        gains = self.model.device.type == "cuda" and self.tiling.batches
-        return max(1, min(self._voxels_at_once // tile, self.batch_size or (16 if gains else 1)))
-
-
-def _dealt_in_runs(slabs: list[range], ranks: int) -> list[range]:
-    """In the order that gives each rank neighbouring slabs, which share their halos."""
-    runs = np.array_split(range(len(slabs)), ranks)
-    return [slabs[i] for turn in itertools.zip_longest(*runs) for i in turn if i is not None]
+        needs = [needed_for(widened(source.rows_for(own), context), height) for own in slabs]
+        wanted = hull(needs[0], needs[-1])
+        read, step = runner.input_rows(wanted), self.rows_at_once(source)
+        erases = self.model.erases_beads or options.erase_beads
+        reader = InputReader(source, self.model, wedge, runner.device, step, erases, 0, reads_ahead)
+        planes, binned = forked(reader.planes(read), lambda one: guard.binned(one).sum(0))
+        before, measured = RowBuffer(binned, read.start), None
+        if options.strength < 1:
+            planes, again = forked(planes, averaged)
+            measured = RowBuffer(again, read.start)
+        answers = RowBuffer(
+            map(averaged, runner.answers(planes, wanted, on_progress)), wanted.start
+        )
+        for own, rows, following in zip(slabs, needs, [*needs[1:], needs[-1]], strict=True):
+            overlap = rows.stop - following.start
+            slab = runner.require_finite(answers.slab(rows, overlap))
+            after = guard.binned(slab.movedim(1, 0)).movedim(0, 1)
+            if measured:
+                options.mix(slab, measured.slab(rows, overlap), tomogram.wedge)
+            for row in () if options.erase_beads else reader.patches.keys() & rows:
+                reader.patches[row].blend_into(slab[:, row - rows.start])
+            reader.patches = {y: one for y, one in reader.patches.items() if y >= following.start}
+            slab = units.undo(source.undo(options.shape_wedge(slab, wedge), rows, own)).cpu()
+            guard.add(before.slab(rows), after)
+            yield options.set_contrast(_with_blank_regions(slab, tomogram, own))
+            del slab
 
 
 def _with_blank_regions(slab: Tensor, tomogram: Tomogram, rows: range) -> Tensor:

@@ -1,9 +1,6 @@
 """The model of the matched recipe."""
 
-from collections.abc import Sequence
-
 import torch
-from torch import Tensor
 
 from ddw.models.model import Model
 from ddw.networks.filtered import FilteredNet
@@ -18,13 +15,9 @@ class MatchedModel(Model):
         "the Muon optimizer (Jordan et al., 2024)",
         "weights shared between mirror images (Cohen and Welling, 2016)",
     )
-    reflects_ends = False  # noise beside its own mirror image looks like molecules
+    streams = True
 
     def fitted_signals(self) -> list[Signal]:
         """A row holds a count of subtomograms, two moments, and their mean `measure_halves`."""
         rows, wedge = torch.tensor(self.calibration).double(), self.card.wedge or Wedge(-60, 60)
         return [Signal.of(row[3:], float(row[0]), wedge) for row in rows]
-
-    def answer(self, tiles: Tensor, wanted: Sequence[range]) -> Tensor:
-        output: Tensor = self(tiles, wanted)
-        return output

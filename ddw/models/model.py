@@ -1,20 +1,22 @@
 """A network, with what is known of the data that it was fitted on."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
 
 from ddw.errors import DdwError, SettingsError
+from ddw.networks.streams import Rows
 from ddw.physics.scale import Scale
 from ddw.physics.signal import Signal
 from ddw.physics.wedge import Wedge
 from ddw.storage.versioned import Stored
 from ddw.tomograms.tomogram import Statistics
-from ddw.volumes.tiling import EDGE_MARGIN, Halos, Tiling
+from ddw.volumes.tiling import Halos, Tiling
 
 _SAME_SIZE = 1.05
 
@@ -46,7 +48,6 @@ class ModelCard(Stored):
 class TileOptions:
     subtomo_size: int | None = None
     subtomo_overlap: int | None = None
-    tile_size: int | None = None
 
 
 class Model(nn.Module):
@@ -58,7 +59,9 @@ class Model(nn.Module):
 
     network_class: ClassVar[Callable[..., nn.Module]]  # it takes the card's `network`
     erases_beads: ClassVar[bool] = True
-    reflects_ends: ClassVar[bool] = True  # False: a tile holds the mean past the volume's ends
+    # True: the network takes a stream of planes, with the mean past the volume's ends, since noise
+    # beside its own mirror image looks like molecules. False: it takes tiles, reflected there.
+    streams: ClassVar[bool] = False
     needs_wedge: ClassVar[bool] = False  # to restore a tomogram
     takes_either_contrast: ClassVar[bool] = False
 
@@ -103,21 +106,31 @@ class Model(nn.Module):
     def device(self) -> torch.device:
         return next(self.parameters()).device
 
-    def forward(self, volumes: Tensor, *more: Any) -> Tensor:
-        """`more` is for a network that takes further arguments."""
-        if self.card.inverted:
-            return -self._network(-volumes, *more)
-        return self._network(volumes, *more)
+    @property
+    def network_arguments(self) -> tuple[Any, ...]:
+        """What the network takes besides the voxels."""
+        return ()
 
-    def _network(self, volumes: Tensor, *more: Any) -> Tensor:
+    def forward(self, volumes: Tensor) -> Tensor:
+        return -self._network(-volumes) if self.card.inverted else self._network(volumes)
+
+    def _network(self, volumes: Tensor) -> Tensor:
+        network: Callable[[], Tensor] = partial(self.unet, volumes, *self.network_arguments)
         if self.dtype == torch.float32:
-            return self.unet(volumes, *more)
+            return network()
         with torch.autocast(volumes.device.type, self.dtype):
-            output: Tensor = self.unet(volumes, *more)
+            output = network()
         if self.dtype == torch.float16 and not output.isfinite().all():  # it ends at 65,504
             del output
-            return self.unet(volumes, *more)
+            return network()
         return output
+
+    def streamed(self, planes: Rows, shape: tuple[int, int]) -> Rows:
+        """`forward` on a stream of (z, x) planes of this shape."""
+        signed = partial(map, torch.neg) if self.card.inverted else iter
+        return signed(
+            self.unet.streamed(signed(planes), shape, self.dtype, *self.network_arguments)
+        )
 
     def on_any_size(self, volumes: Tensor) -> Tensor:
         """Pads the far ends with the mean, up to a size that the network takes."""
@@ -140,14 +153,12 @@ class Model(nn.Module):
     def shown_count(self, halves: int) -> int:
         return len(self.shown(torch.zeros(halves, 2, 1, 2), None))
 
-    def answer(self, tiles: Tensor, wanted: Sequence[range]) -> Tensor:
-        """Of each tile, only the zyx box `wanted` will be used."""
+    def answer(self, tiles: Tensor) -> Tensor:
         output: Tensor = self(tiles)
         return output
 
     def tiling(self, options: TileOptions) -> Tiling:
-        beyond = EDGE_MARGIN if self.reflects_ends else 0
-        return Halos(self.unet.reach, self.unet.stride, options.tile_size, beyond)
+        return Halos(self.unet.reach, self.unet.stride, self.streams)
 
     def test_edge(self, wanted: int) -> int:
         """The edge of the blocks on which a report tests the model."""

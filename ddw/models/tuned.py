@@ -1,7 +1,5 @@
 """The model in checkpoints of the tuned recipe. It still restores, but is no longer fitted."""
 
-from collections.abc import Sequence
-
 from torch import Tensor
 
 from ddw import heartbeat
@@ -18,7 +16,7 @@ class TunedModel(Model):
         "the Muon optimizer (Jordan et al., 2024)",
     )
 
-    def answer(self, tiles: Tensor, wanted: Sequence[range]) -> Tensor:
+    def answer(self, tiles: Tensor) -> Tensor:
         """The mean over mirror images."""
         total: Tensor = self(tiles)
         for axes in _MIRRORS:

@@ -1,6 +1,7 @@
 """The layers of the residual networks."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -25,14 +26,17 @@ class Residual(nn.Module):
 
 
 def without_nyquist(volumes: Tensor) -> Tensor:
-    """A filter with a zero at Nyquist, which rules out a checkerboard."""
-    *outer, centre = _NOTCH
-    volumes = functional.pad(volumes, (len(outer),) * 6, mode="replicate")
-    for axis in (1, 2, 3):
-        length = volumes.shape[axis] - 2 * len(outer)
-        total = volumes.narrow(axis, len(outer), length) * centre
-        for start, tap in enumerate(outer):
-            total.add_(volumes.narrow(axis, start, length), alpha=tap)
-            total.add_(volumes.narrow(axis, 2 * len(outer) - start, length), alpha=tap)
-        volumes = total
+    """A filter with a zero at Nyquist along all axes but the first. It rules out a checkerboard."""
+    volumes = functional.pad(volumes, (3, 3) * (volumes.ndim - 1), mode="replicate")
+    for axis in range(1, volumes.ndim):
+        volumes = notched(partial(volumes.narrow, axis, length=volumes.shape[axis] - 6))
     return volumes
+
+
+def notched(shifted: Callable[[int], Tensor]) -> Tensor:
+    """That filter along one axis, from the values at each shift from 0 to 6."""
+    *outer, centre = _NOTCH
+    total = shifted(3) * centre
+    for shift, tap in enumerate(outer):
+        total.add_(shifted(shift), alpha=tap).add_(shifted(6 - shift), alpha=tap)
+    return total

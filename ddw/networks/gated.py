@@ -7,9 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ddw.networks import row_layers
 from ddw.networks.blocks import Residual
 from ddw.networks.convolutions import CellConvolution, Convolution
 from ddw.networks.folding import folded, in_each_cell, interpolated, unfolded
+from ddw.networks.streams import Rows, forked
 
 _INITIAL_GAIN = 1.7  # over torch's, whose kernels shrink the features in each layer
 
@@ -28,6 +30,8 @@ class GatedUNet(nn.Module):
         self, widths: Sequence[int], down_blocks: Sequence[int], up_blocks: Sequence[int]
     ) -> None:
         super().__init__()
+        # Held at once by a stream and by its reading and writing, for each voxel of one plane.
+        self.floats_per_voxel = 450 + 8 * widths[0]
         self.stem = Convolution(8, widths[0])
         self.encoders = nn.ModuleList(map(_blocks, widths[1:], down_blocks))
         self.downs = nn.ModuleList(CellConvolution(a, b, 2) for a, b in pairwise(widths))
@@ -53,6 +57,31 @@ class GatedUNet(nn.Module):
             del gate
             features = self.decoders[level](features)
         return unfolded(self.head(features)).float()
+
+    def unet_rows(self, planes: Rows, dtype: torch.dtype) -> Rows:
+        """`forward` on a stream of (z, x) planes, computed in `dtype`.
+
+        The stem runs twice: its output is too large to queue while the coarse levels catch up.
+        """
+        early, late = forked(row_layers.folded_rows(planes, dtype))
+        rows = row_layers.convolved(early, self.stem, dtype)
+        rows, skips = forked(self._descended(rows, 0, dtype))
+        rows = self._ascended(self._descended(rows, 1, dtype), skips, 1, dtype)
+        rows = self._ascended(rows, row_layers.convolved(late, self.stem, dtype), 0, dtype)
+        return row_layers.unfolded_rows(row_layers.convolved(rows, self.head, dtype, early=True))
+
+    def _descended(self, rows: Rows, level: int, dtype: torch.dtype) -> Rows:
+        rows = row_layers.halved(rows, self.downs[level], dtype)
+        return row_layers.through_blocks(rows, self.encoders[level], dtype)
+
+    def _ascended(self, rows: Rows, skips: Rows, level: int, dtype: torch.dtype) -> Rows:
+        rows, coarse = forked(rows)
+        rows = row_layers.enlarged(row_layers.mixed(rows, self.ups[level], dtype), not level)
+        gates = (
+            one.sigmoid_().mul_(2) for one in row_layers.mixed(coarse, self.gates[level], dtype)
+        )
+        rows = map(row_layers.with_gated, rows, skips, (g for gate in gates for g in (gate, gate)))
+        return row_layers.through_blocks(rows, self.decoders[level], dtype)
 
 
 def _blocks(width: int, count: int) -> nn.Module:

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from ddw.networks.blocks import without_nyquist
 from ddw.networks.gated import GatedUNet
+from ddw.networks.row_layers import filtered, without_nyquist_rows
+from ddw.networks.streams import Rows
 from ddw.physics.fourier import VOLUME_AXES, smooth_size
 from ddw.physics.whitening import REACH, Whitening, gains
 
@@ -20,11 +22,28 @@ class WhitenedNet(GatedUNet):
         super().__init__(widths, down_blocks, up_blocks)
         unet_reach = 16 + 16 * down_blocks[1] + 8 * (down_blocks[0] + up_blocks[1])
         self.reach = 2 * REACH + unet_reach + 8 * -(-up_blocks[0] // 2)
-        self.floats_per_voxel = 10 + widths[0] // 2  # held at once during inference
 
     def forward(self, volumes: Tensor, whitening: Whitening) -> Tensor:  # type: ignore[override]
         answer = super().forward(_convolved(volumes, whitening.kernel))
         return _convolved(without_nyquist(answer), whitening.undo)
+
+    def streamed(
+        self, planes: Rows, shape: tuple[int, int], dtype: torch.dtype, whitening: Whitening
+    ) -> Rows:
+        """`forward` on a stream of planes of this shape."""
+        kernel, undo = (
+            _symmetric(one).to(self.stem.weight.device)
+            for one in (whitening.kernel, whitening.undo)
+        )
+        answers = self.unet_rows(filtered(planes, kernel, shape), dtype)
+        return filtered(without_nyquist_rows(answers), undo, shape)
+
+
+def _symmetric(kernel: Tensor) -> Tensor:
+    """The part of it that `gains` takes."""
+    for axis in range(3):
+        kernel = (kernel + kernel.flip(axis)) / 2
+    return kernel
 
 
 def _convolved(volumes: Tensor, kernel: Tensor) -> Tensor:

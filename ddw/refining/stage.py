@@ -93,7 +93,7 @@ def _refiner(settings: Refining, world: World) -> Refiner:
         model = checkpoint.model().placed(world.device, settings.precision).eval()
         budget = MemoryBudget.of(world)
     world.warn_of_idle_gpus()
-    tiles = TileOptions(settings.subtomo_size, settings.subtomo_overlap, settings.tile_size)
+    tiles = TileOptions(settings.subtomo_size, settings.subtomo_overlap)
     tiling = model.tiling(tiles)
     restorer = Restorer(model, budget, tiling, settings.batch_size)
     return Refiner(settings, world, restorer, location, checkpoint.digest)

@@ -292,10 +292,6 @@ class Refining(Computing, Output, Logs, Standardizing):
     subtomo_overlap: Count | None = option(
         None, "Overlap of the paper network's subtomograms. Default: a third of their edge."
     )
-    tile_size: Positive | None = option(
-        None,
-        "Edge of the tiles without their halo; not for the paper recipe. Default: by free memory.",
-    )
     batch_size: Positive | None = option(
         None, "Tiles run at once. Default: by free memory.", le=4096
     )

@@ -55,7 +55,10 @@ class Blending:
         """What the result depends on."""
         return [self.size, self.overlap]
 
-    def windows(self, shape: Sequence[int], rows: range, voxels: int, strict: bool) -> Windows:
+    def voxels(self, windows: Windows) -> int:
+        return largest_tile(windows)
+
+    def windows(self, shape: Sequence[int], rows: range, voxels: float) -> Windows:
         whole = (blended_windows(length, self.size, self.overlap) for length in shape)
         return [
             [part for window in axis if (part := window.within(span)).kept]
@@ -69,8 +72,7 @@ class Halos:
 
     margin: int
     step: int  # the network's stride
-    core: int | None = None  # the edge that the user asked for
-    beyond: int = EDGE_MARGIN  # how far tiles reach past the volume's ends
+    streams: bool = False  # True: a tile has any height, and ends where the volume does
     advice = "Free it"
     batches = False
 
@@ -78,17 +80,25 @@ class Halos:
     def effect(self) -> list[int]:
         return [0, 0]
 
-    def windows(self, shape: Sequence[int], rows: range, voxels: int, strict: bool) -> Windows:
-        """Of at most `voxels`; a `core` that makes them larger is kept unless that is `strict`."""
-        box = range(shape[0]), rows, range(shape[2])
+    def voxels(self, windows: Windows) -> int:
+        """That are held at once; of a stream, those of one plane."""
+        return largest_tile(windows[::2] if self.streams else windows)
 
-        def with_cores(cores: Sequence[int]) -> Windows:
+    def windows(self, shape: Sequence[int], rows: range, voxels: float) -> Windows:
+        """The longest edge is cut until tiles have at most `voxels`, or are mostly halo."""
+        box, counts = (range(shape[0]), rows, range(shape[2])), [1, 1, 1]
+        beyond = 0 if self.streams else EDGE_MARGIN
+        while True:
+            cores = [
+                _rounded_up(math.ceil(len(span) / count), self.step)
+                for span, count in zip(box, counts, strict=True)
+            ]
             axes = zip(box, shape, cores, strict=True)
-            return [halo_windows(*axis, self.margin, self.step, self.beyond) for axis in axes]
-
-        if self.core and not (strict and largest_tile(with_cores([self.core] * 3)) > voxels):
-            return with_cores([self.core] * 3)
-        return with_cores(best_cores(box, shape, self.margin, self.step, voxels, self.beyond))
+            windows = [halo_windows(*axis, self.margin, self.step, beyond) for axis in axes]
+            longest = max((0, 2) if self.streams else range(3), key=cores.__getitem__)
+            if self.voxels(windows) <= voxels or cores[longest] <= 2 * self.step:
+                return windows
+            counts[longest] += 1
 
 
 Tiling = Blending | Halos
@@ -130,57 +140,26 @@ def halo_windows(
     return windows
 
 
-def best_cores(
-    box: Sequence[range],
-    shape: Sequence[int],
-    halo: int,
-    stride: int,
-    voxels: int,
-    beyond: int = EDGE_MARGIN,
-) -> tuple[int, ...]:
-    """The tile edges that compute least, among tiles of at most `voxels` with their halo."""
-    options = []
-    for span, length in zip(box, shape, strict=True):
-        counts = {math.ceil(1.3**power) for power in range(32)} | set(range(1, 9))
-        cores = {
-            max(_rounded_up(math.ceil(len(span) / count), stride), 2 * stride) for count in counts
-        }
-        edges = {
-            core: [len(w.source) for w in halo_windows(span, length, core, halo, stride, beyond)]
-            for core in cores
-        }
-        options.append([(core, max(sizes), sum(sizes)) for core, sizes in sorted(edges.items())])
-
-    def cost(choice: Sequence[tuple[int, int, int]]) -> tuple[int, int]:
-        _, largest, total = zip(*choice, strict=True)
-        return max(math.prod(largest), voxels), math.prod(total)
-
-    return tuple(core for core, _, _ in min(itertools.product(*options), key=cost))
-
-
 def covered(windows: Sequence[Window]) -> range:
     return range(min(w.source.start for w in windows), max(w.source.stop for w in windows))
 
 
 def run_tiles(
-    network: Callable[[Tensor, Sequence[range]], Tensor],
+    network: Callable[[Tensor], Tensor],
     block: Tensor,
     block_box: Sequence[range],
     windows: Sequence[Sequence[Window]],
     batch_size: int,
-    on_tiles: Callable[[float], None] = lambda _: None,
+    on_progress: Callable[[float], None] = lambda _: None,
 ) -> Tensor:
-    """The network's output on the kept voxels. `block` holds the volume over `block_box`.
-
-    `network` gets a batch of tiles, and the box within them that is kept of any.
-    """
+    """The network's output on the kept voxels. `block` holds the volume over `block_box`."""
     box = [range(axis[0].kept.start, axis[-1].kept.stop) for axis in windows]
     output = block.new_zeros([len(span) for span in box])
-    tiles = sorted(itertools.product(*windows), key=_tile_shape)
+    tiles, done = sorted(itertools.product(*windows), key=_tile_shape), 0
     for _, same_shape in itertools.groupby(tiles, _tile_shape):
         while batch := list(itertools.islice(same_shape, batch_size)):
             inputs = [block[slices([w.source for w in tile], block_box)] for tile in batch]
-            results = network(torch.stack(inputs), _kept_of_any(batch))
+            results = network(torch.stack(inputs))
             for tile, result in zip(batch, results, strict=True):
                 kept = [window.kept for window in tile]
                 part = result[slices(kept, [window.source for window in tile])]
@@ -191,18 +170,8 @@ def run_tiles(
                 output[slices(kept, box)] += part.to(output.device)
             del results, result, part
             heartbeat.beat()
-            on_tiles(len(batch) / len(tiles))
+            on_progress((done := done + len(batch)) / len(tiles))
     return output
-
-
-def _kept_of_any(tiles: Sequence[Sequence[Window]]) -> list[range]:
-    return [
-        range(
-            min(window.kept.start - window.source.start for window in axis),
-            max(window.kept.stop - window.source.start for window in axis),
-        )
-        for axis in zip(*tiles, strict=True)
-    ]
 
 
 def _tile_shape(tile: Sequence[Window]) -> list[int]:

@@ -118,7 +118,11 @@ def slices(inner: Sequence[range], outer: Sequence[range]) -> Box:
 
 
 def cut(length: int, step: int) -> list[range]:
-    return [range(start, min(start + step, length)) for start in range(0, length, step)]
+    return cut_span(range(length), step)
+
+
+def cut_span(span: range, step: int) -> list[range]:
+    return [span[start : start + step] for start in range(0, len(span), step)]
 
 
 def slabs(shape: Sequence[int], voxels: int = SLAB_VOXELS) -> list[range]:

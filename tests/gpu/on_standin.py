@@ -186,24 +186,24 @@ def slabs(folder, phantom):
     ddw.fit_model(project_dir=folder, **tiny_fit("matched", num_epochs=1))
     options |= {"precision": "float32", "return_tomos": True, "check_result": False}
     options |= {"strength": 0.8, "fill_wedge": False, "mw_angle": 60}
-    expected, prepare = ddw.refine_tomogram(**options)[0], InputReader._prepare
+    expected, prepare = ddw.refine_tomogram(**options)[0], InputReader._read
 
-    def cramped(reader, blocks, rows):
-        if rows.start and blocks[0].device == DEVICE:
+    def cramped(reader, rows):
+        if rows.start and reader.device == DEVICE:
             raise torch.OutOfMemoryError
-        return prepare(reader, blocks, rows)
+        return prepare(reader, rows)
 
     def refined(room):
         before = standin.ledger.copy()
-        with patch.object(MemoryBudget, "of", lambda _: MemoryBudget(2**30, 0, room)):
+        with patch.object(MemoryBudget, "of", lambda _: MemoryBudget(2**30, 0, room, room)):
             volume = ddw.refine_tomogram(**options, gpu=0)[0]
         lines = by_kind(standin.ledger - before)["operation"]
         error = float((volume - expected).abs().max() / expected.std())
         return {"error": error, "modules": sorted({line.split(":")[0] for line in lines})}
 
-    with patch("ddw.inference.restorer._MIN_SLAB_ROWS", 16):
+    with patch("ddw.inference.runner._MIN_SLAB_ROWS", 16):
         found = {"device": refined(2**30), "host": refined(0)}
-        with patch.object(InputReader, "_prepare", cramped):
+        with patch.object(InputReader, "_read", cramped):
             return found | {"out of memory": refined(2**30)}
 
 

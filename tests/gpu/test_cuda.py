@@ -39,7 +39,7 @@ def test_mixed_precision_fits_and_resumes(subtomos, tmp_path, recipe, precision)
 def test_a_gpu_refines_what_the_cpu_does(phantom, models, recipe):
     options = halves_in(phantom) | {"model_checkpoint_file": models[recipe], "return_tomos": True}
     (cpu,) = ddw.refine_tomogram(**options, precision="float32")
-    (exact,) = ddw.refine_tomogram(**options, precision="float32", gpu=0, tile_size=20)
+    (exact,) = ddw.refine_tomogram(**options, precision="float32", gpu=0)
     (mixed,) = ddw.refine_tomogram(**options, gpu=0)
     assert (exact - cpu).abs().max() < 1e-3 * cpu.std()
     assert correlation(mixed, cpu) > 0.999

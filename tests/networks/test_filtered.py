@@ -1,24 +1,6 @@
-import pytest
 import torch
 
 from ddw.networks.filtered import FilteredNet
-
-
-@pytest.mark.parametrize("axis", [0, 1, 2])
-@pytest.mark.parametrize("span", [range(56, 72), range(61, 67), range(3, 20), range(100, 136)])
-@torch.no_grad()
-def test_a_wanted_box_gets_the_whole_answer(axis, span):
-    torch.manual_seed(0)
-    network, shape, wanted = FilteredNet(2).eval(), [16] * 3, [range(16)] * 3
-    shape[axis], wanted[axis] = 136, span
-    for weights in network.parameters():
-        weights.mul_(2)  # so that the furthest voxels count
-    taper = torch.hann_window(13, periodic=False)[1:-1] / 3
-    network.kernels.copy_(taper[:, None, None] * taper[:, None] * taper)
-    tiles = torch.randn(2, *shape)
-    whole = network(tiles)
-    error = (network(tiles, wanted) - whole).narrow(axis + 1, span.start, len(span))
-    assert error.abs().max() < 2e-5 * whole.std()
 
 
 @torch.no_grad()

@@ -9,12 +9,10 @@ import pytest
 import torch
 
 import ddw
-from ddw.distributed.memory import MemoryBudget
 from ddw.errors import SettingsError
-from ddw.inference import restorer
 from ddw.physics.fourier import filtered
 from ddw.physics.wedge import Wedge
-from tests.support import RECIPES, halves_in, rewritten
+from tests.support import RECIPES, halves_in, rewritten, use_thin_slabs
 
 
 @pytest.fixture
@@ -39,8 +37,7 @@ def assert_close(volume, expected):
 def test_each_choice_changes_only_its_own_part(refine, phantom, recipe, monkeypatch):
     (plain,) = refine(recipe)
     mean = torch.tensor(sum(mrcfile.read(phantom / f"{half}.mrc") for half in ("even", "odd")) / 2)
-    monkeypatch.setattr(restorer, "_MIN_SLAB_ROWS", 24)
-    monkeypatch.setattr(MemoryBudget, "of", lambda _: MemoryBudget(2**30, 0))
+    use_thin_slabs(monkeypatch)
     assert_close(refine(recipe, fill_wedge=False, invert_contrast=True)[0], -measured_part(plain))
     assert_close(refine(recipe, strength=0.25)[0], plain + 0.75 * measured_part(mean - plain))
 

@@ -7,8 +7,7 @@ import torch
 
 import ddw
 from ddw.errors import SettingsError
-from ddw.inference import confidence
-from tests.support import RECIPES, halves_in, rewritten
+from tests.support import RECIPES, halves_in, rewritten, use_thin_slabs
 
 
 @pytest.fixture
@@ -23,13 +22,12 @@ def refine(models, phantom):
 
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_the_map_has_no_seams_and_leaves_the_result_alone(refine, recipe, tmp_path, monkeypatch):
-    monkeypatch.setattr(confidence, "_FEWEST_ROWS", 1000)
     result, whole = refine(recipe, output_dir=tmp_path)
     assert torch.equal(result, refine(recipe, confidence_map=False)[0])
     assert np.array_equal(mrcfile.read(tmp_path / "even+odd_confidence.mrc"), whole)
     assert whole.shape == result.shape
     assert 0 < whole.min() < whole.max() <= 1
-    monkeypatch.setattr(confidence, "_FEWEST_ROWS", 11)
+    use_thin_slabs(monkeypatch)
     assert (refine(recipe)[1] - whole).abs().max() < 1e-3
 
 

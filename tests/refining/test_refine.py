@@ -9,17 +9,13 @@ import pytest
 import torch
 
 import ddw
-from ddw.distributed.memory import MemoryBudget
 from ddw.errors import DdwError, InputError, SettingsError
-from ddw.inference import restorer
-from ddw.inference.adapted import AdaptedTomogram
-from ddw.models.matched import MatchedModel
 from ddw.models.model import Model
 from ddw.physics import beads
 from ddw.physics.fourier import filtered
 from ddw.physics.wedge import Wedge
 from ddw.refining.naming import output_names
-from tests.support import RECIPES, finish, halves_in, rewritten, started
+from tests.support import RECIPES, finish, halves_in, rewritten, started, use_thin_slabs
 
 NAME = "even+odd_refined.mrc"
 
@@ -68,46 +64,8 @@ def test_a_volume_comes_back_as_it_was_stored(refine, phantom, tmp_path, recipe,
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_slabs_and_tiles_leave_no_trace(refine, monkeypatch, recipe):
     whole = refine(recipe=recipe)
-    monkeypatch.setattr(restorer, "_MIN_SLAB_ROWS", 12)
-    monkeypatch.setattr(MemoryBudget, "of", lambda _: MemoryBudget(2**30, 0))
-    assert_close(refine(recipe=recipe, tile_size=19, batch_size=3), whole)
-
-
-def test_a_matched_model_never_sees_noise_beside_its_mirror_image(
-    refine, phantom, tmp_path, monkeypatch
-):
-    tiles, answer = [], MatchedModel.answer
-
-    def watched(self, batch, wanted):
-        tiles.extend(batch.clone())
-        return answer(self, batch, wanted)
-
-    monkeypatch.setattr(MatchedModel, "answer", watched)
-    refine(rewritten(phantom, tmp_path, lambda v: v[:29, :48, :51]), "matched")
-    (tile,) = tiles
-    assert tile.shape == (32, 48, 56)
-    assert tile.count_nonzero() == tile[:29, :, :51].count_nonzero() == 29 * 48 * 51
-
-
-def test_rows_that_slabs_share_are_read_once(refine, monkeypatch):
-    rows, read = [], AdaptedTomogram.read
-
-    def counted(source, box, device):
-        rows.extend(box[1])
-        return read(source, box, device)
-
-    monkeypatch.setattr(AdaptedTomogram, "read", counted)
-    monkeypatch.setattr(restorer, "_MIN_SLAB_ROWS", 12)
-    monkeypatch.setattr(MemoryBudget, "of", lambda _: MemoryBudget(2**30, 0))
-    refine()
-    assert set(rows) == set(range(48))
-    assert len(rows) <= 48 + 2 * beads.CONTEXT_ROWS
-
-
-@pytest.mark.parametrize(("count", "ranks"), [(7, 3), (6, 2), (2, 3), (4, 1)])
-def test_each_rank_gets_neighbouring_slabs(count, ranks):
-    dealt = restorer._dealt_in_runs(list(range(count)), ranks)
-    assert [one for rank in range(ranks) for one in dealt[rank::ranks]] == list(range(count))
+    use_thin_slabs(monkeypatch)
+    assert_close(refine(recipe=recipe, batch_size=3), whole)
 
 
 def test_the_streaks_of_beads_are_removed_whatever_the_slabs(
@@ -119,9 +77,8 @@ def test_the_streaks_of_beads_are_removed_whatever_the_slabs(
     gold *= mrcfile.read(phantom / "odd.mrc").std()
     beaded, away = rewritten(phantom, tmp_path, lambda v: v + gold), np.s_[:, 9:12, 34:]
     whole = refine(beaded)
-    monkeypatch.setattr(restorer, "_MIN_SLAB_ROWS", 12)
-    monkeypatch.setattr(MemoryBudget, "of", lambda _: MemoryBudget(2**30, 0))
-    assert_close(refine(beaded, tile_size=19), whole)
+    use_thin_slabs(monkeypatch)
+    assert_close(refine(beaded), whole)
     monkeypatch.setattr(beads, "streaks", lambda *_: 0)
     assert (whole - plain)[away].std() < 0.7 * (refine(beaded) - plain)[away].std()
 
@@ -134,14 +91,14 @@ def test_a_volume_smaller_than_a_tile_is_restored(refine, phantom, tmp_path, rec
     assert result.std() > 0
 
 
-@pytest.mark.parametrize(("recipe", "most"), [("matched", 200_000), ("paper", 2 * 16**3)])
-def test_tiles_shrink_when_memory_runs_out(refine, monkeypatch, capsys, recipe, most):
+def test_tiles_shrink_when_memory_runs_out(refine, monkeypatch, capsys):
+    recipe, most = "paper", 2 * 16**3
     expected, forward = refine(recipe=recipe), Model.forward
 
-    def cramped(model, tiles, *more):
+    def cramped(model, tiles):
         if tiles.numel() > most:
             raise torch.OutOfMemoryError
-        return forward(model, tiles, *more)
+        return forward(model, tiles)
 
     monkeypatch.setattr(Model, "forward", cramped)
     monkeypatch.setattr(Model, "takes_either_contrast", True)  # so that only tiles are run

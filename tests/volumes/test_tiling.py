@@ -13,14 +13,7 @@ shapes = st.tuples(*[st.integers(1, 30)] * 3)
 def tiled(network, volume, windows, batch=3):
     box = [tiling.covered(axis) for axis in windows]
     z, y, x = map(reflected, box, volume.shape)
-
-    def only_where_wanted(tiles, wanted):
-        output, kept = network(tiles), (..., *(slice(span.start, span.stop) for span in wanted))
-        spoiled = torch.full_like(output, torch.nan)
-        spoiled[kept] = output[kept]
-        return spoiled
-
-    return tiling.run_tiles(only_where_wanted, volume[z][:, y][..., x], box, windows, batch)
+    return tiling.run_tiles(network, volume[z][:, y][..., x], box, windows, batch)
 
 
 def noise(shape):
@@ -54,10 +47,7 @@ def test_the_networks_halo_gives_the_whole_volume_answer(depth):
 
 
 def test_tiles_stay_within_the_memory_given():
-    shape = (300, 1000, 1000)
-    box = [range(300), range(96, 192), range(1000)]
-    cores = tiling.best_cores(box, shape, 24, 4, 10**7)
-    windows = map(tiling.halo_windows, box, shape, cores, [24] * 3, [4] * 3)
+    windows = tiling.Halos(24, 4).windows((300, 1000, 1000), range(96, 192), 10**7)
     z, y, x = (max(len(window.source) for window in axis) for axis in windows)
     assert 5 * 10**6 < z * y * x <= 10**7
 

@@ -1,0 +1,112 @@
+"""However a tomogram is cut up, its result is that of one pass of the network over all of it."""
+
+from dataclasses import replace
+
+import mrcfile
+import numpy as np
+import pytest
+import torch
+
+from ddw.distributed.memory import MemoryBudget
+from ddw.distributed.world import World
+from ddw.errors import DdwError
+from ddw.inference.adapted import AdaptedTomogram
+from ddw.inference.guard import Guard
+from ddw.inference.restorer import Restorer
+from ddw.models.model import Model, ModelCard, TileOptions
+from ddw.models.registry import new_model
+from ddw.physics.scale import Scale
+from ddw.tomograms.tomogram import Tomogram
+from ddw.volumes.source import open_source
+from ddw.volumes.volume import Axes, Volume
+
+ONE_STREAM = MemoryBudget(0, 0, 0, 2**30)
+
+
+@pytest.fixture
+def case(tmp_path):
+    def make(shape, inverted=False):
+        torch.manual_seed(0)
+        card = ModelCard(recipe="matched", network={"width": 2}, inverted=inverted)
+        model, halves = new_model(card).eval(), torch.randn(2, *shape)
+        halves -= halves.mean((1, 2, 3), keepdim=True)
+        model.unet.kernels.normal_(std=0.03)
+        model.unet.gain.fill_(9)
+        files = tuple(str(tmp_path / f"{name}.mrc") for name in ("even", "odd"))
+        for file, half in zip(files, halves, strict=True):
+            mrcfile.write(file, half.numpy())
+        tomogram = Tomogram(files, tuple(Volume(open_source(file), Axes()) for file in files))
+        with torch.no_grad():
+            whole = model.on_any_size(halves.mean(0, keepdim=True))[0]
+        return model, AdaptedTomogram(tomogram.measured(), [Scale()] * 2), whole
+
+    return make
+
+
+def restored(model, source, budget=ONE_STREAM, ranks=1):
+    restorer = Restorer(model, budget, model.tiling(TileOptions()))
+    volume = torch.full(source.shape, torch.nan)
+    for rank in range(ranks):
+        world = replace(World(), rank=rank, size=ranks)
+        for row, slab in restorer.restored(source, world, Guard(source.tomogram, 3), threads=1):
+            assert volume[:, row : row + slab.shape[1]].isnan().all()
+            volume[:, row : row + slab.shape[1]] = slab
+    return volume
+
+
+def assert_close(volume, whole):
+    assert (volume - whole).abs().max() < 3e-5 * whole.std()
+
+
+@pytest.mark.parametrize(
+    ("shape", "ranks"),
+    [((5, 6, 7), 2), ((9, 41, 17), 1), ((8, 201, 11), 3), ((13, 64, 8), 4), ((5, 129, 6), 2)],
+)
+def test_the_ranks_streams_equal_the_single_pass(case, shape, ranks):
+    model, source, whole = case(shape, inverted=ranks == 2)
+    assert_close(restored(model, source, ranks=ranks), whole)
+
+
+@pytest.mark.parametrize("shape", [(7, 75, 211), (203, 9, 6)])
+def test_planes_that_are_too_large_go_in_strips(case, monkeypatch, shape):
+    model, source, whole = case(shape)
+    planes, streamed = [], Model.streamed
+    monkeypatch.setattr(Model, "streamed", lambda *a: planes.append(a[2]) or streamed(*a))
+    budget = MemoryBudget(8 * 170 * (4 * model.unet.floats_per_voxel + 16), 0)
+    assert_close(restored(model, source, budget), whole)
+    assert max(map(np.prod, planes)) <= 8 * 170
+
+
+def test_a_stream_that_runs_out_of_memory_goes_on_in_strips(case, monkeypatch, capsys):
+    model, source, whole = case((8, 40, 300))
+    most, streamed = 8 * 200, Model.streamed
+
+    def cramped(model, planes, shape):
+        for row, plane in enumerate(streamed(model, planes, shape)):
+            if row == 20 and np.prod(shape) > most:
+                raise torch.OutOfMemoryError
+            yield plane
+
+    monkeypatch.setattr(Model, "streamed", cramped)
+    budget = replace(ONE_STREAM, tiles=2**30)
+    assert_close(restored(model, source, budget), whole)
+    assert "Out of memory" in capsys.readouterr().err
+    most = 0
+    with pytest.raises(DdwError, match="too little memory"):
+        restored(model, source, budget)
+
+
+def test_features_beyond_float16_are_computed_in_float32(case):
+    model, source, _ = case((8, 16, 8))
+    model.unet.stem.weight.data *= 1e6
+    whole = restored(model, source)
+    model.dtype = torch.float16
+    assert_close(restored(model, source), whole)
+
+
+def test_each_row_is_read_once(case, monkeypatch):
+    model, source, _ = case((8, 100, 8))
+    rows, read = [], AdaptedTomogram.read
+    monkeypatch.setattr(AdaptedTomogram, "read", lambda *a: rows.extend(a[1][1]) or read(*a))
+    restored(model, source)
+    assert rows == list(range(100))

@@ -1,0 +1,59 @@
+"""A stream of rows gives what one pass over the whole volume gives."""
+
+import pytest
+import torch
+
+from ddw.networks.filtered import FilteredNet
+from ddw.networks.streams import RowBuffer
+from ddw.networks.whitened import WhitenedNet
+from ddw.physics.whitening import Whitening
+
+SHAPES = [(8, 8, 8), (16, 24, 8), (8, 136, 24)]
+
+
+def network_of(kind, down=(1, 2), up=(1, 1)):
+    """With its further arguments. Its kernels have no symmetry, and its furthest voxels count."""
+    torch.manual_seed(0)
+    if kind == "whitened":
+        return WhitenedNet((4, 6, 10), down, up).eval(), Whitening(*torch.randn(2, 33, 33, 33) / 99)
+    network = FilteredNet(2).eval()
+    network.kernels.normal_(std=0.03)
+    network.gain.fill_(9)
+    network.bypass.data.fill_(0.7)
+    return (network,)
+
+
+def streamed(network, volume, dtype, *more):
+    rows = network.streamed(iter(volume.unbind(1)), volume.shape[::2], dtype, *more)
+    return torch.stack(list(rows), 1)
+
+
+@pytest.mark.parametrize("kind", ["filtered", "whitened"])
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-5), (torch.bfloat16, 0.1)])
+def test_a_stream_equals_the_single_pass(kind, shape, dtype, tolerance):
+    (network, *more), volume = network_of(kind), torch.randn(shape)
+    whole, answer = network(volume[None], *more)[0], streamed(network, volume, dtype, *more)
+    assert not answer.requires_grad
+    assert (answer - whole).abs().max() < tolerance * whole.std()
+
+
+@pytest.mark.parametrize(("down", "up"), [((1, 2), (1, 1)), ((1, 1), (2, 1)), ((2, 1), (3, 0))])
+def test_the_whitened_networks_reach_is_the_least_that_holds(down, up):
+    """A NaN marks every row that depends on it, however faintly."""
+    network, whitening = network_of("whitened", down, up)
+    furthest = 0
+    for row in (112, 119):
+        volume = torch.zeros(8, 232, 8)
+        volume[:, row] = torch.nan
+        cells = streamed(network, volume, torch.float32, whitening)[0, :, 0].view(-1, 8)
+        starts = 8 * cells.isnan().any(1).nonzero()
+        furthest = max(furthest, row - (starts.min() + 7), starts.max() - row)
+    assert network.reach - 8 < furthest <= network.reach
+
+
+def test_slabs_of_a_stream_may_overlap_and_skip():
+    volume = torch.arange(2 * 30 * 3).view(2, 30, 3)
+    buffer = RowBuffer(volume[:, 4:].unbind(1), 4)
+    for start, stop, overlap in [(5, 9, None), (6, 8, None), (6, 12, 2), (10, 13, 9), (20, 30, 0)]:
+        assert torch.equal(buffer.slab(range(start, stop), overlap), volume[:, start:stop])
