@@ -86,7 +86,8 @@ def test_the_streaks_of_beads_are_removed_whatever_the_slabs(
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_volume_smaller_than_a_tile_is_restored(refine, phantom, tmp_path, recipe):
     small = rewritten(phantom, tmp_path, lambda v: v[12:17, 10:21, 20:27])
-    result = refine(small, recipe, allow_uncorrelated=True, check_result=False)
+    axes = {"beam_axis": "z", "tilt_axis": "y"}
+    result = refine(small, recipe, allow_uncorrelated=True, check_result=False, **axes)
     assert result.shape == (5, 11, 7)
     assert result.std() > 0
 
