@@ -34,7 +34,8 @@ class LazyVolume:
     voxel_size_angstrom: float | None
     start: tuple[int, ...] = (0, 0, 0)
     step: float = 1.0
-    axes: tuple[int, ...] = (0, 1, 2)  # the beam, the tilt axis, and the third
+    beam_axis: str | None = None  # "z", "y" or "x", if a project has recorded it
+    tilt_axis: str | None = None
 
     dtype = np.dtype(np.float32)
     ndim = 3
@@ -83,7 +84,7 @@ class RestoredTomogram:
             kind = "result" if is_restored(Destination(self.path)) else "input"
             return {kind: LazyVolume((own,), own.voxel_size or None)}
         project, record, volumes = Project(self.project_dir), result.tomogram, {}
-        size, axes = record.voxel_size, record.axes.order
+        size, beam, tilt = record.voxel_size, "zyx"[record.axes.beam], "zyx"[record.axes.tilt]
 
         def placed(sources: tuple[VoxelSource, ...], kind: str) -> LazyVolume:
             """An input, and a mask that a user drew on it, show more than the result's view."""
@@ -95,7 +96,7 @@ class RestoredTomogram:
                 view = View()
             start = tuple(span.start for span in view.spans(shape))
             voxel = size * view.factor / record.view.factor
-            return LazyVolume(sources, voxel or None, start, view.factor, axes)
+            return LazyVolume(sources, voxel or None, start, view.factor, beam, tilt)
 
         with listening(Console()):
             for kind, files in self._files(project, result):

@@ -73,14 +73,14 @@ class Restoring(Container):
     def _restore(
         self, data: Any, box: tuple[slice, ...], size: float | None, model: Any
     ) -> np.ndarray:
-        ours = isinstance(data, ddw.LazyVolume)
-        halves, axes = (data.halves, data.axes) if ours else ([data], (0, 1, 2))
-        arrays = tuple(np.asarray(half[box]).transpose(axes) for half in halves)
+        halves, axes = [data], dict[str, Any]()
+        if isinstance(data, ddw.LazyVolume):
+            halves, axes = data.halves, {"beam_axis": data.beam_axis, "tilt_axis": data.tilt_axis}
+        arrays = [np.asarray(half[box]) for half in halves]
         volume = arrays if len(arrays) == 2 else arrays[0]
-        restored = ddw.restore(
-            volume, voxel_size_angstrom=size, model=model, on_progress=self._advance
+        return ddw.restore(
+            volume, voxel_size_angstrom=size, model=model, on_progress=self._advance, **axes
         )
-        return restored.transpose(np.argsort(axes))
 
     def _advance(self, fraction: float) -> None:
         if self._stop.is_set():

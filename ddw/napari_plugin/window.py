@@ -39,8 +39,8 @@ class Panel(Container):
     def _follow(self, layer: Layer) -> None:
         if tomograms := _opened_with(layer):
             if tomograms is not self._tomograms and self._viewer.dims.ndim == 3:
-                beam, *others = layer.data.axes
-                self._viewer.dims.order = (beam, *sorted(others))
+                beam = "zyx".index(layer.data.beam_axis or "z")
+                self._viewer.dims.order = (beam, *(axis for axis in range(3) if axis != beam))
             with self.tomogram.changed.blocked():
                 self._tomograms = tomograms
                 self.tomogram.reset_choices()

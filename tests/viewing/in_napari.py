@@ -100,12 +100,10 @@ def restores_a_box_of_turned_files(viewer, panel):
         project,
     )
     assert widget.voxel_size.value == 6.25
-    widget.voxel_size.value = 12.5
     layer = restored(viewer, widget)
-    pair = tuple(
-        one[10:74, :, 20:84].transpose(1, 2, 0) for one in halves(turned.parent / "{}.mrc")
-    )
-    expected = ddw.restore(pair, voxel_size_angstrom=12.5, model=project).transpose(2, 0, 1)
+    pair = [half[10:74, :, 20:84] for half in halves(turned.parent / "{}.mrc")]
+    axes = {"beam_axis": "y", "tilt_axis": "x"}
+    expected = ddw.restore(pair, voxel_size_angstrom=6.25, model=project, **axes)
     np.testing.assert_array_equal(layer.data, expected)
     np.testing.assert_allclose(layer.data_to_world((0, 0, 0)), whole.data_to_world((10, 0, 20)))
 

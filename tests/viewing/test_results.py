@@ -46,7 +46,7 @@ def test_a_project_opens_without_reading_or_writing_voxels(project, monkeypatch)
 def test_a_binned_region_lies_where_it_was_taken_from(turned):
     whole, result = ddw.open_results(turned)[0].volumes().values()
     assert (whole.voxel_size_angstrom, result.voxel_size_angstrom) == (6.25, 12.5)
-    assert (result.start, result.step, result.axes) == ((20, 0, 12), 2, (1, 2, 0))
+    assert (result.start, result.step, result.beam_axis) == ((20, 0, 12), 2, "y")
     assert correlation(whole[20:100:2, ::2, 12:92:2], result) > 0.7
 
 
