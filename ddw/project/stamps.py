@@ -50,7 +50,7 @@ def is_restored(file: Destination) -> bool:
 def _header_text(file: Destination) -> str:
     with suppress(InputError):
         if file.url:
-            return file.head(HEADER_BYTES).decode("latin-1")
+            return file.head(HEADER_BYTES).decode("latin-1").replace("\0", " ")
         path = file.local
         return "\n".join((ZarrSource.open(path) if path.is_dir() else MrcFile.open(path)).labels)
     return ""
