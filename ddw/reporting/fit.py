@@ -13,6 +13,7 @@ from ddw.checkpoints.versions import RESUME_STATE, Version, versions
 from ddw.errors import InputError, SettingsError
 from ddw.formats.text import read_text
 from ddw.layout import Project
+from ddw.project.config_file import config_file
 from ddw.project.results import Result
 from ddw.settings.config import options_in
 from ddw.settings.stages import FitSettings
@@ -50,7 +51,7 @@ class Fitted:
 
 def read_config(project: Project) -> str:
     with suppress(InputError):
-        return read_text(project.config)
+        return read_text(config_file(project))
     return ""
 
 
@@ -91,7 +92,7 @@ def load(path: Path) -> Checkpoint:
 def _configured_logdir(settings: ReportSettings) -> str | None:
     project = Project(Path(settings.project_dir))
     with suppress(SettingsError):
-        logdir = options_in(read_config(project), project.config, FitSettings).get("logdir")
+        logdir = options_in(read_config(project), config_file(project), FitSettings).get("logdir")
         return logdir if isinstance(logdir, str) else None
     return None
 

@@ -9,6 +9,7 @@ from ddw.reporting.fit import Fitted
 from ddw.returns import VerdictKind
 
 LEAST_SUPPORT = 0.5  # with less, a blank volume is nearer to the truth
+_LEAST_KEPT = 0.05  # of the signal; a result that is nearly blank shows nothing to confirm
 _CLEAR = 2.0  # standard errors
 _SHORT_FIT = 2000  # examples; with fewer, a fit from scratch is known to merge close layers
 _NAMED = 3  # tomograms
@@ -49,7 +50,7 @@ def judge(found: Assessment, fitted: Fitted, fills_wedge: bool = True) -> Verdic
     if not found.denoising.has_signal:
         return Verdict("unsupported", _HEADLINES["unsupported"], _NO_SIGNAL, checked=True)
     wedge, sentences = found.filling, [denoising_sentence(found)]
-    kind: VerdictKind = "fine" if passes(found.denoising) else "unsupported"
+    kind: VerdictKind = "fine" if _denoises(found) else "unsupported"
     if fills_wedge:
         sentences.append(wedge_sentence(found))
         if wedge and wedge.support + _CLEAR * wedge.error < LEAST_SUPPORT:
@@ -81,6 +82,10 @@ def judge_all(verdicts: Mapping[str, Verdict]) -> Verdict:
 def denoising_sentence(found: Assessment) -> str:
     if not (test := found.denoising) or not test.has_signal:
         return f"Denoising was not tested: {_why_not(found)}."
+    if not passes(test):
+        return f"{_confirms(test, found)} of what the result shows, so it is noisy or false."
+    if not _denoises(found):
+        return f"The result keeps {_percent(test.recovered)} of the signal, so it shows nothing."
     return (
         f"{_confirms(test, found)} of what the denoising shows; the result keeps "
         f"{_percent(test.recovered)} of the signal, and leaves the rest out with the noise."
@@ -93,6 +98,10 @@ def wedge_sentence(found: Assessment) -> str:
     ending = f"{_percent(test.recovered)} of the missing signal comes back"
     ending = ending if passes(test) else "take it as a guess"
     return f"{_confirms(test, found)} of what is filled into the wedge; {ending}."
+
+
+def _denoises(found: Assessment) -> bool:
+    return bool((test := found.denoising) and passes(test) and test.recovered >= _LEAST_KEPT)
 
 
 def _confirms(test: Evidence, found: Assessment) -> str:
@@ -124,6 +133,6 @@ def _advice(kind: VerdictKind, found: Assessment, fitted: Fitted) -> list[str]:
         return []
     if not (own and found.fitted_on is not False):
         return ["Fit on this tomogram too; --init-from the model keeps what it learned."]
-    if passes(found.denoising):
+    if _denoises(found):
         return ["--no-fill-wedge leaves the wedge empty."]
     return ["The model may have learned its subtomograms by heart. Fit on more tomograms."]

@@ -8,8 +8,8 @@ from ddw.reporting.assessment import Assessment
 from ddw.reporting.verdict import judge, judge_all
 
 
-def evidence(support, error=0.03, has_signal=True):
-    return SimpleNamespace(support=support, error=error, recovered=0.15, has_signal=has_signal)
+def evidence(support, error=0.03, has_signal=True, recovered=0.15):
+    return SimpleNamespace(support=support, error=error, recovered=recovered, has_signal=has_signal)
 
 
 def tomogram(denoising=0.9, wedge=0.8, error=0.03, **more):
@@ -38,6 +38,13 @@ NOISE = Assessment(evidence(0.9, has_signal=False), evidence(0.9, has_signal=Fal
 )
 def test_the_data_must_clearly_confirm_half_of_what_is_shown(denoising, wedge, error, kind):
     assert judge(tomogram(denoising, wedge, error), fit()).kind == kind
+
+
+def test_a_result_that_is_nearly_blank_is_unsupported():
+    """So is what a model gives that was fitted on noise."""
+    verdict = judge(Assessment(evidence(10, recovered=0.02), evidence(1), unseen=True), fit())
+    assert verdict.kind == "unsupported"
+    assert verdict.reason.startswith("The result keeps 2% of the signal, so it shows nothing.")
 
 
 def test_a_wedge_that_was_left_empty_is_not_judged():
