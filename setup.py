@@ -18,6 +18,7 @@ setup(
     packages=find_packages(include=["ddw", "ddw.*"]),
     package_data={
         "ddw": ["py.typed", "api.pyi"],
+        "ddw.models": ["general.safetensors"],
         "ddw.reporting": ["page/*"],
         "ddw.napari_plugin": ["napari.yaml"],
     },

@@ -21,6 +21,7 @@ from ddw.api import (
     view,
 )
 from ddw.errors import DdwError, InputError, Interrupted, SettingsError, StorageError
+from ddw.restoring import restore
 from ddw.returns import Inspection, Report
 from ddw.version import VERSION as __version__
 
@@ -58,6 +59,7 @@ __all__ = [
     "pretrain",
     "refine_tomogram",
     "report",
+    "restore",
     "run",
     "simulate",
     "view",

@@ -19,6 +19,7 @@ def run(
     *,
     project_dir: _Path = ...,
     gpu: _Numbers | None = None,
+    fit: bool | None = None,
     model: _Path | None = None,
     fit_only: _Numbers | None = None,
     leave_out: _Numbers | None = None,

@@ -58,6 +58,11 @@ class Project:
         return self.root / ".ddw" / "run.json"
 
     @property
+    def general_model(self) -> Path:
+        """The project's own copy, so that a newer ddw does not change its results."""
+        return self.root / ".ddw" / "general.safetensors"
+
+    @property
     def run_lease(self) -> Path:
         return self.root / ".ddw" / "run"
 

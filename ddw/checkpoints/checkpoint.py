@@ -14,6 +14,7 @@ from ddw.checkpoints.state import SavedFit
 from ddw.errors import reading
 from ddw.models.model import Model, ModelCard
 from ddw.models.registry import new_model
+from ddw.models.weights import Weights
 from ddw.physics.scale import Scale
 from ddw.storage.archive import verified
 from ddw.storage.migrations import CHECKPOINT, NewerFile
@@ -85,17 +86,32 @@ def read_checkpoint(path: Path) -> Checkpoint:
     """Never runs code from the file."""
     with reading(path):
         content = path.read_bytes()
+    digest = hashlib.sha256(content).hexdigest()[:12]
     try:
+        if path.suffix == ".safetensors":
+            return _interpreted(_of_general_model(Weights.read(path)), digest)
         with torch.serialization.safe_globals(_PATH_CLASSES):
             payload = torch.load(verified(content), map_location="cpu", weights_only=True)
         payload = CHECKPOINT.upgraded(payload, path)
-        return _interpreted(payload, hashlib.sha256(content).hexdigest()[:12])
+        return _interpreted(payload, digest)
     except NewerFile:
         raise
     except Exception as error:  # torch.load names no error types
         raise DamagedFile(
             f"{path} is damaged, or is not a checkpoint of ddw or DeepDeWedge. Use another one."
         ) from error
+
+
+def _of_general_model(weights: Weights) -> dict[str, Any]:
+    tensors = {f"unet.{name}": value for name, value in weights.tensors.items()}
+    return {
+        "card": {"recipe": "general", "network": weights.network, "prior": True},
+        "state_dict": tensors | {_LOC: torch.tensor(0.0), _SCALE: torch.tensor(1.0)},
+        "epoch": 0,
+        "global_step": sum(run.get("steps_done", 0) for run in weights.runs),
+        "optimizer_states": [],
+        "fit": None,
+    }
 
 
 def _interpreted(payload: dict[str, Any], digest: str) -> Checkpoint:

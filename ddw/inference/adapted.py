@@ -15,6 +15,7 @@ from ddw.physics.fourier import convolved
 from ddw.physics.placing import HOST, uploaded
 from ddw.physics.scale import Scale
 from ddw.physics.signal import by_frequency
+from ddw.physics.whitening import Whitening
 from ddw.tomograms.tomogram import Tomogram
 from ddw.volumes.filtering import KERNEL_REACH, Reader, kernels_for, resampled, source_span, widened
 from ddw.volumes.volume import needed_for, read_together, reflected
@@ -28,6 +29,7 @@ class AdaptedTomogram:
     scales: Sequence[Scale]  # of each half
     factor: float = 1.0  # the network's voxel size over the tomogram's
     gains: Tensor = field(default_factory=lambda: torch.ones(3))  # by shell; negative: inverted
+    whitening: Whitening | None = None  # for `Model.with_whitening`
 
     @property
     def shape(self) -> tuple[int, ...]:

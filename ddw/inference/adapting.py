@@ -18,10 +18,12 @@ from ddw.inference.evidence import RAMP, measure_denoising
 from ddw.models.model import Model
 from ddw.physics.fourier import radii, spectrum, taper
 from ddw.physics.scale import Scale
+from ddw.physics.whitening import CUBE, Whitening
 from ddw.tomograms.tomogram import ASSUMED_VOXEL_SIZE, Tomogram
 
 _MOST_ENLARGEMENT, _MOST_BINNING = 3.0, 4.0
 _EDGE, _BLOCKS = 64, 4
+_SPECTRUM_CUBES = 24
 _SMALLEST_EDGE = 16
 # Molecules and membranes show the contrast. In finer detail, the CTF's fringes can reverse it.
 _CONTRAST_ANGSTROM = (400.0, 125.0)
@@ -51,6 +53,8 @@ def adapt(tomogram: Tomogram, model: Model, scales: Sequence[Scale] = ()) -> Ada
     """Tries the model on a few blocks of a measured tomogram. Its own data is left as it is."""
     factor = resampling_factor(tomogram, model)
     plain = AdaptedTomogram(tomogram, scales or model.scales(tomogram.statistics), factor)
+    if model.whitens:
+        return _whitened(plain, model)
     if model.card.is_deepdewedges or min(plain.shape) < _SMALLEST_EDGE:
         return plain
     edge = model.test_edge(_EDGE)
@@ -77,13 +81,30 @@ def adapt(tomogram: Tomogram, model: Model, scales: Sequence[Scale] = ()) -> Ada
 
 
 def has_other_contrast(model: Model, blocks: Blocks) -> bool:
-    """Whether density is bright in the blocks and dark for the model, or the other way round.
+    """Whether density is bright in the blocks and dark for the model, or the other way round."""
+    return _contrast_match(model, blocks) < -_CHANCE
+
+
+def _whitened(source: AdaptedTomogram, model: Model) -> AdaptedTomogram:
+    """No contrast is the usual one for such a model, so the likelier one is taken."""
+
+    def blocks(edge: int, count: int) -> Blocks:
+        return source.blocks(
+            model, spread_boxes(source.tomogram, round(edge * source.factor), count)
+        )
+
+    cubes = (halves.mean(0)[:CUBE, :CUBE, :CUBE] for halves in blocks(CUBE, _SPECTRUM_CUBES).halves)
+    whitening = Whitening.measured_in(cubes)
+    match = _contrast_match(model.with_whitening(whitening), blocks(_EDGE, 2 * _BLOCKS))
+    return replace(source, gains=source.gains * (-1 if match < 0 else 1), whitening=whitening)
+
+
+def _contrast_match(model: Model, blocks: Blocks) -> float:
+    """Above 0 if the blocks have the model's contrast, and 0 if the model takes either.
 
     A model brings out features of its own contrast, so f(x) + f(−x) shows those of both x and −x
     with that contrast. It follows x if x has more of them. Noise has as many of each.
     """
-    if model.takes_either_contrast:
-        return False
     sums = torch.zeros(4, dtype=torch.float64)
     for halves in blocks.halves:
         shown = blocks.filtered(model.shown(halves.to(model.device), blocks.wedge)[0])
@@ -96,7 +117,7 @@ def has_other_contrast(model: Model, blocks: Blocks) -> bool:
         terms = (even * x.conj()).real
         sums += torch.stack([terms, terms**2, even.abs() ** 2, odd.abs() ** 2]).sum(1)
     match, squares, even_power, odd_power = sums.tolist()
-    return match < -_CHANCE * squares**0.5 and even_power > _LEAST_PREFERENCE * odd_power
+    return match / squares**0.5 if even_power > _LEAST_PREFERENCE * odd_power else 0.0
 
 
 def _gains_to_fitted_noise(model: Model, blocks: Blocks, factor: float) -> Tensor | None:

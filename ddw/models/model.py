@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,7 @@ from ddw.networks.streams import Rows
 from ddw.physics.scale import Scale
 from ddw.physics.signal import Signal
 from ddw.physics.wedge import Wedge
+from ddw.physics.whitening import Whitening
 from ddw.storage.versioned import Stored
 from ddw.tomograms.tomogram import Statistics
 from ddw.volumes.tiling import Halos, Tiling
@@ -24,7 +25,7 @@ _SAME_SIZE = 1.05
 class ModelCard(Stored):
     """A checkpoint of DeepDeWedge's gives only the first two."""
 
-    recipe: Literal["matched", "paper", "tuned"]
+    recipe: Literal["general", "matched", "paper", "tuned"]
     network: dict[str, Any]
     subtomo_size: int | None = None
     wedge: Wedge | None = None  # the typical one, if all the fitted tomograms had about the same
@@ -37,10 +38,12 @@ class ModelCard(Stored):
 
     @property
     def is_deepdewedges(self) -> bool:
-        return self.subtomo_size is None
+        return self.recipe == "paper" and self.subtomo_size is None
 
     @property
     def method(self) -> str:
+        if self.recipe == "general":
+            return "the general model, with no fit"
         return f"recipe {self.recipe}, {'with a' if self.prior else 'no'} simulated prior"
 
 
@@ -63,7 +66,7 @@ class Model(nn.Module):
     # beside its own mirror image looks like molecules. False: it takes tiles, reflected there.
     streams: ClassVar[bool] = False
     needs_wedge: ClassVar[bool] = False  # to restore a tomogram
-    takes_either_contrast: ClassVar[bool] = False
+    whitens: ClassVar[bool] = False  # then it answers only `with_whitening`
 
     # For the report
     techniques: ClassVar[tuple[str, ...]] = ()  # that its methods paragraph cites
@@ -93,6 +96,10 @@ class Model(nn.Module):
     def fitted_signals(self) -> list[Signal]:
         """Of the tomograms that it was fitted on, if it knows them and depends on them."""
         return []
+
+    def with_whitening(self, whitening: Whitening | None) -> Self:
+        """The model for one tomogram. It shares this one's network."""
+        return self
 
     def placed(self, device: torch.device, precision: str) -> "Model":
         self.dtype = compute_dtype(device, precision)

@@ -16,6 +16,7 @@ from ddw.events import note
 from ddw.fitting.stage import fit_model
 from ddw.formats.mrc import Moments
 from ddw.layout import Project
+from ddw.models.general import SHIPPED_WEIGHTS
 from ddw.pipeline.arrivals import Arrivals
 from ddw.pipeline.config import write_config
 from ddw.pipeline.earlier import EarlierRun
@@ -30,7 +31,7 @@ from ddw.refining.refinement import Outcome
 from ddw.refining.stage import raise_failures, refine_all
 from ddw.reporting.stage import report
 from ddw.settings.workflows import RunSettings
-from ddw.storage.atomic import check_name
+from ddw.storage.atomic import check_name, write_file
 from ddw.storage.lease import leased
 from ddw.storage.remote import Destination, fetched
 from ddw.surveying.inventory import Inventory, take_inventory
@@ -59,6 +60,9 @@ def run(settings: RunSettings, world: World) -> list[str]:
             inventory.keep_slices()
     with world.holding(lambda: leased(project.run_lease, str(project.root))):
         earlier = None
+        if not (settings.fit or settings.model):
+            model = world.on_rank_zero(partial(_general_model_of, project))
+            settings = settings.model_copy(update={"model": model})
         if not settings.model:
             earlier = world.on_rank_zero(lambda: EarlierRun.of(project, settings))
         if earlier and earlier.logdir:
@@ -198,6 +202,12 @@ class Run:
             source = tomogram.volumes[0].source
             if (values := Moments.of(source.read(next(sample_boxes(source.shape))))).deviation:
                 check_precision(settings.output_dtype, values, tomogram.short_name)
+
+
+def _general_model_of(project: Project) -> str:
+    if not project.general_model.exists():
+        write_file(project.general_model, SHIPPED_WEIGHTS.read_bytes())
+    return str(project.general_model)
 
 
 def _check_names(tomograms: Sequence[Tomogram], settings: RunSettings) -> None:

@@ -43,7 +43,8 @@ def suited_to(tomogram: Tomogram, model: Model) -> Tomogram:
     """With a wedge if the model needs one. Refuses what `adapt` cannot make right."""
     name, ctf, card = tomogram.name, tomogram.ctf, model.card
     resampling_factor(tomogram, model)
-    if card.ctf_corrected != bool(ctf) and not (tomogram.wedge and model.fitted_signals()):
+    takes_any_filter = model.whitens or (tomogram.wedge and model.fitted_signals())
+    if card.ctf_corrected != bool(ctf) and not takes_any_filter:
         raise SettingsError(
             f"The model corrects the CTF, but {name} has no defocus. Give --defocus-um or "
             "--ctf-files, as for the fit."

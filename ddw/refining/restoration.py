@@ -37,6 +37,7 @@ class Restoration:
         self.tomogram, self.restorer = tomogram, replace(restorer, options=options)
         self.settings, self.world, self.confidence = settings, world, confidence
         self.source = world.on_rank_zero(self._adapted)
+        self.restorer.model = restorer.model.with_whitening(self.source.whitening)
         voxel_size = tomogram.angstrom_per_voxel * self.source.factor
         self.guard = Guard(tomogram, cell_edge(self.source.shape, voxel_size))
 

@@ -32,6 +32,7 @@ class Assessment:
 
 def assess(tomogram: Tomogram, model: Model, fitted: Fitted) -> Assessment:
     source = adapt(tomogram, model)
+    model = model.with_whitening(source.whitening)
     found = Assessment(voxel_size=tomogram.voxel_size * source.factor, changes=(*source.changes,))
     if tomogram.single:
         return replace(found, why_not="this tomogram has no halves to compare")

@@ -78,7 +78,7 @@ def _notes(fitted: Fitted, results: Sequence[Result], others: Sequence[Result]) 
             "The pictures show the results as you chose them (see Methods). The scores are of the "
             "model itself, at full strength and with the wedge filled."
         )
-    if fitted.version is None and fitted.subtomos is None:
+    if fitted.version is None and fitted.subtomos is None and not fitted.is_general:
         notes.append(
             "The model's subtomograms were not found. The scores assume that it never saw this "
             "data."

@@ -35,6 +35,10 @@ class Fitted:
     finished: bool
 
     @property
+    def is_general(self) -> bool:
+        return self.checkpoint.card.recipe == "general"
+
+    @property
     def had_a_start(self) -> bool:
         """Whether the fit began with the weights of another."""
         if self.version and (file := self.version.folder / "hparams.yaml").retrieve():
@@ -144,6 +148,8 @@ def _subtomos_of(
     def are_its_own(subtomos: SubtomoFolder) -> bool:
         return not checkpoint.fit or checkpoint.fit.subtomos == subtomos.identity
 
+    if checkpoint.card.recipe == "general":
+        return None
     if settings.subtomo_dir:
         subtomos = SubtomoFolder.open(Path(settings.subtomo_dir))
         if are_its_own(subtomos):

@@ -24,6 +24,12 @@ _WORKS = {
     "Cohen and Welling, 2016": "Cohen and Welling. Group equivariant convolutional networks. "
     "ICML, 2016.",
 }
+_FITTED = (
+    "learns to remove noise and to fill the missing wedge by the method of DeepDeWedge (Wiedemann "
+    "and Heckel, 2024), building on Noise2Noise (Lehtinen et al., 2018) and IsoNet (Liu et al., "
+    "2022)"
+)
+_GENERAL = "removes noise and fills the missing wedge with a network trained on simulations alone"
 _CHOICES = {
     "fill_wedge": "the missing wedge was left empty, so the result is only denoised",
     "strength": "measured data was mixed back in (denoising strength {})",
@@ -42,13 +48,12 @@ def methods(
 ) -> str:
     """`changes` suited each tomogram to the model."""
     card = fitted.checkpoint.card
+    general = fitted.is_general
     sentences = [
         f"Tomograms were restored with ddw {VERSION} (PyTorch {metadata.version('torch')}; "
-        f"{card.method}), which learns to remove noise and to fill the missing wedge by the method "
-        "of DeepDeWedge (Wiedemann and Heckel, 2024), building on Noise2Noise (Lehtinen et al., "
-        "2018) and IsoNet (Liu et al., 2022).",
+        f"{card.method}), which {_GENERAL if general else _FITTED}.",
         *_data(tomograms),
-        *_fit(fitted),
+        *([f"The weights have the hash {fitted.checkpoint.digest}."] if general else _fit(fitted)),
         *_choices(results, changes),
     ]
     return " ".join(sentences)

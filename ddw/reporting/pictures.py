@@ -88,6 +88,7 @@ def draw(tomogram: Tomogram, result: Result | None, model: Model, detail: Detail
 
 def _preview(tomogram: Tomogram, model: Model, box: Box) -> Reader:
     source = adapt(tomogram, model)
+    model = model.with_whitening(source.whitening)
     blocks = source.blocks(model, [box])
     answer = replace(blocks, ctf=None).answers(model, model.shown(blocks.halves[0], blocks.wedge))
     restored = functional.interpolate(answer.mean(0)[None, None].cpu(), [*map(len, box)])[0, 0]

@@ -131,6 +131,8 @@ def _advice(kind: VerdictKind, found: Assessment, fitted: Fitted) -> list[str]:
         ]
     if kind == "fine" or (kind == "denoising_only" and found.filling is None):
         return []
+    if fitted.is_general:
+        return ["A model that is fitted on this tomogram may do better: leave out --no-fit."]
     if not (own and found.fitted_on is not False):
         return ["Fit on this tomogram too; --init-from the model keeps what it learned."]
     if _denoises(found):

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
-from ddw.settings.groups import Acquisition, Computing, Settings, check_optics, option
+from ddw.settings.groups import Acquisition, Computing, Settings, check_optics, flag, option
 from ddw.settings.stages import Budget, Cutting, Edge, FitSettings, Logs, Output, Refining
 from ddw.settings.values import (
     Count,
@@ -60,6 +60,9 @@ class RunSettings(Computing, Budget, Output, Logs, Inputs):
     gpu: GpuIds = option(
         [], "GPUs to use on each node. Default: all visible, unless --num-processes is given."
     )
+    fit: bool = option(
+        True, "Fit a model on these tomograms. --no-fit restores at once, with the general model."
+    )
     model: Location | None = option(
         None, "Only refine, with this checkpoint or with the fit of this project folder."
     )
@@ -89,6 +92,9 @@ class RunSettings(Computing, Budget, Output, Logs, Inputs):
             raise ValueError(
                 "--model makes no fit. Leave it out, or --refit, --fit-only and --mask-files"
             )
+        for name in ("time_limit", "num_epochs", "init_from", "refit", "fit_only", "mask_files"):
+            if not self.fit and getattr(self, name):
+                raise ValueError(f"{flag(name)} is for a fit. Leave it out, or --no-fit")
         if self.mask_files and not self.mask:
             raise ValueError("Give --mask-files or --no-mask, not both")
         if not self.watch and (self.idle_time or "settle_time" in self.model_fields_set):

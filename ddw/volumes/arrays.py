@@ -1,16 +1,17 @@
 """NumPy arrays and tensors in place of files.
 
-Other processes, a resumed run and a later report all open a tomogram again by its name. So an
-array is saved, under a name made from its values, and is a file like any other from then on.
+Other processes, a resumed run and a later report all open a tomogram again by its name. So a
+command's array is saved, under a name made from its values, and is then a file like any other.
 """
 
 import hashlib
 import math
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -31,6 +32,47 @@ from ddw.storage.atomic import Draft, check_space, make_folder
 VOLUME_OPTIONS = ("even", "odd", "tomo0_files", "tomo1_files", "mask_files")
 
 
+@dataclass(frozen=True, eq=False)
+class ArraySource:
+    """A `VoxelSource` for this process alone. `path` is the name of the argument."""
+
+    array: Any
+    path: Path
+    placement = Placement()
+    labels = ()
+    voxel_size = 0.0
+    compressed = False
+
+    @classmethod
+    def of(cls, array: Any, name: str) -> Self:
+        if not _is_array(array):
+            raise InputError(f"{name} is a {type(array).__name__}. Give an array or a tensor.")
+        shape = tuple(array.shape)
+        if len(shape) != 3 or not min(shape) or "complex" in str(array.dtype):
+            raise InputError(
+                f"{name} is an array of {array.dtype} with shape {shape}. Give real numbers with "
+                "the three axes z, y and x, and a list for several such arrays."
+            )
+        if max(shape) > MAX_EDGE or math.prod(shape) > MAX_VOXELS:
+            raise InputError(
+                f"{name} has shape {shape}, past the limit of {MAX_EDGE} an edge and "
+                f"{MAX_VOXELS:,} voxels in all. Bin or crop it."
+            )
+        if not all(np.isfinite(section).all() for section in _sections(array)):
+            raise InputError(f"{name} holds NaN or infinite voxels. Replace them with its mean.")
+        return cls(array, Path(name))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.array.shape)
+
+    def read(self, box: Sequence[slice] = ()) -> np.ndarray:
+        return _on_host(self.array[tuple(box)])
+
+    def fingerprint(self) -> str:
+        return str(self.path)
+
+
 @contextmanager
 def arrays_as_files(kind: type[Settings], options: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """The options with a file for each array. Only a project keeps them after the block."""
@@ -48,7 +90,7 @@ def arrays_as_files(kind: type[Settings], options: dict[str, Any]) -> Iterator[d
             scratch = getattr(settings, "scratch_dir", None)
             parent = scratch and make_folder(Path(scratch).absolute())
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory("-ddw", dir=parent)))
-        yield _replaced(options, lambda array, name: str(_saved(array, name, size, folder)))
+        yield _replaced(options, lambda *one: str(_saved(ArraySource.of(*one), size, folder)))
 
 
 def _replaced(options: dict[str, Any], file_of: Callable[[Any, str], str]) -> dict[str, Any]:
@@ -68,22 +110,10 @@ def _is_array(value: Any) -> bool:
     return dtype is not None and hasattr(value, "shape") and getattr(dtype, "kind", "f") in "biufc"
 
 
-def _saved(array: Any, name: str, voxel_size: float, folder: Path) -> Path:
-    shape = tuple(array.shape)
-    if len(shape) != 3 or not min(shape) or "complex" in str(array.dtype):
-        raise InputError(
-            f"{name} is an array of {array.dtype} with shape {shape}. Give real numbers with the "
-            "three axes z, y and x, and a list of such arrays for several tomograms."
-        )
-    if max(shape) > MAX_EDGE or math.prod(shape) > MAX_VOXELS:
-        raise InputError(
-            f"{name} has shape {shape}, past the limit of {MAX_EDGE} an edge and {MAX_VOXELS:,} "
-            "voxels in all. Bin or crop it."
-        )
+def _saved(source: ArraySource, voxel_size: float, folder: Path) -> Path:
+    array, name, shape = source.array, str(source.path), source.shape
     digest, values = hashlib.sha256(repr(shape).encode()), Moments()
     for section in _sections(array):
-        if not np.isfinite(section).all():
-            raise InputError(f"{name} holds NaN or infinite voxels. Replace them with its mean.")
         digest.update(section.data)
         values += Moments.of(section)
     path = folder / f"array_{digest.hexdigest()[:12]}.mrc"
@@ -107,8 +137,11 @@ def _saved(array: Any, name: str, voxel_size: float, folder: Path) -> Path:
 
 def _sections(array: Any) -> Iterator[np.ndarray]:
     """One at a time, since the array may be on a GPU, or be mapped from a disk."""
-    for index in range(array.shape[0]):
-        section = array[index]
-        if hasattr(section, "detach"):
-            section = section.detach().float().cpu().numpy()
-        yield np.ascontiguousarray(section, np.float32)
+    return (_on_host(array[index]) for index in range(array.shape[0]))
+
+
+def _on_host(array: Any) -> np.ndarray:
+    """A new float32 array."""
+    if hasattr(array, "detach"):
+        array = array.detach().float().cpu().numpy()
+    return np.array(array, np.float32, order="C")
