@@ -98,7 +98,7 @@ class RestoredTomogram:
             voxel = size * view.factor / record.view.factor
             return LazyVolume(sources, voxel or None, start, view.factor, beam, tilt)
 
-        with listening(Console()):
+        with listening(Console(silent=True)):
             for kind, files in self._files(project, result):
                 try:
                     sources = tuple(open_source(file, project.staging) for file in files)
@@ -132,7 +132,7 @@ def open_results(path: str | os.PathLike[str]) -> list[RestoredTomogram]:
             if project.result_records.is_dir() and (result := result_at(project, path)):
                 return [_recorded(project, result)]
         return [RestoredTomogram(stem_of(path.name), path)]
-    with listening(Console()):
+    with listening(Console(silent=True)):
         results = read_results(Project(path))
     if not results:
         raise InputError(

@@ -1,10 +1,12 @@
 """The widget that calls `ddw.restore` on a layer, or on a box in it, in a worker thread."""
 
 import threading
+from itertools import permutations
 from typing import Any
 
 import napari
 import numpy as np
+import torch
 from magicgui.widgets import ComboBox, Container, FileEdit, FloatSpinBox, ProgressBar, PushButton
 from napari.layers import Image, Layer, Shapes
 from napari.utils.notifications import show_error
@@ -15,6 +17,9 @@ import ddw
 from ddw.napari_plugin.layers import contrast_limits
 
 _GENERAL, _PROJECT = "general model", "a project's model"
+_AXES = [("as the data shows", (None, None))] + [
+    (f"beam {beam}, tilt axis {tilt}", (beam, tilt)) for beam, tilt in permutations("zyx", 2)
+]
 
 
 class Restoring(Container):
@@ -23,11 +28,14 @@ class Restoring(Container):
         self.layer = ComboBox(label="layer", choices=self._volumes)
         self.box = ComboBox(label="box", choices=self._boxes, tooltip="Draw it in a Shapes layer.")
         self.voxel_size = FloatSpinBox(label="voxel (Å)", step=0.001, tooltip="0: not known")
+        self.axes = ComboBox(label="axes", choices=_AXES)
         self.model = ComboBox(label="model", choices=[_GENERAL, _PROJECT])
         self.project = FileEdit(label="project", mode="d", enabled=False)
+        gpus = [(f"GPU {index}", index) for index in range(torch.cuda.device_count())]
+        self.device = ComboBox(label="device", choices=[*gpus, ("CPU", None)])
         self.button, self.progress = PushButton(text="Restore"), ProgressBar(label="")
-        inputs = [self.layer, self.box, self.voxel_size, self.model, self.project]
-        super().__init__(widgets=[*inputs, self.button, self.progress])
+        inputs = [self.layer, self.box, self.voxel_size, self.axes, self.model, self.project]
+        super().__init__(widgets=[*inputs, self.device, self.button, self.progress])
         self.layer.changed.connect(self._describe)
         self.model.changed.connect(lambda one: setattr(self.project, "enabled", one == _PROJECT))
         self.button.clicked.connect(self._start_or_stop)
@@ -47,7 +55,9 @@ class Restoring(Container):
     def _describe(self) -> None:
         if (layer := self.layer.value) is not None:
             self.voxel_size.value = _voxel_size(layer)
-            tomogram = layer.metadata.get("ddw_tomogram")
+            data, tomogram = layer.data, layer.metadata.get("ddw_tomogram")
+            ours = isinstance(data, ddw.LazyVolume)
+            self.axes.value = (data.beam_axis, data.tilt_axis) if ours else (None, None)
             if tomogram and tomogram.project_dir and self.model.value == _GENERAL:
                 self.project.value = tomogram.project_dir
 
@@ -62,25 +72,25 @@ class Restoring(Container):
             return show_error(str(error))
         size, own = self.voxel_size.value, _voxel_size(layer)
         size = own if abs(size - own) < 0.001 else size  # the spin box rounds
-        model = self.project.value if self.model.value == _PROJECT else None
+        options = {
+            "voxel_size_angstrom": size or None,
+            "beam_axis": self.axes.value[0],
+            "tilt_axis": self.axes.value[1],
+            "model": self.project.value if self.model.value == _PROJECT else None,
+            "gpu": self.device.value,
+        }
         data = layer.data[0] if layer.multiscale else layer.data
         self._stop.clear()
         self._busy, self.button.text, self.progress.value = True, "Stop", 0
         events = {"returned": lambda volume: self._add(volume, layer, box)}
         events |= {"errored": _show_failure, "finished": self._finish}
-        return create_worker(self._restore, data, box, size or None, model, _connect=events)
+        return create_worker(self._restore, data, box, options, _connect=events)
 
-    def _restore(
-        self, data: Any, box: tuple[slice, ...], size: float | None, model: Any
-    ) -> np.ndarray:
-        halves, axes = [data], dict[str, Any]()
-        if isinstance(data, ddw.LazyVolume):
-            halves, axes = data.halves, {"beam_axis": data.beam_axis, "tilt_axis": data.tilt_axis}
+    def _restore(self, data: Any, box: tuple[slice, ...], options: dict[str, Any]) -> np.ndarray:
+        halves = data.halves if isinstance(data, ddw.LazyVolume) else [data]
         arrays = [np.asarray(half[box]) for half in halves]
         volume = arrays if len(arrays) == 2 else arrays[0]
-        return ddw.restore(
-            volume, voxel_size_angstrom=size, model=model, on_progress=self._advance, **axes
-        )
+        return ddw.restore(volume, on_progress=self._advance, **options)
 
     def _advance(self, fraction: float) -> None:
         if self._stop.is_set():

@@ -87,6 +87,14 @@ def stops_and_tells_of_faults(viewer, panel):
     assert names(viewer) == before
 
 
+def restores_another_readers_layer(viewer, panel):
+    volume, widget = halves(project.parent / "{}/TS_1.mrc")[0], panel.restoring
+    widget.layer.value = viewer.add_image(volume, scale=(1.25,) * 3, units=("nm",) * 3)
+    widget.model.value = "general model"
+    expected = ddw.restore(volume, voxel_size_angstrom=12.5)
+    np.testing.assert_array_equal(restored(viewer, widget).data, expected)
+
+
 def restores_a_box_of_turned_files(viewer, panel):
     viewer.layers.clear()
     whole, result = viewer.open(turned, plugin="ddw")
@@ -99,7 +107,7 @@ def restores_a_box_of_turned_files(viewer, panel):
         "a project's model",
         project,
     )
-    assert widget.voxel_size.value == 6.25
+    assert (widget.voxel_size.value, widget.axes.value) == (6.25, ("y", "x"))
     layer = restored(viewer, widget)
     pair = [half[10:74, :, 20:84] for half in halves(turned.parent / "{}.mrc")]
     axes = {"beam_axis": "y", "tilt_axis": "x"}
@@ -114,8 +122,8 @@ _, panel = viewer.window.add_plugin_dock_widget("ddw", "Tomograms")
 steps_through_a_project(viewer, panel)
 restores_with_the_general_model(viewer, panel)
 stops_and_tells_of_faults(viewer, panel)
+restores_another_readers_layer(viewer, panel)
 restores_a_box_of_turned_files(viewer, panel)
-viewer.screenshot("turned.png", canvas_only=False, flash=False)
 viewer.close()
 
 

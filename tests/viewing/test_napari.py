@@ -45,13 +45,14 @@ def test_the_plugin_of_the_wheel_works_in_napari(project, turned, tmp_path):
     (wheel,) = tmp_path.glob("*.whl")
     subprocess.run([*pip, "install", *offline, "--no-compile", "--target", site, wheel], check=True)
     homes = {f"XDG_{kind}_HOME": str(tmp_path / kind) for kind in ("CONFIG", "CACHE", "DATA")}
+    environ = {"PYTHONPATH": str(site), "QT_QPA_PLATFORM": "xcb", "CUDA_VISIBLE_DEVICES": ""}
     subprocess.run(
         [
             *("xvfb-run", "--auto-servernum", "--server-args=-screen 0 1400x900x24"),
             *(sys.executable, Path(__file__).with_name("in_napari.py"), site, project, turned),
         ],
         cwd=tmp_path,
-        env=os.environ | homes | {"PYTHONPATH": str(site), "QT_QPA_PLATFORM": "xcb"},
+        env=os.environ | homes | environ,
         check=True,
     )
     assert (tmp_path / "finished.png").exists()
