@@ -26,6 +26,10 @@ class StorageError(DdwError):
     """A file or folder cannot be written."""
 
 
+class Rejected(DdwError):
+    """A result disagrees with its input, so it does not get its normal name."""
+
+
 class Interrupted(DdwError):
     """A signal asked the command to stop, and it did so cleanly."""
 

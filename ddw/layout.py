@@ -49,6 +49,14 @@ class Project:
         return self.root / "report.json"
 
     @property
+    def table(self) -> Path:
+        return self.root / "tomograms.csv"
+
+    @property
+    def table_record(self) -> Path:
+        return self.root / ".ddw" / "table.json"
+
+    @property
     def staging(self) -> Path:
         """For local copies of files on S3, and for resampled copies."""
         return self.root / ".ddw-staging"

@@ -38,6 +38,7 @@ class Inspection(InspectedTomogram):
 
     tomograms: list[InspectedTomogram]
     skipped: list[dict[str, str]]
+    table: list[dict[str, Any]]  # the rows of tomograms.csv
     settings: dict[str, Any]
     disk_bytes: int
     memory_bytes: int

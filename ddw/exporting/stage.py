@@ -16,6 +16,7 @@ from ddw.events import Progress, note, warn
 from ddw.exporting import copick, relion, warp
 from ddw.exporting.contrast import to_invert
 from ddw.exporting.layout import Copy
+from ddw.exporting.selection import selected
 from ddw.formats.mrc import Moments, Placement
 from ddw.layout import Project
 from ddw.project.results import Result, read_results
@@ -56,8 +57,8 @@ def export(settings: ExportSettings) -> list[str]:
 
 
 def _results(settings: ExportSettings) -> list[Result]:
-    results = []
-    for result in read_results(Project(Path(settings.project_dir))):
+    project, results = Project(Path(settings.project_dir)), []
+    for result in selected(read_results(project), project, settings):
         tomogram = result.tomogram
         if tomogram.view.crops:
             warn(f"{result.output} is left out: positions in a --region are not the tomogram's.")

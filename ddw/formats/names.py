@@ -3,7 +3,10 @@
 import os
 import re
 from collections.abc import Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
+
+from ddw.storage.remote import absolute
 
 _SUFFIX = re.compile(r"\.((mrc|rec|map)(\.gz|\.bz2)?|(ome\.)?zarr)$", re.IGNORECASE)
 _HALF = re.compile(
@@ -66,3 +69,10 @@ def short_name_of(files: Sequence[str | Path]) -> str:
     else:
         name = tomogram_of(first.name) or Path(os.path.abspath(first)).parent.name
     return name.strip(".") or "tomogram"
+
+
+def is_named(name: str, files: Sequence[str], word: str) -> bool:
+    """TS_1 names TS_1_10.00Apx, but neither TS_10 nor TS_1_2. A word may hold * and ?."""
+    begins = re.match(re.escape(word) + r"(?![^\W_])(?![_-]\d+([_-]|$))", name)
+    own = {text for file in files for text in (Path(file).name, absolute(file))}
+    return bool(begins) or fnmatchcase(name, word) or bool({word, absolute(word)} & own)

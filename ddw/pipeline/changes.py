@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 from ddw.distributed.world import World
 from ddw.errors import SettingsError
-from ddw.formats.names import tomogram_of
+from ddw.formats.names import is_named, tomogram_of
 from ddw.layout import Project
 from ddw.pipeline.earlier import EarlierRun
-from ddw.pipeline.selection import eligible, is_named, own_masks
+from ddw.pipeline.selection import eligible, own_masks
 from ddw.preparing.masks import mask_digest
 from ddw.project.results import restored_tomograms
 from ddw.project.run_record import Options

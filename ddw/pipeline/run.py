@@ -11,7 +11,7 @@ import numpy as np
 
 from ddw.checkpoints.finding import checkpoint_at
 from ddw.distributed.world import World
-from ddw.errors import InputError, StorageError
+from ddw.errors import InputError, Rejected, StorageError
 from ddw.events import note
 from ddw.fitting.stage import fit_model
 from ddw.formats.mrc import Moments
@@ -24,7 +24,9 @@ from ddw.pipeline.selection import are_enough, leave_out
 from ddw.pipeline.subtomos import Preparation
 from ddw.project.progress import open_progress
 from ddw.project.reports import warn_if_outdated
+from ddw.project.results import read_results
 from ddw.project.run_record import RunRecord
+from ddw.project.table import Row, Status, update_table
 from ddw.refining.choices import check_choices
 from ddw.refining.naming import companion_names, output_names, result_name
 from ddw.refining.refinement import Outcome
@@ -33,7 +35,7 @@ from ddw.reporting.stage import report
 from ddw.settings.workflows import RunSettings
 from ddw.storage.atomic import check_name, write_file
 from ddw.storage.lease import leased
-from ddw.storage.remote import Destination, fetched
+from ddw.storage.remote import Destination, absolute, fetched
 from ddw.surveying.inventory import Inventory, take_inventory
 from ddw.tomograms.tomogram import Tomogram
 from ddw.volumes.sink import check_precision
@@ -56,8 +58,6 @@ def run(settings: RunSettings, world: World) -> list[str]:
         inventory = take_inventory(settings, settings.staging_dir, world)
         leave_out(inventory, settings)
         _check_names(inventory.tomograms, settings)
-        if settings.report:
-            inventory.keep_slices()
     with world.holding(lambda: leased(project.run_lease, str(project.root))):
         earlier = None
         if not (settings.fit or settings.model):
@@ -84,9 +84,9 @@ class Run:
     def once(self) -> list[Outcome]:
         if self.world.is_rank_zero:
             self.inventory.describe()
-        checkpoint, _ = self._model()
+        checkpoint, record = self._model()
         outcomes = self._refine(checkpoint)
-        self._report(outcomes, checkpoint)
+        self._report(outcomes, checkpoint, record)
         return outcomes
 
     def watch(self, arrivals: Arrivals) -> list[Outcome]:
@@ -114,14 +114,16 @@ class Run:
                     note(f"{tomograms[index].short_name}: {outcome.status}. {outcome.detail}")
             elif names and not checkpoint:
                 note(f"{len(tomograms)} tomogram(s) so far. Waiting for more (see --fit-on).")
+            if ended:
+                self.inventory.skipped.extend(world.on_rank_zero(arrivals.never_whole))
+                leave_out(self.inventory, settings)
+                reported = not done or (reported and not self.inventory.skipped)
             if not reported and (ended or world.broadcast(time.monotonic() >= report_due)):
                 began, reported = time.monotonic(), True
-                self._report(list(done.values()), checkpoint)
+                self._report(list(done.values()), checkpoint, record)
                 report_due = time.monotonic() + _REPORT_SPACING * (time.monotonic() - began)
             if ended:
                 break
-        self.inventory.skipped.extend(world.on_rank_zero(arrivals.never_whole))
-        leave_out(self.inventory, settings)
         if not done:
             reasons = "".join(f"\n  {name}: {why}" for name, why in self.inventory.skipped[:3])
             raise InputError(
@@ -184,12 +186,25 @@ class Run:
         refining = self.settings.for_refining(model_checkpoint_file=checkpoint)
         return refine_all(files, tomograms.__getitem__, refining, self.world, only)
 
-    def _report(self, outcomes: list[Outcome], checkpoint: str) -> None:
+    def _report(self, outcomes: list[Outcome], checkpoint: str, record: RunRecord | None) -> None:
         settings, world = self.settings, self.world
+        world.on_rank_zero(lambda: self._tabulate(outcomes, checkpoint, record))
         if settings.report and (known := [one.tomogram for one in outcomes if one.tomogram]):
             local = world.on_rank_zero(lambda: str(fetched(checkpoint, settings.staging_dir)))
             report(settings.for_report(model_checkpoint_file=local), world, known)
         world.on_rank_zero(lambda: warn_if_outdated(self.project))
+
+    def _tabulate(self, outcomes: list[Outcome], checkpoint: str, record: RunRecord | None) -> None:
+        """Tell the project's table what has no result, and what the model was fitted on."""
+        errors, rows = {one.name: one.error for one in outcomes}, self.inventory.rows()
+        for tomogram in self.inventory.tomograms:
+            if error := errors.get(tomogram.name):
+                status: Status = "rejected" if isinstance(error, Rejected) else "failed"
+                rows.append(Row.of(tomogram, status, note=str(error)))
+        names = [one.short_name for one in record.tomograms] if record else []
+        results = read_results(self.project) if record else []
+        fitted = {one.checkpoint_digest: names for one in results if one.checkpoint == checkpoint}
+        update_table(self.project, unrestored={absolute(self.settings.even): rows}, fitted=fitted)
 
     def _check_outputs(self) -> None:
         """Refuse now what would otherwise fail after the fit."""

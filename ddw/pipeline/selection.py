@@ -2,28 +2,20 @@
 
 import re
 from collections.abc import Sequence
-from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 
 from ddw.distributed.world import World
 from ddw.errors import InputError, SettingsError
 from ddw.events import note, warn
-from ddw.formats.names import stem_of
+from ddw.formats.names import is_named, stem_of
+from ddw.formatting import some_of
 from ddw.settings.workflows import RunSettings
-from ddw.storage.remote import absolute
+from ddw.surveying.choice import good_and_varied
 from ddw.surveying.inventory import Inventory
-from ddw.surveying.proposal import spread_evenly
 from ddw.tomograms.tomogram import Tomogram
 
 _MASK_WORD = re.compile(r"^mask[_.-]|[_.-]mask(?=$|[_.-])", re.IGNORECASE)
-_SHOWN_NAMES = 8
-
-
-def is_named(name: str, files: Sequence[str], word: str) -> bool:
-    """TS_1 names TS_1_10.00Apx, but neither TS_10 nor TS_1_2. A word may hold * and ?."""
-    begins = re.match(re.escape(word) + r"(?![^\W_])(?![_-]\d+([_-]|$))", name)
-    own = {text for file in files for text in (Path(file).name, absolute(file))}
-    return bool(begins) or fnmatchcase(name, word) or bool({word, absolute(word)} & own)
 
 
 def named(tomograms: Sequence[Tomogram], words: Sequence[str]) -> list[Tomogram]:
@@ -37,7 +29,9 @@ def leave_out(inventory: Inventory, settings: RunSettings) -> None:
         _require_known("--leave-out", words, inventory, settings)
     if gone := [one.short_name for one in named(inventory.tomograms, words)]:
         note(f"Leaving out {', '.join(gone)}.")
-    inventory.remove(gone + [what for what, _ in inventory.skipped if _names_skipped(what, words)])
+    gone += [what for what, _ in inventory.skipped if _names_skipped(what, words)]
+    inventory.remove(gone)
+    inventory.left_out.extend(gone)
     if not (inventory.tomograms or settings.watch):
         raise SettingsError("--leave-out leaves no tomogram to restore. Name fewer.")
 
@@ -80,7 +74,7 @@ def eligible(inventory: Inventory, settings: RunSettings) -> list[Tomogram]:
 def chosen_for_fit(
     inventory: Inventory, settings: RunSettings, before: Sequence[Tomogram | None], world: World
 ) -> list[Tomogram]:
-    """Those that were fitted on `before` if all are there, or else some that can be read."""
+    """Those that were fitted on `before` if all are there, or else good ones that can be read."""
     by_name = settings.fit_only or settings.mask_files
     again = [] if by_name else [one.short_name if one else "" for one in before]
     while True:
@@ -88,13 +82,20 @@ def chosen_for_fit(
         usable = {one.short_name: one for one in allowed if one.wedge}
         if again and set(again) <= usable.keys():
             chosen = [usable[name] for name in dict.fromkeys(again)]
+        elif settings.fit_only or (by_name and len(usable) <= settings.fit_on):
+            chosen = list(usable.values())
         else:
-            chosen = spread_evenly(allowed, len(allowed) if settings.fit_only else settings.fit_on)
+            chosen = good_and_varied(
+                allowed, settings.fit_on, partial(inventory.measure, world=world)
+            )
+            if usable and not chosen:
+                continue
         if not chosen or (settings.fit_only and len(usable) < len(allowed)):
             name = next(one.short_name for one in allowed if not one.wedge)
             raise InputError(
                 f"The data of {name} shows no single missing wedge: it may be dual-axis, or "
-                "filled already. If it has one, give --tilt-range."
+                "filled already. If it has one, give --tilt-range. If it is a tilt series, use "
+                "`ddw make-halves` first."
             )
         if len(sound := inventory.measure(chosen, world)) == len(chosen):
             return sound
@@ -128,5 +129,6 @@ def _require_known(
         if settings.watch:
             warn(f"{option}: no tomogram named {word} has come, so the fit goes without it.")
             continue
-        shown = ", ".join(names[:_SHOWN_NAMES]) + ", …" * (len(names) > _SHOWN_NAMES)
-        raise SettingsError(f"{option}: no tomogram is named {word}. Use one of these: {shown}.")
+        raise SettingsError(
+            f"{option}: no tomogram is named {word}. Use one of these: {some_of(names)}."
+        )

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,15 +12,20 @@ from ddw.storage.atomic import write_file
 from ddw.storage.migrations import is_unmarked_config
 
 
+def first_free(path: Path, is_ours: Callable[[str], bool]) -> tuple[Path, str]:
+    """This name, or else the first like it that no file of the user's has; and the text there."""
+    others = (path.with_stem(f"{path.stem}-ddw{n}") for n in itertools.count(1))
+    texts = ((one, _text_of(one)) for one in itertools.chain([path], others))
+    return next((one, text) for one, text in texts if not os.path.lexists(one) or is_ours(text))
+
+
 def config_file(project: Project) -> Path:
-    """config.yaml, or else the first name that no file of the user's has."""
-    others = (project.config.with_name(f"config-ddw{n}.yaml") for n in itertools.count(1))
-    return next(filter(_is_free, itertools.chain([project.config], others)))
+    return first_free(project.config, _is_ours)[0]
 
 
 def write_config_file(project: Project, text: str) -> Path:
-    path, content = config_file(project), _marked(text)
-    if (before := _text_of(path)) != content:
+    (path, before), content = first_free(project.config, _is_ours), _marked(text)
+    if before != content:
         if is_unmarked_config(before):  # it may have been edited
             backups = (Path(f"{path}.~{number}~") for number in itertools.count(1))
             write_file(next(one for one in backups if not one.exists()), os.fsencode(before))
@@ -27,10 +33,8 @@ def write_config_file(project: Project, text: str) -> Path:
     return path
 
 
-def _is_free(path: Path) -> bool:
-    text = _text_of(path)
-    ours = text == _marked(text.partition("\n")[2]) or is_unmarked_config(text)
-    return ours or not os.path.lexists(path)
+def _is_ours(text: str) -> bool:
+    return text == _marked(text.partition("\n")[2]) or is_unmarked_config(text)
 
 
 def _marked(text: str) -> str:

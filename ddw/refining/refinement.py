@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from ddw.distributed.world import World
-from ddw.errors import DdwError
+from ddw.errors import DdwError, Rejected
 from ddw.events import note
 from ddw.inference.restorer import Restorer
 from ddw.project.reports import mark_outdated
@@ -188,7 +188,7 @@ class Refiner:
 
         world.on_rank_zero(commit)
         if fault:
-            raise DdwError(f"{fault} The volume is kept as {file}.")
+            raise Rejected(f"{fault} The volume is kept as {file}.")
 
     def _clear_away(self, record: TomogramRecord, folder: Destination, name: str) -> None:
         """What went with the result that is about to be replaced."""
@@ -209,7 +209,9 @@ class Refiner:
         made_from, confidence = self.made_from(record), confidence_name(name)
         earlier = result_at(project, folder.local / name)
         if earlier and earlier.made_from == made_from and seconds is None:
-            measured = {"scale": earlier.tomogram.scale, "beads": earlier.tomogram.beads}
+            measured = {
+                fact: getattr(earlier.tomogram, fact) for fact in ("scale", "beads", "slab")
+            }
             record, seconds = record.model_copy(update=measured), earlier.seconds
         result = Result(
             output=str((folder.local / name).absolute()),

@@ -10,6 +10,7 @@ from typing import Any
 
 from ddw.inference.evidence import Evidence, shell_frequencies
 from ddw.project.results import Result
+from ddw.project.table import Row, Status
 from ddw.reporting.assessment import Assessment
 from ddw.reporting.fit import Fitted
 from ddw.reporting.methods import citations, methods
@@ -24,10 +25,16 @@ Json = dict[str, Any]
 
 AGREEING = 0.5  # the usual limit for a shell correlation against a noise-free reference
 
+_STATUSES: dict[str, Status] = {
+    "fine": "supported",
+    "denoising_only": "denoising only",
+    "unsupported": "not supported",
+}
+
 
 @dataclass(frozen=True)
 class Section:
-    """One row of the report. It has no `result` until it is refined."""
+    """One tomogram of the report. It has no `result` until it is refined."""
 
     tomogram: TomogramRecord
     result: Result | None
@@ -38,6 +45,20 @@ class Section:
     @property
     def name(self) -> str:
         return Path(self.result.output).name if self.result else self.tomogram.short_name
+
+    @property
+    def row(self) -> Row:
+        found, verdict = self.assessment, self.verdict
+        status = _STATUSES[verdict.kind] if found.denoising else "not tested"
+        tests = {"denoising_score": found.denoising, "wedge_score": found.filling}
+        shares = found.denoising and found.denoising.has_signal
+        return Row.of(
+            self.tomogram,
+            status,
+            **{name: round(test.correlation, 3) for name, test in tests.items() if test and shares},
+            fitted_on=False if found.fitted_on is None and found.unseen else found.fitted_on,
+            note="" if status == "supported" else verdict.reason,
+        )
 
 
 def compose(

@@ -1,27 +1,27 @@
-"""Slices and power spectra as small images, from one pass over each volume."""
+"""What the page shows of a tomogram: an overview, places at full resolution, and spectra."""
 
-import base64
-import io
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
-from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
 from ddw.inference.adapting import adapt
-from ddw.inference.blocks import Box
+from ddw.inference.blocks import Box, spread_boxes
 from ddw.models.model import Model
 from ddw.physics.scale import Scale
+from ddw.physics.wiener import best_linear
 from ddw.project.results import Result
+from ddw.reporting.images import jpeg, outline, tint
+from ddw.tomograms.cells import quantile
 from ddw.tomograms.examine import require_same_shape
 from ddw.tomograms.tomogram import Tomogram
-from ddw.volumes.slicing import Detail, Slicer
 from ddw.volumes.source import open_source
-from ddw.volumes.volume import SLAB_VOXELS, Volume, slabs, slices
+from ddw.volumes.volume import SLAB_VOXELS, Volume, cut, slices
 
 PLANES = ("XY", "XZ", "YZ")  # across z, y and x
 
@@ -31,7 +31,29 @@ _SPECTRUM_BOX = (128, 48, 192)
 _SPECTRUM_PIXELS = 192
 _SPECTRUM_DECADES = 4
 _PREVIEW_EDGE = 160
-_TINTED_BELOW, _TINTS = 0.5, 8
+_THUMBNAIL_PIXELS = 96
+_FILTER_REACH = 16  # voxels on each side of a slice
+_WHITE = 4.0  # deviations above the mean, and black is as far below
+
+
+@dataclass(frozen=True)
+class Detail:
+    slices: int  # of each plane of the overview
+    pixels: int  # along its longest edge
+    places: int
+    edge: int  # of a place, in voxels
+
+    @classmethod
+    def for_count(cls, tomograms: int) -> Self:
+        """Less for each of many, so that the page stays under about 30 MB up to 500 of them."""
+        steps = {
+            2: (15, 512, 3, 320),
+            8: (7, 384, 3, 256),
+            30: (5, 320, 2, 256),
+            120: (3, 224, 1, 224),
+            math.inf: (1, 160, 1, 128),
+        }
+        return next(cls(*step) for most, step in steps.items() if tomograms <= most)
 
 
 def draw(tomogram: Tomogram, result: Result | None, model: Model, detail: Detail) -> dict[str, Any]:
@@ -44,46 +66,70 @@ def draw(tomogram: Tomogram, result: Result | None, model: Model, detail: Detail
     else:
         box = _central_box(tomogram.shape, [model.test_edge(_PREVIEW_EDGE)] * 3)
         after = _preview(tomogram, model, box)
-
-    def before(part: Box) -> Tensor:
-        return torch.stack(
-            [tomogram.read_recorded(i, part) for i in range(len(tomogram.volumes))]
-        ).mean(0)
-
-    shape = [len(span) for span in box]
-    plain, both = Slicer(shape, detail), tomogram.slicer(shape, detail)
-    voxels = SLAB_VOXELS * (4 if any(v.source.compressed for v in tomogram.volumes) else 1) // 2
-
-    def sliced(read: Reader) -> list[Tensor]:
-        return [stack[0] for stack in _slices(read, box, plain, voxels)]
-
-    kept = tomogram.statistics.slices if result and tomogram.detail == detail else ()
-    inputs = kept or _slices(before, box, both, voxels)
-    kinds = {
-        "before": [stack[0].float() for stack in inputs],
-        "smooth": [_blurred(stack[1].float(), both.reaches[1] / both.binning) for stack in inputs],
-        "after": sliced(after),
-        "mask": sliced(tomogram.statistics.mask.read),
-    }
-    overlays = {"mask": _outline, "doubt": _tint}
+    overlays = {"mask": (tomogram.statistics.mask.read, outline)}
     confidence = result and result.confidence and Path(result.output).parent / result.confidence
     if confidence and confidence.exists():
-        kinds["doubt"] = sliced(Volume(open_source(confidence), tomogram.axes).read)
+        overlays["doubt"] = Volume(open_source(confidence), tomogram.axes).read, tint
+
+    binning, count = math.ceil(max(map(len, box)) / detail.pixels), detail.slices
+    ats = [[span[(2 * n + 1) * len(span) // (2 * count)] for n in range(count)] for span in box]
+    firsts = [_depth_of(tomogram, box), ats[1][count // 2], ats[2][count // 2]]
+    ats[0].remove(min(ats[0], key=lambda at: abs(at - firsts[0])))
+    ats = [sorted({*own, first}) for own, first in zip(ats, firsts, strict=True)]
+    stacks = _contrasted(_slices(after, box, ats, binning))
     planes: list[dict[str, Any]] = [
-        {"name": name, "axis": "zyx"[axis], "places": [box[axis][at] for at in plain.places(axis)]}
-        for axis, name in enumerate(PLANES)
+        {"name": name, "axis": "zyx"[n], "ats": ats[n], "first": ats[n].index(firsts[n])}
+        | {"spans": _across(box, n), "after": list(map(jpeg, stacks[n]))}
+        for n, name in enumerate(PLANES)
     ]
-    for kind, stacks in kinds.items():
-        levels = stacks if kind in overlays else _contrasted(stacks)
-        for plane, stack in zip(planes, levels, strict=True):
-            plane[kind] = [overlays.get(kind, _jpeg)(one) for one in stack]
-            plane["height"], plane["width"] = stack.shape[1:]
+    for kind, (read, drawn) in overlays.items():
+        for plane, stack in zip(planes, _slices(read, box, ats, binning), strict=True):
+            plane[kind] = list(map(drawn, stack))
+
+    sign = -1 if result and result.choices.get("invert_contrast") else 1
+    cubes = spread_boxes(tomogram, detail.edge, detail.places) if result else [box]
     return {
+        "thumbnail": jpeg(_shrunk(stacks[0][planes[0]["first"]], _THUMBNAIL_PIXELS), 70),
         "planes": planes,
-        "binning": plain.binning,
+        "places": [_place(tomogram, after, cube, sign) for cube in cubes],
+        "binning": binning,
         "whole": result is not None,
-        "spectra": _spectra(before, after, box),
+        "spectra": _spectra(
+            lambda part: tomogram.halves(part).mean(0), after, box, detail.edge // 2
+        ),
     }
+
+
+def _place(tomogram: Tomogram, after: Reader, cube: Box, sign: int) -> list[dict[str, Any]]:
+    """An XY and an XZ slice through the cube. Before and after have one grey scale."""
+    views = []
+    for axis, at in enumerate((_depth_of(tomogram, cube), cube[1][len(cube[1]) // 2])):
+        span = cube[axis]
+        span = range(max(at - _FILTER_REACH, span.start), min(at + _FILTER_REACH, span.stop))
+        part = (*cube[:axis], span, *cube[axis + 1 :])
+        restored = after(part)
+        both = torch.stack([best_linear(sign * tomogram.halves(part), restored), restored])
+        both = both.select(axis + 1, at - span.start)
+        both -= both.mean((1, 2), keepdim=True)
+        deviation = max(quantile(one.abs(), 0.95) for one in both) / 1.96
+        images = [jpeg(0.5 + one / max(2 * _WHITE * deviation, 1e-37), 85) for one in both]
+        views.append({"at": at, "spans": _across(cube, axis), "images": images})
+    return views
+
+
+def _depth_of(tomogram: Tomogram, box: Box) -> int:
+    """The middle of the specimen within the box."""
+    mask = tomogram.statistics.mask
+    layers = box[0][:: mask.edge]
+    weights = torch.tensor([mask.fullness((range(z, z + 1), *box[1:])) + 1e-6 for z in layers])
+    return min(
+        int(weights @ torch.tensor(layers).float() / weights.sum()) + mask.edge // 2, box[0][-1]
+    )
+
+
+def _across(box: Box, axis: int) -> list[tuple[int, int]]:
+    """The start and the length of a slice's rows, and of its columns."""
+    return [(span.start, len(span)) for other, span in enumerate(box) if other != axis]
 
 
 def _preview(tomogram: Tomogram, model: Model, box: Box) -> Reader:
@@ -101,22 +147,24 @@ def _central_box(shape: Sequence[int], edges: Sequence[int]) -> Box:
     return tuple(range(max(n - edge, 0) // 2, min((n + edge) // 2, n)) for n, edge in spans)
 
 
-def _slices(read: Reader, box: Box, slicer: Slicer, voxels: int) -> list[Tensor]:
-    """Only one slab of Y is held at a time."""
-    return slicer.joined(
-        piece
-        for rows in slabs(slicer.shape, voxels)
-        for piece in slicer.pieces(
-            read((box[0], box[1][rows.start : rows.stop], box[2])), 1, rows.start
-        )
-    )
+def _slices(read: Reader, box: Box, ats: Sequence[Sequence[int]], binning: int) -> list[Tensor]:
+    """For each plane, (slices, rows, columns). Only one slab of Y is held at a time."""
+    pieces: list[list[Tensor]] = [[], [], []]
+    step = binning * max(SLAB_VOXELS // (2 * binning * len(box[0]) * len(box[2])), 1)
+    for rows in cut(len(box[1]), step):
+        part = box[0], box[1][rows.start : rows.stop], box[2]
+        block = read(part)
+        for axis, span in enumerate(part):
+            if own := [at - span.start for at in ats[axis] if at in span]:
+                layers = block.movedim(axis, 0)[own]
+                pieces[axis].append(functional.avg_pool2d(layers, binning, ceil_mode=True))
+    return [torch.cat(own, along_y) for own, along_y in zip(pieces, (1, 0, 2), strict=True)]
 
 
-def _blurred(stack: Tensor, pixels: float) -> Tensor:
-    """About as a Gaussian does whose deviation is 0.6 of `pixels`."""
-    for _ in range(round(pixels**2 / 2)):
-        stack = functional.avg_pool2d(stack, 3, 1, 1, count_include_pad=False)
-    return stack
+def _shrunk(image: Tensor, pixels: int) -> Tensor:
+    factor = min(pixels / max(image.shape), 1)
+    size = [math.ceil(length * factor) for length in image.shape]
+    return functional.interpolate(image[None, None], size, mode="area")[0, 0]
 
 
 def _contrasted(stacks: Sequence[Tensor]) -> list[Tensor]:
@@ -126,7 +174,7 @@ def _contrasted(stacks: Sequence[Tensor]) -> list[Tensor]:
     return [(stack - low) / (high - low).clamp(min=1e-37) for stack in stacks]
 
 
-def _spectra(before: Reader, after: Reader, box: Box) -> dict[str, str]:
+def _spectra(before: Reader, after: Reader, box: Box, pixels: int) -> dict[str, str]:
     """Log power by kz and kx up to Nyquist, on one scale."""
     inner = _central_box([len(span) for span in box], _SPECTRUM_BOX)
     part = tuple(span[own.start : own.stop] for span, own in zip(box, inner, strict=True))
@@ -139,36 +187,7 @@ def _spectra(before: Reader, after: Reader, box: Box) -> dict[str, str]:
         power = torch.fft.fft2(tapered, s=size, dim=(0, 2)).abs().square().mean(1)
         levels[name] = torch.fft.fftshift(power).clamp(min=1e-300).log10()
     top = levels["before"].quantile(0.999)
-    return {name: _jpeg(1 + (level - top) / _SPECTRUM_DECADES) for name, level in levels.items()}
-
-
-def _jpeg(levels: Tensor) -> str:
-    return _address(Image.fromarray(_bytes(levels)), "jpeg", quality=80)
-
-
-def _outline(mask: Tensor) -> str:
-    """A line along the mask's edge."""
-    inside = (mask >= 0.5).float()[None]
-    edge = functional.max_pool2d(inside, 3, 1, 1) + functional.max_pool2d(-inside, 3, 1, 1)
-    image = Image.fromarray(_bytes(edge[0] / 255))
-    image.putpalette([0, 0, 0, 213, 94, 0])
-    return _address(image, "png", transparency=bytes([0, 230]), bits=1)
-
-
-def _tint(confidence: Tensor) -> str:
-    """Clear from `_TINTED_BELOW` up, and ever more orange below it, in a few steps."""
-    doubt = (1 - confidence / _TINTED_BELOW).clamp(0, 1)
-    image = Image.fromarray(_bytes((doubt * (_TINTS - 1)).round() / 255))
-    image.putpalette([230, 159, 0] * _TINTS)
-    return _address(image, "png", transparency=bytes(range(0, 20 * _TINTS, 20)), bits=4)
-
-
-def _bytes(levels: Tensor) -> Any:
-    """With the first row at the bottom, as IMOD shows it."""
-    return (255 * levels.clamp(0, 1)).round().byte().flip(0).numpy()
-
-
-def _address(image: Image.Image, kind: str, **options: Any) -> str:
-    buffer = io.BytesIO()
-    image.save(buffer, kind, **options)
-    return f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"
+    return {
+        name: jpeg(_shrunk(1 + (level - top) / _SPECTRUM_DECADES, pixels))
+        for name, level in levels.items()
+    }

@@ -13,10 +13,11 @@ from ddw.layout import Project
 from ddw.models.model import Model, memory_advice
 from ddw.project.reports import require_own_report
 from ddw.project.results import Result, read_results
+from ddw.project.table import ranked, result_key, update_table
 from ddw.reporting.assessment import Assessment, assess
 from ddw.reporting.document import Section, compose
 from ddw.reporting.fit import Fitted, find_fit, read_config
-from ddw.reporting.pictures import draw
+from ddw.reporting.pictures import Detail, draw
 from ddw.reporting.rendering import render
 from ddw.reporting.verdict import judge
 from ddw.returns import Report
@@ -26,7 +27,6 @@ from ddw.storage.remote import absolute
 from ddw.tomograms.opening import reopen
 from ddw.tomograms.record import TomogramRecord
 from ddw.tomograms.tomogram import Tomogram
-from ddw.volumes.slicing import Detail
 
 
 def report(settings: ReportSettings, world: World, known: Sequence[Tomogram] = ()) -> Report:
@@ -43,7 +43,7 @@ def report(settings: ReportSettings, world: World, known: Sequence[Tomogram] = (
         record, result = listed[index]
         try:
             tomogram = opened.get((*record.files, record.view))
-            tomogram = tomogram or reopen(record, settings.staging_dir, detail)
+            tomogram = tomogram or reopen(record, settings.staging_dir)
             return _examined(tomogram, record, result, model, fitted, detail)
         except (InputError, SettingsError) as error:
             warn(f"The report cannot test {record.short_name}: {error}")
@@ -88,7 +88,8 @@ def _examined(
     fix = f"To test the model on {record.short_name}, free it or run `ddw report` on another"
     with memory_advice(model.device, fix):
         found, pictures = assess(tomogram, model, fitted), draw(tomogram, result, model, detail)
-    record = record.model_copy(update={"shape": tomogram.shape, "wedge": wedge})
+    measured = {"slab": tomogram.slab, "scale": tomogram.scale, "beads": tomogram.statistics.beads}
+    record = record.model_copy(update={"shape": tomogram.shape, "wedge": wedge, **measured})
     verdict = judge(found, fitted, fills_wedge=not (result and "fill_wedge" in result.choices))
     return Section(record, result, found, verdict, pictures)
 
@@ -99,7 +100,11 @@ def _write(
     sections = sorted(sections, key=lambda section: section.verdict.rank)
     document = compose(fitted, sections, others, time.monotonic() - began)
     pictures = [section.pictures for section in sections]
-    write_file(project.report_page, render(document, pictures, project.root, read_config(project)))
+    rows = update_table(project, tested={result_key(s.result): s.row for s in sections if s.result})
+    previews = {section.name: section.row for section in sections if not section.result}
+    rows = ranked([*previews.values()]) + [r for r in rows if r.result or r.name not in previews]
+    page = render(document, rows, pictures, project.root, read_config(project))
+    write_file(project.report_page, page)
     write_file(project.report_json, json.dumps(document, indent=1, allow_nan=False).encode())
 
     (note if document["verdict"] == "fine" else warn)(

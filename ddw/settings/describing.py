@@ -9,7 +9,7 @@ from ddw.settings.groups import flag
 
 COMMON = "Common options"  # those that no group names
 _GROUPS = {
-    "Which tomograms and voxels": "fit_on fit_only leave_out mask mask_files region "
+    "Which tomograms and voxels": "fit_on fit_only only leave_out mask mask_files region "
     "resample_angstrom shard",
     "Facts that ddw measures or reads by itself": "mw_angle tilt_files beam_axis tilt_axis "
     "voxel_size_angstrom",

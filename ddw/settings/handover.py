@@ -7,7 +7,7 @@ from pydantic import create_model, model_validator
 from ddw.settings.config import checked
 from ddw.settings.groups import Acquisition, Computing, Settings, Viewing, option
 from ddw.settings.stages import Budget
-from ddw.settings.values import LocalPath, Real, Word
+from ddw.settings.values import LocalPath, Names, Real, Word
 from ddw.settings.workflows import RunSettings
 
 
@@ -19,6 +19,8 @@ class ExportSettings(Settings):
         ..., "The program that will read the tomograms."
     )
     output_dir: LocalPath = option(..., "Folder to write to.")
+    only: Names = option([], "Export only the tomograms with these names, such as TS_01,TS_07.")
+    leave_out: Names = option([], "Do not export the tomograms with these names.")
     contrast: Annotated[Literal["auto", "keep", "invert"], Word] = option(
         "auto", "auto: bright density for Warp, and the contrast of the results for the others."
     )

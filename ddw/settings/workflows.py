@@ -30,7 +30,7 @@ class Inputs(Acquisition):
         ..., "A half, a whole tomogram, a folder of halves (Warp, AreTomo3), or a STAR file."
     )
     odd: Location | None = option(None, "The other half, or the folder of the other halves.")
-    fit_on: Positive = option(5, "Fit on this many of the tomograms. All of them are refined.")
+    fit_on: Positive = option(5, "Fit on this many good and varied tomograms. All are refined.")
     subtomo_size: Edge | None = option(
         None,
         "Size of the subtomograms, as for prepare-data. Default: by the device and the tomograms.",
@@ -51,6 +51,8 @@ class InspectSettings(Inputs):
     """Report what the files hold, and what a run would do with them."""
 
     as_json: bool = option(False, "Print JSON.", alias="json")
+    project_dir: LocalPath | None = option(None, "Also write tomograms.csv to this folder.")
+    quick: bool = option(False, "Read only samples: no SNR, thickness, slope or beads.")
 
 
 class RunSettings(Computing, Budget, Output, Logs, Inputs):

@@ -58,13 +58,14 @@ FIT = Format("ddw_fit_format", 2)
 RESULT = Format("ddw_result_format", 2)
 
 REPORT = Format("ddw_report_format", 2)
+TABLE = Format("ddw_table_format", 1)
 
 WEIGHTS = Format("ddw_weights_format", 1)
 CONFIG = Format("ddw_format", 1, unnamed=1)
 CRYOCARE_TRAIN_DATA = Format("ddw_train_data_format", 1)
 CRYOCARE_EXECUTABLE = Format("ddw_executable_format", 1)
 
-FORMATS = {one.key: one for one in (MANIFEST, RUN, FIT, RESULT, REPORT, CRYOCARE_TRAIN_DATA)}
+FORMATS = {one.key: one for one in (MANIFEST, RUN, FIT, RESULT, REPORT, TABLE, CRYOCARE_TRAIN_DATA)}
 
 
 @CHECKPOINT.upgrade_from(0)

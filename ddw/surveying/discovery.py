@@ -14,7 +14,7 @@ from ddw.surveying.sidecars import Sidecars, is_deselected, sidecars_in, sidecar
 
 _ACCEPTED = (
     "Give two halves, two folders of halves, a Warp or AreTomo3 output folder, a tomograms.star, "
-    "or one tomogram without halves."
+    "or one tomogram without halves. Of an aligned tilt series, `ddw make-halves` makes halves."
 )
 
 

@@ -2,14 +2,16 @@
 
 import re
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ddw.distributed.world import World
 from ddw.errors import InputError, SettingsError
 from ddw.events import Progress, note, warn
+from ddw.formats.corrected import earlier_correction
 from ddw.formats.optics import MICROSCOPE
-from ddw.formatting import shape_text, table
+from ddw.formatting import shape_text, some_of, table
+from ddw.project.table import Row
 from ddw.settings.groups import Halves, flag
 from ddw.settings.handover import ListedRun
 from ddw.settings.workflows import Inputs, InspectSettings
@@ -18,7 +20,6 @@ from ddw.surveying.discovery import Found, discover
 from ddw.surveying.listed import discover_listed
 from ddw.tomograms.opening import open_tomogram
 from ddw.tomograms.tomogram import Tomogram
-from ddw.volumes.slicing import Detail
 
 # What is left of TS_1.mrc.mdoc, TS_1_CTF.txt or TS_1_st.tlt beyond the name, without the suffix.
 _ENDINGS = re.compile(
@@ -28,14 +29,16 @@ _ENDINGS = re.compile(
 
 @dataclass(frozen=True)
 class Inventory:
-    """Each tomogram that was given is in one of the two lists. Short names are unique."""
+    """Each tomogram that was given is in one of the lists. Short names are unique."""
 
     tomograms: list[Tomogram]
     skipped: list[tuple[str, str]]  # a name or a file, and why
+    left_out: list[str] = field(default_factory=list)
 
     def add(self, other: "Inventory") -> None:
         self.tomograms[:] = sorted(self.tomograms + other.tomograms, key=lambda one: one.short_name)
         self.skipped.extend(other.skipped)
+        self.left_out.extend(other.left_out)
 
     def remove(self, names: Collection[str]) -> None:
         self.tomograms[:] = [one for one in self.tomograms if one.short_name not in names]
@@ -45,6 +48,7 @@ class Inventory:
         """Read these whole, unless that was done. Those that cannot be read are skipped."""
 
         def attempt(tomogram: Tomogram) -> Tomogram | tuple[str, str]:
+            progress.show([one.short_name for one in due].index(tomogram.short_name) / len(due))
             try:
                 return tomogram.measured()
             except InputError as error:
@@ -53,17 +57,27 @@ class Inventory:
 
         names = [one.short_name for one in chosen]
         due = [one for one in self.tomograms if one.short_name in names and not one.is_measured]
-        read = _sorted_out(world.map_partitioned(due, attempt))
+        with Progress("Measuring") as progress:
+            read = _sorted_out(world.map_partitioned(due, attempt))
         self.remove([one.short_name for one in due])
         self.add(read)
         self.require_any()
         held = {one.short_name: one for one in self.tomograms}
         return [held[name] for name in names if name in held]
 
-    def keep_slices(self) -> None:
-        """For a report on all the tomograms, in the pass that will measure each."""
-        detail = Detail.for_count(len(self.tomograms))
-        self.tomograms[:] = [replace(one, detail=detail) for one in self.tomograms]
+    def rows(self) -> list[Row]:
+        """As far as they are known without a model."""
+        return [
+            *(
+                Row.of(one, "skipped" if one.doubts else "usable").noting(*one.doubts)
+                for one in self.tomograms
+            ),
+            *(
+                Row.without_facts(what, "left out", "--leave-out names it.")
+                for what in self.left_out
+            ),
+            *(Row.without_facts(what, "skipped", reason) for what, reason in self.skipped),
+        ]
 
     def require_any(self) -> None:
         if not self.tomograms:
@@ -76,11 +90,22 @@ class Inventory:
             note(table([("tomogram", "shape", "axes", "tilts", "CTF"), *map(_row, self.tomograms)]))
         for name, reason in self.skipped:
             warn(f"Skipping {name}: {reason}")
+        self.advise()
         if any(one.single for one in self.tomograms):
             warn(
                 "Without halves, the noise is only estimated: less of it may be removed, what is "
                 "left can look like structure, and the report cannot measure the result."
             )
+
+    def advise(self) -> None:
+        """Name the command or the option that a user may have missed."""
+        if names := [one.short_name for one in self.tomograms if not one.measured_wedge]:
+            note(
+                f"No missing wedge shows in {some_of(names)}. If that is a tilt series and not a "
+                "tomogram, use `ddw make-halves` first."
+            )
+        if names := [one.short_name for one in self.tomograms if one.unused_ctf_file]:
+            note(f"There is CTF metadata for {some_of(names)}. To use it, give --correct-ctf.")
 
 
 def take_inventory(
@@ -116,7 +141,8 @@ def _opened(found: Found, options: Halves, staging: Path, inspecting: bool) -> T
     )
     if found.tilt_file and (file := str(found.tilt_file.absolute())) == tomogram.sources["tilts"]:
         options = options.model_copy(update={"tilt_files": [file]})
-    return replace(tomogram, short_name=found.name, options=options)
+    unused = None if tomogram.ctf or earlier_correction(found.tomo0) else found.ctf_file
+    return replace(tomogram, short_name=found.name, options=options, unused_ctf_file=unused)
 
 
 def _sorted_out(outcomes: list[Tomogram | tuple[str, str]]) -> Inventory:

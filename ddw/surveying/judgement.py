@@ -13,7 +13,6 @@ _COARSEST_BINNED = 15.0  # Å; the leaflets of a membrane merge at larger voxels
 @dataclass(frozen=True)
 class Judgement:
     text: str
-    resolution: float | None = None  # in Å
     binning: int | None = None
 
     @classmethod
@@ -23,11 +22,10 @@ class Judgement:
             return cls("Without halves, signal cannot be told from noise.")
         if found.fault:
             return cls(f"The halves {found.fault}.")
-        if found.signal_limit is None:
+        if (resolution := tomogram.shared_resolution) is None:
             return cls(
                 "The halves share only a trace of signal. Expect a result with little in it."
             )
-        resolution = size / found.signal_limit
         binning = max(int(min(resolution / 2 / _HIDDEN_DETAIL, _COARSEST_BINNED) / size), 1)
         text = f"The halves share signal down to about {resolution:.0f} Å"
         text += "" if tomogram.voxel_size else f", if the voxels are {size:g} Å"
@@ -36,4 +34,4 @@ class Judgement:
             if binning > 1
             else "Binning would not help."
         )
-        return cls(f"{text}. {advice}", round(resolution, 1), binning)
+        return cls(f"{text}. {advice}", binning)

@@ -14,13 +14,6 @@ _LEAST_AREA = 5  # stored edges squared; in less, validation would take half of 
 _STRIDE = 0.55  # of the stored edge, at most
 
 
-def spread_evenly(tomograms: Sequence[Tomogram], count: int) -> list[Tomogram]:
-    """The tomograms to fit on, from those whose wedge is known."""
-    usable = [one for one in tomograms if one.wedge]
-    count = min(count, len(usable))
-    return [usable[(2 * index + 1) * len(usable) // (2 * count)] for index in range(count)]
-
-
 def subtomo_options(
     tomograms: Sequence[Tomogram], defaults: Defaults, box: int | None
 ) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""inspect: say what the files hold, without reading them whole."""
+"""inspect: say what the files hold."""
 
 import json
 from pathlib import Path
@@ -10,12 +10,15 @@ from ddw.distributed.world import World
 from ddw.events import answer
 from ddw.formatting import size_text, table
 from ddw.layout import Project
+from ddw.project.table import Row, ranked, update_table
 from ddw.recipes.registry import recipe_named
 from ddw.returns import InspectedTomogram, Inspection
 from ddw.settings.workflows import InspectSettings
+from ddw.storage.remote import absolute
+from ddw.surveying.choice import good_and_varied
 from ddw.surveying.inventory import take_inventory
 from ddw.surveying.judgement import Judgement
-from ddw.surveying.proposal import disk_bytes, spread_evenly, subtomo_options
+from ddw.surveying.proposal import disk_bytes, subtomo_options
 from ddw.tomograms.acquisition import warn_of_mixed_voxel_sizes
 from ddw.tomograms.facts import used_facts
 from ddw.tomograms.tomogram import Tomogram
@@ -26,16 +29,20 @@ _CANNOT_TELL = "the data cannot tell (already filled, or too small)"
 
 def inspect(settings: InspectSettings) -> Inspection:
     inventory = take_inventory(settings, Project(Path()).staging, World())
+    if not settings.quick:
+        inventory.measure(inventory.tomograms, World())
     tomograms, device = inventory.tomograms, "cuda" if torch.cuda.is_available() else "cpu"
     warn_of_mixed_voxel_sizes([one.voxel_size for one in tomograms])
-    fitted, recipe = spread_evenly(tomograms, settings.fit_on), recipe_named(None)
+    fitted, recipe = good_and_varied(tomograms, settings.fit_on, list), recipe_named(None)
     cutting = subtomo_options(fitted or tomograms, recipe.defaults[device], settings.subtomo_size)
+    rows = ranked(inventory.rows())
     described = [_findings(one) for one in tomograms]
     chosen = {"device": device, "recipe": recipe.name, "fit_on": [one.short_name for one in fitted]}
     result: Inspection = {
         **described[0],
         "tomograms": described,
         "skipped": [{"name": name, "reason": reason} for name, reason in inventory.skipped],
+        "table": [row.model_dump() for row in rows],
         "settings": chosen | cutting,
         "disk_bytes": disk_bytes(fitted or tomograms, tomograms, cutting),
         "memory_bytes": max(peak_host_bytes(one.shape, device) for one in tomograms),
@@ -43,7 +50,11 @@ def inspect(settings: InspectSettings) -> Inspection:
     if settings.as_json:
         answer(json.dumps(result, indent=2))
     elif settings.verbose:
-        answer(_text(result))
+        answer(_text(result, rows))
+    inventory.advise()
+    if settings.project_dir:
+        unrestored = {absolute(settings.even): inventory.rows()}
+        update_table(Project(Path(settings.project_dir)), unrestored=unrestored)
     return result
 
 
@@ -63,16 +74,19 @@ def _findings(tomogram: Tomogram) -> InspectedTomogram:
         "stated_tilts": list(tomogram.stated_wedge.limits) if tomogram.stated_wedge else None,
         "correlation": findings.correlation and round(findings.correlation, 4),
         "halves_share_signal": None if tomogram.single else findings.shares_signal,
-        "signal_down_to_angstrom": judgement.resolution,
+        "signal_down_to_angstrom": tomogram.shared_resolution,
         "suggested_binning": judgement.binning,
         "judgement": judgement.text,
         "facts": used_facts(tomogram.voxel_size, tomogram.wedge, tomogram.ctf, tomogram.sources),
     }
 
 
-def _text(result: Inspection) -> str:
+def _text(result: Inspection, ranking: list[Row]) -> str:
     blocks = [f"{found['name']}\n{table(_rows(found))}" for found in result["tomograms"]]
-    blocks += [f"Skipped {one['name']}: {one['reason']}" for one in result["skipped"]]
+    titles = "tomogram", "status", "SNR", "thickness", "slope", "shared signal", "tilts", "beads"
+    blocks.append(table([titles, *map(_cells, ranking)]))
+    if notes := [f"{row.name}: {row.note}" for row in ranking if row.note]:
+        blocks.append("\n".join(notes))
     rows = [
         (f"  {name}", ", ".join(map(str, v)) if isinstance(v, list) else str(v))
         for name, v in result["settings"].items()
@@ -80,6 +94,19 @@ def _text(result: Inspection) -> str:
     rows.append(("  disk", f"at most {size_text(result['disk_bytes'])}"))
     rows.append(("  memory", f"at most {size_text(result['memory_bytes'])} for each process"))
     return "\n\n".join([*blocks, f"A run would use\n{table(rows)}"])
+
+
+def _cells(row: Row) -> list[str]:
+    tilts = None if row.tilt_min is None else f"{row.tilt_min:+g}° to {row.tilt_max:+g}°"
+    cells = (
+        *((value, "{}") for value in (row.name, row.status)),
+        (row.snr, "{:.2f}"),
+        (row.thickness_nm, "{} nm"),
+        (row.slope_degrees, "{}°"),
+        (row.shared_resolution_angstrom, "{:.0f} Å"),
+        *((value, "{}") for value in (tilts, row.beads)),
+    )
+    return ["-" if value is None else form.format(value) for value, form in cells]
 
 
 def _rows(found: InspectedTomogram) -> list[tuple[str, str]]:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -128,17 +129,17 @@ def choose_wedge(
     return wedge, source
 
 
-def refuse_tilt_stack(half: VoxelSource, tilt_file: Path) -> None:
+def refuse_tilt_stack(half: VoxelSource, tilt_file: Path | None) -> None:
     """For a volume whose data shows no wedge."""
-    try:
-        count = len(read_tilts(tilt_file, str(half.path)))
-    except InputError:
-        return
-    if count == half.shape[0]:
+    sign = "the name of one" if half.path.suffix.lower() in (".st", ".ali", ".mrcs") else ""
+    with suppress(InputError):
+        if tilt_file and len(read_tilts(tilt_file, str(half.path))) == half.shape[0]:
+            sign = f"one section for each of the {half.shape[0]} angles in {tilt_file}"
+    if sign:
         raise InputError(
-            f"{half.path} seems to be a stack of tilt images: it has no missing wedge, and one "
-            f"section for each of the {count} angles in {tilt_file}. Give its reconstruction. If "
-            "it is a tomogram, give --tilt-range and no --tilt-files."
+            f"{half.path} seems to be a stack of tilt images: it has no missing wedge, and {sign}. "
+            "Give its reconstruction, or make halves of the aligned stack with `ddw make-halves`. "
+            "If it is a tomogram, give --tilt-range and no --tilt-files."
         )
 
 

@@ -19,7 +19,6 @@ from ddw.tomograms.examine import examine, require_same_shape
 from ddw.tomograms.record import TomogramRecord
 from ddw.tomograms.tomogram import ASSUMED_VOXEL_SIZE, Tomogram
 from ddw.tomograms.viewing import seen_through, viewed
-from ddw.volumes.slicing import Detail
 from ddw.volumes.source import VoxelSource, open_source
 from ddw.volumes.volume import Volume
 
@@ -36,11 +35,13 @@ def open_tomogram(
 
     While `inspecting`, a doubt that would stop a run is only a warning.
     """
+    doubts: list[str] = []
 
     def stop(why: str) -> None:
         if not inspecting:
             raise InputError(why)
         warn(f"A run would stop. {why}")
+        doubts.append(why)
 
     files = tuple(settings.files_of(index))
     name, sources = files[0], [open_source(file, staging) for file in files]
@@ -51,7 +52,7 @@ def open_tomogram(
         stop(f"{name} and {files[1]} {fault}, or give --allow-uncorrelated.")
     coverage, given = findings.coverage, for_pair(settings.tilt_files, index)
     tilt_file = fetched(given, staging) if given else found_tilts
-    if coverage is None and tilt_file and (given or not (settings.tilt_range or settings.mw_angle)):
+    if coverage is None and (given or not (settings.tilt_range or settings.mw_angle)):
         refuse_tilt_stack(sources[0], tilt_file)
     axes = choose_axes(settings, coverage, sources[0], tilt_file, stop)
     agrees = coverage and (coverage.beam_axis, coverage.tilt_axis) == (axes.beam, axes.tilt)
@@ -76,13 +77,14 @@ def open_tomogram(
         findings,
         blanks,
         origins | {"tilts": tilt_source},
+        doubts=tuple(doubts),
         short_name=short_name_of(files),
         fingerprints=fingerprints,
     )
     return viewed(whole, settings, staging)
 
 
-def reopen(record: TomogramRecord, staging: Path, detail: Detail | None = None) -> Tomogram:
+def reopen(record: TomogramRecord, staging: Path) -> Tomogram:
     """With the facts of the record. Its files may have changed since: see `record.changes_in`."""
     sources = [open_source(file, staging) for file in record.files]
     require_same_shape(sources[0], sources[-1])
@@ -96,7 +98,6 @@ def reopen(record: TomogramRecord, staging: Path, detail: Detail | None = None) 
         fingerprints=_fingerprints(sources),
         blanks=find_blanks(sources),
         sources=record.sources,
-        detail=detail,
         short_name=record.short_name,
     )
     return seen_through(whole, record.view, staging)

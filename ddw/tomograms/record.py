@@ -21,6 +21,7 @@ from ddw.physics.wedge import SAME_DEGREES, Wedge
 from ddw.storage.remote import absolute
 from ddw.storage.versioned import Stored
 from ddw.tomograms.acquisition import differ_in_voxel_size
+from ddw.tomograms.slab import Slab
 from ddw.tomograms.tomogram import ASSUMED_VOXEL_SIZE, Tomogram
 from ddw.volumes.volume import Axes
 
@@ -49,6 +50,8 @@ class TomogramRecord(Stored):
     sources: dict[str, str] = Field(default_factory=dict)  # where each fact came from
     scale: Scale | None = None  # of the bulk of a half
     beads: list[Bead] = Field(default_factory=list)
+    slab: Slab = Slab()
+    shared_resolution: float | None = None  # in Å
 
     @model_validator(mode="before")
     @classmethod
@@ -79,6 +82,8 @@ class TomogramRecord(Stored):
             sources=dict(tomogram.sources),
             scale=None if digests else tomogram.scale,
             beads=[] if digests else list(tomogram.statistics.beads),
+            slab=tomogram.slab,
+            shared_resolution=tomogram.shared_resolution,
         )
 
     @property

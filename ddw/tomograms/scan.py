@@ -2,9 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +15,6 @@ from ddw.errors import InputError
 from ddw.formats.mrc import Moments
 from ddw.physics.outliers import bulk_deviation
 from ddw.tomograms.blank import blank_voxels
-from ddw.volumes.slicing import Piece, Slicer
 from ddw.volumes.volume import SLAB_VOXELS, Volume, cut
 
 _CELL_ANGSTROM = 35.0
@@ -33,7 +30,6 @@ class Scan:
     bulk_deviation: float
     digest: str  # of the values, whatever their file's name, date or number format
     cells: Tensor  # zyx: the mean of each cell, less that of the volume
-    slices: list[Tensor]  # `Slicer.joined`, less that mean too; none without a slicer
 
 
 class _Part(NamedTuple):
@@ -41,7 +37,6 @@ class _Part(NamedTuple):
     samples: np.ndarray
     digests: bytes
     sums: np.ndarray  # (2, layers, rows, columns) over each cell: of the values, and of ones
-    pieces: list[list[Piece]]  # of the values, and of where they are not blank
 
 
 def cell_edge(shape: tuple[int, ...], voxel_size: float) -> int:
@@ -51,9 +46,7 @@ def cell_edge(shape: tuple[int, ...], voxel_size: float) -> int:
     )
 
 
-def scan(
-    volume: Volume, cell: int, blank_value: float | None, world: World, slicer: Slicer | None = None
-) -> Scan:
+def scan(volume: Volume, cell: int, blank_value: float | None, world: World) -> Scan:
     """Every voxel is checked on the way."""
     source = volume.source
     voxels = SLAB_VOXELS * 4 if source.compressed else SLAB_VOXELS // 4
@@ -62,14 +55,7 @@ def scan(
 
     def measure(sections: range) -> _Part:
         block = source.read((slice(sections.start, sections.stop), slice(None), slice(None)))
-
-        def pieces(values: np.ndarray) -> list[Piece]:
-            zyx = torch.from_numpy(values).permute(volume.axes.order)
-            return (
-                list(slicer.pieces(zyx, volume.axes.inverse[0], sections.start)) if slicer else []
-            )
-
-        return _measured(block, sections.start, cell, step, blank_value, pieces)
+        return _measured(block, sections.start, cell, step, blank_value)
 
     parts = world.map_partitioned(blocks, measure)
     moments = sum((part.moments for part in parts), Moments())
@@ -89,29 +75,13 @@ def scan(
         max(bulk_deviation(samples), moments.deviation / 20),
         digest.hexdigest()[:16],
         cells.float().permute(volume.axes.order).contiguous(),
-        _centred_slices(parts, slicer, moments.mean) if slicer else [],
     )
-
-
-def _centred_slices(parts: list[_Part], slicer: Slicer, mean: float) -> list[Tensor]:
-    values, *held = (
-        slicer.joined(chain(*own)) for own in zip(*(part.pieces for part in parts), strict=True)
-    )
-    return [
-        stack.sub_(mean * held[0][plane] if held else mean) for plane, stack in enumerate(values)
-    ]
 
 
 def _measured(
-    block: np.ndarray,
-    first: int,
-    cell: int,
-    step: int,
-    blank_value: float | None,
-    pieces: Callable[[np.ndarray], list[Piece]],
+    block: np.ndarray, first: int, cell: int, step: int, blank_value: float | None
 ) -> _Part:
     digests = b"".join(hashlib.sha256(section.data).digest() for section in block)
-    of_held = []
     if blank_value is None:
         moments, samples = Moments.of(block), block.ravel()[::step].copy()
         counts = _summed(np.ones_like(block[:1]), cell).expand(len(block), -1, -1)
@@ -120,11 +90,10 @@ def _measured(
         moments = Moments.of(block[held]) if held.any() else Moments()
         samples, counts = block[held][::step].copy(), _summed(held.astype(np.float32), cell)
         block *= held
-        of_held = [pieces(held)]
     layers = torch.arange(first, first + len(block)) // cell - first // cell
     sums = torch.zeros(2, int(layers[-1]) + 1, *counts.shape[1:], dtype=torch.float64)
     sums.index_add_(1, layers, torch.stack([_summed(block, cell), counts]).double())
-    return _Part(moments, samples, digests, sums.numpy(), [pieces(block), *of_held])
+    return _Part(moments, samples, digests, sums.numpy())
 
 
 def _summed(sections: np.ndarray, cell: int) -> Tensor:

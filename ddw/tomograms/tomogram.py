@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import zip_longest
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -30,7 +31,7 @@ from ddw.tomograms.mask import SpecimenMask
 from ddw.tomograms.noise import NoiseModel
 from ddw.tomograms.rays import Ray, find_rays, subtract_rays
 from ddw.tomograms.scan import Scan, cell_edge, scan
-from ddw.volumes.slicing import Detail, Slicer
+from ddw.tomograms.slab import Slab, find_slab
 from ddw.volumes.source import VoxelSource
 from ddw.volumes.views import Resampled
 from ddw.volumes.volume import Axes, Volume, sample_ranges
@@ -40,7 +41,6 @@ ASSUMED_VOXEL_SIZE = 10.0  # Å
 # Halves whose means or deviations differ by more were scaled apart after their reconstruction.
 _MOST_OFFSET = 0.02  # deviations
 _MOST_GAIN = 1.25
-_LOW_PASS_ANGSTROM = 25.0  # on each side of a smooth slice
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Statistics:
     rays: tuple[Sequence[Ray], ...] = ((), ())  # of hot pixels, in each volume
     bulk_scales: tuple[Scale, ...] = ()  # of each half, with its `bulk_deviation`
     plain_scales: tuple[Scale, ...] = ()  # of each half, with its standard deviation
-    slices: tuple[Tensor, ...] = ()  # of the halves' mean, standardized, if a `detail` was asked
+    slab: Slab = field(default_factory=Slab)
 
 
 @dataclass(frozen=True)
@@ -73,9 +73,10 @@ class Tomogram:
     blanks: Blanks = field(default_factory=Blanks)  # of `files`
     sources: Mapping[str, str] = field(default_factory=dict)  # where each fact came from
     view: View = field(default_factory=View)  # what `volumes` show of `files`
-    detail: Detail | None = None  # of the slices that its pass keeps, which saves a report its own
+    doubts: tuple[str, ...] = ()  # that would stop a run, if it was opened to be inspected
     short_name: str = ""  # such as TS_01
     options: Halves | None = None  # that open it by itself, if it was found in a folder or a list
+    unused_ctf_file: Path | None = None  # that lies beside it, and could correct it
     fingerprints: tuple[tuple[VoxelSource, str], ...] = ()  # of its files, when it was opened
     _statistics: Statistics | None = None
 
@@ -123,6 +124,16 @@ class Tomogram:
         return self.voxel_size or ASSUMED_VOXEL_SIZE
 
     @property
+    def shared_resolution(self) -> float | None:
+        """In Å, down to which the halves share signal."""
+        limit = None if self.findings.fault else self.findings.signal_limit
+        return round(self.angstrom_per_voxel / limit, 1) if limit else None
+
+    @property
+    def slab(self) -> Slab:
+        return self.statistics.slab if self.is_measured and not self.findings.fault else Slab()
+
+    @property
     def is_measured(self) -> bool:
         return self._statistics is not None
 
@@ -141,9 +152,8 @@ class Tomogram:
         if self._statistics:
             return self
         world, edge = world or World(), cell_edge(self.shape, self.angstrom_per_voxel)
-        slicer = self.slicer(self.shape, self.detail) if self.detail else None
         scans = [
-            scan(volume, edge, blank, world, slicer)
+            scan(volume, edge, blank, world)
             for volume, blank in zip_longest(self.volumes, self.blank_values)
         ]
         world.on_rank_zero(self.require_unchanged)
@@ -157,12 +167,6 @@ class Tomogram:
                     f"{file.path} changed while ddw was using it. When it is no longer being "
                     "written, give the command again."
                 )
-
-    def slicer(self, shape: Sequence[int], detail: Detail) -> Slicer:
-        """For plain and smooth slices of a part with this shape."""
-        return Slicer(
-            shape, detail, (0, max(round(_LOW_PASS_ANGSTROM / self.angstrom_per_voxel), 1))
-        )
 
     def half(self, index: int) -> "Tomogram":
         """One half as a tomogram by itself, in the units in which it is stored."""
@@ -246,10 +250,7 @@ class Tomogram:
             None if self.single else _reliability(*cells),
             second_half,
             plain_scales=tuple(map(Scale, means)),
-            slices=tuple(
-                ((own + other / units.deviation) / first.moments.deviation).half()
-                for own, other in zip(first.slices, last.slices, strict=True)
-            ),
+            slab=find_slab(cells, edge * self.angstrom_per_voxel),
         )
         raw = replace(self, _statistics=found)
         readers = (partial(raw.read_recorded, index) for index in range(len(scans)))

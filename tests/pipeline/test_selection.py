@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from ddw.errors import DdwError
-from ddw.pipeline.selection import is_named
+from ddw.formats.names import is_named
 from tests.pipeline.projects import TINY_FIT, add_pair
 
 

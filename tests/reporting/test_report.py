@@ -2,7 +2,6 @@ import json
 import shutil
 from dataclasses import replace
 from pathlib import Path
-from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -11,7 +10,6 @@ import torch
 import ddw
 from ddw.checkpoints.checkpoint import read_checkpoint, weights_of
 from ddw.models.registry import new_model
-from ddw.reporting import pictures
 from tests.support import halves_in, rewritten, tiny_fit
 
 pytestmark = pytest.mark.slow
@@ -137,14 +135,6 @@ def test_nothing_is_measured_without_halves(good_report, phantom, tmp_path):
     (tomogram,) = found["tomograms"]
     assert (found["verdict"], found["checked"]) == ("unsupported", False)
     assert not (tomogram["wedge"]["measured"] or tomogram["denoising"]["measured"])
-
-
-def test_the_pictures_cost_no_pass_over_the_halves(good, good_report, phantom, tmp_path):
-    with patch.object(pictures, "_slices", wraps=pictures._slices) as sliced:
-        reused(good_report["fit"]["checkpoint"], tmp_path, *halves(phantom))
-        report(tmp_path)
-    read = [type(call.args[0].__self__).__name__ for call in sliced.call_args_list]
-    assert read == ["Volume", "SpecimenMask"] * 2
 
 
 def test_bad_input_names_the_option(good, subtomos, tmp_path):

@@ -1,6 +1,3 @@
-from dataclasses import replace
-from unittest.mock import patch
-
 import mrcfile
 import pytest
 import torch
@@ -8,7 +5,6 @@ import torch
 import ddw
 from ddw.settings.groups import Halves
 from ddw.tomograms.opening import open_tomogram
-from ddw.volumes.slicing import Detail
 from tests.support import halves_in
 
 
@@ -59,24 +55,3 @@ def test_the_scale_is_that_of_the_values_after_the_ctfs_inverse(phantom, tmp_pat
         float(halves.abs().quantile(0.995)) / 2.807, rel=0.1
     )
     assert pair.scale.deviation > 2 * pair.statistics.moments[0].deviation
-
-
-@pytest.mark.parametrize("order", [(0, 1, 2), (1, 2, 0)])
-def test_the_pass_keeps_the_slices_that_a_later_read_would_give(order, phantom, tmp_path):
-    """With a blank end, a second half in other units, and a pass in several blocks."""
-    for name, gain in (("even.mrc", 1), ("odd.mrc", 30)):
-        half = gain * (mrcfile.read(phantom / name) + 100)
-        half[..., :12] = 0
-        mrcfile.write(tmp_path / name, half.transpose(order).copy(), voxel_size=12.5)
-    axes = {"beam_axis": "zyx"[order.index(0)], "tilt_axis": "zyx"[order.index(1)]}
-    opened = open_tomogram(Halves(**halves_in(tmp_path), **axes), 0, tmp_path)
-    with patch("ddw.tomograms.scan.SLAB_VOXELS", 60_000):
-        pair = replace(opened, detail=Detail(5, 20)).measured()
-    assert pair.blank_values and pair.statistics.second_half
-
-    box, first = [range(length) for length in pair.shape], pair.statistics.moments[0]
-    both = sum(pair.read_recorded(index, box) - first.mean for index in (0, 1)) / first.deviation
-    slicer = pair.slicer(pair.shape, pair.detail)
-    expected = slicer.joined(slicer.pieces(both, 0, 0))
-    for kept, stack in zip(pair.statistics.slices, expected, strict=True):
-        assert torch.allclose(kept.float(), stack, atol=0.02)
