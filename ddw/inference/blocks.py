@@ -67,7 +67,7 @@ def signal_of(halves: Sequence[Tensor], wedge: Wedge) -> Signal:
 
 def shared_reach(halves: Sequence[Tensor], wedge: Wedge | None) -> float:
     """As in `Signal`, from (2, z, y, x) blocks of one size."""
-    if not (wedge and split_by_tilt(halves)):
+    if not (wedge and split_by_tilt(halves, wedge)):
         return math.inf
     reach = signal_of(halves, wedge).shared_reach
     return reach if reach < math.inf else _USUAL_REACH

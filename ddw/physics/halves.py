@@ -5,20 +5,25 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ddw.physics.fourier import frequencies, spectrum
+from ddw.physics.fourier import VOLUME_AXES, frequencies
+from ddw.physics.placing import constants
+from ddw.physics.wedge import Wedge
 
 _BAND = 0.2, 0.5  # cycles a voxel from the tilt axis, where neighbouring tilts lie apart
 _CLEAR = 8.0  # standard errors
 _LEAST_CORRELATION = 0.1
 
 
-def split_by_tilt(blocks: Sequence[Tensor]) -> bool:
+def split_by_tilt(blocks: Sequence[Tensor], wedge: Wedge) -> bool:
     """Of (2, z, y, x) blocks of one shape. Each half is then strong on its own tilts' planes.
 
-    That pattern is the same at every frequency along y, which chance differences are not.
+    That pattern is the same all along the tilt axis, which chance differences are not.
     """
-    power = torch.stack([spectrum(block).abs().square() for block in blocks]).sum(0)
-    k = frequencies(tuple(blocks[0].shape[1:]), power.device)
+    shape, device = tuple(blocks[0].shape[1:]), blocks[0].device
+    k, edges = frequencies(shape, device), constants(shape, device)
+    z, y, x = ((k @ constants(wedge.frame, device) * edges).round() % edges).long().unbind(-1)
+    powers = (torch.fft.fftn(block, dim=VOLUME_AXES).abs().square() for block in blocks)
+    power = sum(powers, torch.zeros((), device=device))[:, z, y, x]  # as if the wedge were upright
     distance, low = torch.hypot(k[:, 0, :, 0], k[:, 0, :, 2]), k[0, :, 0, 1].abs() < 0.15
     within = (distance > _BAND[0]) & (distance < _BAND[1])
     first, second = torch.stack([power[:, :, rows].sum(2) for rows in (low, ~low)], 1)[..., within]

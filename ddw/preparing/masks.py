@@ -13,8 +13,7 @@ import torch
 from ddw.distributed.world import World
 from ddw.errors import InputError
 from ddw.events import warn
-from ddw.preparing.selection import grid_corners
-from ddw.preparing.stage import Candidates, candidates_in
+from ddw.preparing.stage import Candidates, candidates_in, corners_in
 from ddw.settings.stages import Cutting
 from ddw.storage.atomic import Draft, check_space
 from ddw.tomograms.mask import SpecimenMask
@@ -33,7 +32,7 @@ def candidates_in_specimen(
 ) -> tuple[Candidates, str, str]:
     """With the name and the digest of the mask that was used, which is left in `folder`."""
     own = tomogram.statistics.mask
-    enough = min(_ENOUGH, len(grid_corners(tomogram.shape, settings, tomogram.name)) / 2)
+    enough = min(_ENOUGH, len(corners_in(tomogram, settings)) / 2)
     everything = SpecimenMask(torch.ones_like(own.cells), own.edge, "everything")
     with ExitStack() as stack:
         for mask in (own, own.as_slab(), everything):

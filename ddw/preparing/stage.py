@@ -66,8 +66,16 @@ def prepare(settings: PrepareSettings, world: World) -> None:
     cut_subtomos(found, settings, world)
 
 
+def corners_in(tomogram: Tomogram, settings: Cutting) -> np.ndarray:
+    """The grid lies inside a blank border, along each axis on which that leaves room."""
+    pairs = zip(tomogram.data_box, tomogram.shape, strict=True)
+    box = [span if len(span) >= settings.stored_edge else range(length) for span, length in pairs]
+    corners = grid_corners([len(span) for span in box], settings, tomogram.name)
+    return corners + np.array([span.start for span in box])
+
+
 def candidates_in(tomogram: Tomogram, mask: VoxelSource | None, settings: Cutting) -> Candidates:
-    corners = grid_corners(tomogram.shape, settings, tomogram.name)
+    corners = corners_in(tomogram, settings)
     if mask:
         mask = on_grid_of(tomogram, mask)
         require_same_shape(tomogram.volumes[0].source, mask)

@@ -18,9 +18,10 @@ def subtomo_options(
     tomograms: Sequence[Tomogram], defaults: Defaults, box: int | None
 ) -> dict[str, Any]:
     """Subtomograms that overlap by about half and reach both ends of the smallest tomogram."""
-    shape = [min(lengths) for lengths in zip(*(one.shape for one in tomograms), strict=True)]
+    shapes = [[len(span) for span in one.data_box] for one in tomograms]
+    shape = [min(lengths) for lengths in zip(*shapes, strict=True)]
     sizes = range(_SMALLEST_BOX, defaults.subtomo_size + 1, 4)
-    area = sum(math.prod(one.shape[1:]) for one in tomograms)
+    area = sum(height * width for _, height, width in shapes)
     room = min(*shape, max(math.sqrt(area / _LEAST_AREA), enlarged(_SMALL_BOX)))
     box = box or max((size for size in sizes if enlarged(size) <= room), default=_SMALLEST_BOX)
     edge = enlarged(box)

@@ -257,4 +257,7 @@ def differ_in_voxel_size(sizes: list[float]) -> bool:
 def warn_of_mixed_voxel_sizes(sizes: list[float]) -> None:
     if differ_in_voxel_size(sizes):
         low, high = min(filter(None, sizes)), max(sizes)
-        warn(f"Voxel sizes range from {low:g} to {high:g} Å. One model suits one size.")
+        warn(
+            f"Voxel sizes range from {low:g} to {high:g} Å. One model suits one size, so "
+            "tomograms of another size are resampled for it. A fit for each size does better."
+        )

@@ -33,22 +33,23 @@ def find_blanks(files: Sequence[VoxelSource]) -> Blanks:
     if not (known := [value for value in found if value is not None]):
         return Blanks((), whole)
     values = tuple(known[0] if value is None else value for value in found)
-    boxes = [sample.data_box(value) for sample, value in zip(samples, values, strict=True)]
-    if not all(map(all, boxes)):  # it may be blank altogether, which only a full pass can tell
+    filled = [sample.filled(value) for sample, value in zip(samples, values, strict=True)]
+    if not all(along[0].any() for along in filled):  # only a full pass can tell if it is all blank
         return Blanks((), whole)
-    flat = [one.patches(boxes[0]) == value for one, value in zip(samples, values, strict=True)]
+    box = tuple(map(_span, filled[0]))
+    flat = [one.patches(box) == value for one, value in zip(samples, values, strict=True)]
     if (share := float(np.mean(flat[0] & flat[-1])) if flat[0].size else 0.0) > _MOST_SHARE:
         return Blanks((), whole)
     for own, other in ((0, -1), (-1, 0)):
         lacking = (flat[own] & ~flat[other]).sum() / max(flat[own].size, 1)
-        smaller = any(len(a) < len(b) for a, b in zip(boxes[own], boxes[other], strict=True))
-        if smaller or lacking > max(_LEAST_SHARE, _RAGGED * share):
+        lacks_planes = any((~a & b).any() for a, b in zip(filled[own], filled[other], strict=True))
+        if lacks_planes or lacking > max(_LEAST_SHARE, _RAGGED * share):
             raise InputError(
                 f"A part of {files[own].path} is blank (all {values[own]:g}), but "
                 f"{files[other].path} has data there. Copy or reconstruct {files[own].path.name} "
                 "again."
             )
-    return Blanks(values, boxes[0])
+    return Blanks(values, box)
 
 
 def blank_voxels(block: np.ndarray, value: float) -> np.ndarray:
@@ -77,23 +78,28 @@ class _Sample:
         self._plane = file.read((everything, slice(self._row, self._row + 1), everything))[:, 0]
 
     def blank_value(self) -> float | None:
-        """The value of a whole face, or of many flat patches."""
-        for axis, end in np.ndindex(3, 2):
-            face = self._sections.take(-end, axis)
-            if face.min() == face.max():
-                return float(face.min())
+        """The value of a whole plane along any axis, or of many flat patches."""
+        for voxels, across in (
+            (self._plane, 1),
+            (self._sections, (0, 2)),
+            (self._sections, (0, 1)),
+        ):
+            lowest = voxels.min(across)
+            if (flat := lowest == voxels.max(across)).any():
+                return float(lowest[flat][0])
         patches = self.patches(tuple(map(range, self._shape)))
         values, counts = np.unique(patches[~np.isnan(patches)], return_counts=True)
         if len(values) and counts.max() > _LEAST_SHARE * patches.size:
             return float(values[counts.argmax()])
         return None
 
-    def data_box(self, value: float) -> tuple[range, ...]:
+    def filled(self, value: float) -> tuple[np.ndarray, ...]:
+        """Along each axis, which planes hold any data."""
         data, across = self._sections != value, self._plane != value
         z, y = across.any(1), data.any((0, 2))
         z[self._depths] |= data.any((1, 2))
         y[self._row] |= across.any()
-        return _span(z), _span(y), _span(data.any((0, 1)) | across.any(0))
+        return z, y, data.any((0, 1)) | across.any(0)
 
     def patches(self, box: Sequence[range]) -> np.ndarray:
         """The value of each square of the sections within the box; NaN where it is not flat."""

@@ -12,7 +12,9 @@ from ddw.physics.fourier import filtered, radii
 from ddw.physics.projection import back_project, detector_width, project, reconstruct
 from ddw.physics.rotation import rotated
 from ddw.physics.wedge import Wedge
+from ddw.preparing.stage import corners_in
 from ddw.settings.groups import Halves
+from ddw.settings.stages import Cutting
 from ddw.simulating.specimen import specimen
 from ddw.tomograms.opening import open_tomogram
 from tests.specimens import written
@@ -151,10 +153,15 @@ def test_a_border_of_any_width_on_any_face_is_no_data(clean, tmp_path, widths):
         zip(widths[-2::-2], SHAPE, strict=True)
     )
     assert padded.wedge == inner.wedge
+    cutting = Cutting(subtomo_size=16, project_dir=tmp_path)
+    moved = corners_in(inner, cutting) + widths[-2::-2]
+    assert np.array_equal(corners_in(padded, cutting), moved)
     assert padded.scale == pytest.approx(inner.scale, rel=0.02)
 
 
-@pytest.mark.parametrize(("half", "part"), [(0, np.s_[-3:]), (1, np.s_[10:30, 20:40, 20:40])])
+@pytest.mark.parametrize(
+    ("half", "part"), [(0, np.s_[-3:]), (0, np.s_[2:4]), (1, np.s_[10:30, 20:40, 20:40])]
+)
 def test_a_half_with_a_blank_part_is_refused_by_name(clean, tmp_path, half, part):
     halves = functional.pad(clean + 1, (4, 4))
     halves[half][part] = 0
