@@ -48,9 +48,9 @@ def wedges_of(folder: SubtomoFolder, settings: FitSettings) -> list[Wedge]:
         name = origin.files[0] if origin else str(folder.root)
         measured, recorded = (origin.measured_wedge, origin.wedge) if origin else (None, None)
         stated = stated_wedge(settings, index, name, measured, settings.staging_dir)
-        if stated and recorded and stated.limits == recorded.limits:
+        if stated and recorded and not stated.tilts and stated.limits == recorded.limits:
             stated = recorded  # with its gaps, which a range cannot state
-        elif stated:
+        elif stated and stated != recorded:
             warn_if_contradicted(stated, measured, name)
         if (wedge := stated or recorded) is None:
             raise SettingsError(

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from importlib import metadata
 
 from ddw.models.registry import MODELS
+from ddw.physics.wedge import Wedge
 from ddw.project.results import Result
 from ddw.reporting.fit import Fitted
 from ddw.tomograms.record import TomogramRecord
@@ -74,8 +75,8 @@ def _data(tomograms: Sequence[TomogramRecord]) -> list[str]:
         facts.append(f"the voxel size was {size} Å")
     if wedges := [one.wedge for one in tomograms if one.wedge]:
         low, high = min(w.tilt_min for w in wedges), max(w.tilt_max for w in wedges)
-        verb = "ran" if len(set(wedges)) == 1 else "lay within the range"
-        facts.append(f"the tilts {verb} from {low:+.1f}° to {high:+.1f}°")
+        common = f"lay within the range from {Wedge(low, high)}"
+        facts.append(f"the tilts {f'ran from {wedges[0]}' if len(set(wedges)) == 1 else common}")
     sentences = ["; ".join(facts) + "."]
     if factors := [one.view.factor for one in tomograms if one.view.resamples]:
         sentences.append(
