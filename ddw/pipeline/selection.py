@@ -93,9 +93,9 @@ def chosen_for_fit(
         if not chosen or (settings.fit_only and len(usable) < len(allowed)):
             name = next(one.short_name for one in allowed if not one.wedge)
             raise InputError(
-                f"The data of {name} shows no single missing wedge: it may be dual-axis, or "
-                "filled already. If it has one, give --tilt-range. If it is a tilt series, use "
-                "`ddw make-halves` first."
+                f"The data of {name} shows no missing wedge: it may be filled already. If it has "
+                "one, give --tilt-range. To only remove its noise, give --tilt-range -89,89. If it "
+                "is a tilt series, use `ddw make-halves` first."
             )
         if len(sound := inventory.measure(chosen, world)) == len(chosen):
             return sound

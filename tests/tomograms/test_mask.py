@@ -40,7 +40,9 @@ def test_the_mask_finds_a_specimen_in_a_mostly_empty_tomogram(tmp_path, sign, ha
 
 def mask_of(folder, halves, voxel_size):
     first, second = written(folder, halves, voxel_size)
-    options = Halves(tomo0_files=[first], tomo1_files=[second], allow_uncorrelated=True)
+    options = Halves(
+        tomo0_files=[first], tomo1_files=[second], allow_uncorrelated=True, beam_axis="z"
+    )
     return open_tomogram(options, 0, folder).measured()
 
 
@@ -80,7 +82,7 @@ def test_validation_lies_on_a_specimen_that_leaves_the_corners_empty(tmp_path, m
 
 def test_a_small_tomogram_gets_subtomos_that_leave_most_of_it_to_the_fit(tmp_path):
     shape = (64, 96, 128)
-    entries = [SimpleNamespace(tomogram=SimpleNamespace(data_box=list(map(range, shape))))]
+    entries = [SimpleNamespace(data_box=list(map(range, shape)))]
     options = subtomo_options(entries, Defaults(48, 256, 1), None)
     cutting, used = Cutting(project_dir=tmp_path, **options), np.zeros(shape, bool)
     split = split_corners(grid_corners(shape, cutting, ""), 256, cutting, 0)
