@@ -1,5 +1,6 @@
 """From the user's files and options to a `Tomogram`: the checks that take seconds at any size."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from ddw.errors import InputError
@@ -30,10 +31,12 @@ def open_tomogram(
     found_tilts: Path | None = None,
     listed_voxel_size: float | None = None,
     inspecting: bool = False,
+    sources: Sequence[VoxelSource] = (),
 ) -> Tomogram:
     """`found_tilts` and `listed_voxel_size` are from files that the user did not give.
 
-    While `inspecting`, a doubt that would stop a run is only a warning.
+    While `inspecting`, a doubt that would stop a run is only a warning. `sources`, such as
+    arrays, take the place of the files.
     """
     doubts: list[str] = []
 
@@ -44,7 +47,7 @@ def open_tomogram(
         doubts.append(why)
 
     files = tuple(settings.files_of(index))
-    name, sources = files[0], [open_source(file, staging) for file in files]
+    name, sources = files[0], list(sources) or [open_source(file, staging) for file in files]
     require_same_shape(sources[0], sources[-1])
     fingerprints, blanks = _fingerprints(sources), find_blanks(sources)
     findings = examine(sources, blanks)
