@@ -10,7 +10,7 @@ from typing import Any, Literal, Self, get_args
 
 from pydantic import Field
 
-from ddw.events import note, warn
+from ddw.events import warn
 from ddw.formats.names import is_volume, tomogram_of
 from ddw.layout import Project
 from ddw.project.config_file import first_free
@@ -154,7 +154,8 @@ def update_table(project: Project, **news: dict[str, Any]) -> list[Row]:
     written = [hashed(text), hashed(before)]  # a kill between the two files leaves the earlier
     table.model_copy(update={"tested": tested, "written": written}).write(project.table_record)
     write_file(path, text.encode())
-    note(f"The table of all tomograms is {path}")
+    if path != project.table:
+        warn(f"{project.table} is not as ddw wrote it, so it stays. The new table is {path}.")
     return rows
 
 

@@ -65,7 +65,10 @@ def compose(
     fitted: Fitted, sections: Sequence[Section], others: Sequence[Result], seconds: float
 ) -> Report:
     """`others` are the project's results from other models."""
-    verdict = judge_all({section.name: section.verdict for section in sections})
+    verdicts = {section.tomogram.short_name: section.verdict for section in sections}
+    if len(verdicts) < len(sections):
+        verdicts = {section.name: section.verdict for section in sections}
+    verdict = judge_all(verdicts)
     results = [section.result for section in sections if section.result]
     changes = [section.assessment.changes for section in sections]
     paragraph = methods(fitted, [section.tomogram for section in sections], results, changes)

@@ -76,11 +76,11 @@ def draw(tomogram: Tomogram, result: Result | None, model: Model, detail: Detail
     firsts = [_depth_of(tomogram, box), ats[1][count // 2], ats[2][count // 2]]
     ats[0].remove(min(ats[0], key=lambda at: abs(at - firsts[0])))
     ats = [sorted({*own, first}) for own, first in zip(ats, firsts, strict=True)]
-    stacks = _contrasted(_slices(after, box, ats, binning))
+    stacks = _slices(after, box, ats, binning)
     planes: list[dict[str, Any]] = [
         {"name": name, "axis": "zyx"[n], "ats": ats[n], "first": ats[n].index(firsts[n])}
-        | {"spans": _across(box, n), "after": list(map(jpeg, stacks[n]))}
-        for n, name in enumerate(PLANES)
+        | {"spans": _across(box, n), "after": list(map(jpeg, levels))}
+        for n, (name, levels) in enumerate(zip(PLANES, _contrasted(stacks), strict=True))
     ]
     for kind, (read, drawn) in overlays.items():
         for plane, stack in zip(planes, _slices(read, box, ats, binning), strict=True):
@@ -88,8 +88,9 @@ def draw(tomogram: Tomogram, result: Result | None, model: Model, detail: Detail
 
     sign = -1 if result and result.choices.get("invert_contrast") else 1
     cubes = spread_boxes(tomogram, detail.edge, detail.places) if result else [box]
+    (thumbnail,) = _contrasted([_shrunk(stacks[0][planes[0]["first"]], _THUMBNAIL_PIXELS)])
     return {
-        "thumbnail": jpeg(_shrunk(stacks[0][planes[0]["first"]], _THUMBNAIL_PIXELS), 70),
+        "thumbnail": jpeg(thumbnail, 70),
         "planes": planes,
         "places": [_place(tomogram, after, cube, sign) for cube in cubes],
         "binning": binning,

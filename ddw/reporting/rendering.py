@@ -1,7 +1,9 @@
 """report.html: one file, with its style, script and pictures inside."""
 
 import math
+import re
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import yaml
@@ -31,6 +33,7 @@ def render(
         report=document,
         rows=[(row, *shown.get(row.result or row.name, (None, None))) for row in rows],
         statuses=STATUSES,
+        without_folders=partial(re.sub, r"\S*/", ""),
         project=project.resolve().name,
         config=config,
         settings=yaml.safe_dump(document["fit"]["settings"], sort_keys=False),

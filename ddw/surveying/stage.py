@@ -7,7 +7,7 @@ import torch
 
 from ddw.distributed.memory import peak_host_bytes
 from ddw.distributed.world import World
-from ddw.events import answer
+from ddw.events import answer, note
 from ddw.formatting import size_text, table
 from ddw.layout import Project
 from ddw.project.table import Row, ranked, update_table
@@ -55,6 +55,7 @@ def inspect(settings: InspectSettings) -> Inspection:
     if settings.project_dir:
         unrestored = {absolute(settings.even): inventory.rows()}
         update_table(Project(Path(settings.project_dir)), unrestored=unrestored)
+        note(f"The table is written to {settings.project_dir}.")
     return result
 
 
