@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cache
 from typing import Self
 
 import numpy as np
@@ -11,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ddw.physics.beads import erase_beads
-from ddw.physics.fourier import filtered, radii
+from ddw.physics.fourier import filtered, frequencies, mean_power, radii, spectrum
 from ddw.physics.outliers import bulk_deviation
 from ddw.physics.wedge import Wedge
 from ddw.physics.whitening import CUBE, Whitening, gains
@@ -57,7 +58,26 @@ class Slab:
         return cls(torch.stack([shown, truth])[:, :, _SEAM:-_SEAM].half())
 
     def box(self, shape: tuple[int, ...], rng: Generator) -> Tensor:
-        return random_box(self.volumes, shape, rng).float()
+        """The fuller of two, since empty boxes teach little."""
+        boxes = [random_box(self.volumes, shape, rng).float() for _ in range(2)]
+        return max(boxes, key=lambda box: float(box[1].var()))
+
+
+def loss(answers: Tensor, truths: Tensor) -> Tensor:
+    """For a batch of boxes. Faint ones count as much as clear ones."""
+    weights = _error_weights(tuple(truths.shape[1:]), truths.device)
+    error, power = (
+        mean_power(spectrum(one), weights, truths.shape[-1]) for one in (answers - truths, truths)
+    )
+    return (error / (power + 0.1)).mean()
+
+
+@cache
+def _error_weights(shape: tuple[int, ...], device: torch.device) -> Tensor:
+    """High in the usual wedge. Low for the background and the finest detail, which are guesses."""
+    k, grid = radii(shape, device), frequencies(shape, device)
+    in_wedge = grid[..., 0].abs() > 1.4 * grid[..., 2].abs()
+    return (1 + in_wedge) * (0.1 + k**2 / (k**2 + 0.03**2)) / (1 + (k / 0.36) ** 6)
 
 
 def random_box(volumes: Tensor, shape: tuple[int, ...], rng: Generator) -> Tensor:

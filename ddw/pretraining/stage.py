@@ -27,7 +27,7 @@ from ddw.models.weights import Weights
 from ddw.networks.gated import GatedUNet
 from ddw.networks.mirrors import SharedWeights
 from ddw.networks.muon import Muon
-from ddw.pretraining.examples import Slab
+from ddw.pretraining.examples import Slab, loss
 from ddw.settings.pretraining import PretrainSettings
 from ddw.storage.atomic import make_folder, write_file
 from ddw.storage.lease import leased
@@ -60,9 +60,7 @@ class _Module(LightningModule):
             shown.device.type, torch.bfloat16, self.number_format == torch.bfloat16
         ):
             answer = self.network(shown)
-        # Faint boxes count as much as clear ones.
-        error, power = (one.square().mean((1, 2, 3)) for one in (answer - truth, truth))
-        return (error / (power + 0.1)).mean()
+        return loss(answer, truth)
 
 
 class _Training:
@@ -97,10 +95,10 @@ class _Training:
         losses, steps = [], range(self.step, settings.steps)
         for boxes in read_ahead(steps, self._boxes, min(settings.num_workers, 1)):
             with torch.enable_grad():
-                loss = distributed(boxes.to(world.device))
-                fabric.backward(loss)
+                value = distributed(boxes.to(world.device))
+                fabric.backward(value)
             self._move_weights()
-            losses.append(loss.detach())
+            losses.append(value.detach())
             self.step += 1
             heartbeat.beat()
             if self.step % settings.save_every == 0 or self.step == settings.steps:

@@ -37,7 +37,7 @@ def restore_arrays(
     given = {name: value for name, value in options.items() if value is not None}
     given |= dict(zip(("tomo0_files", "tomo1_files"), names, strict=False))
     given |= {"model_checkpoint_file": str(model or SHIPPED_WEIGHTS), "return_tomos": True}
-    settings = checked(RefineSettings, given)
+    settings = checked(RefineSettings, given | {"single": len(arrays) == 1})
     sources = [ArraySource.of(*one) for one in zip(arrays, names, strict=True)]
 
     def listener(event: Event) -> None:

@@ -1,0 +1,128 @@
+"""The shipped general model, through `ddw.restore` and `ddw run --no-fit`."""
+
+import json
+import os
+from pathlib import Path
+
+import mrcfile
+import numpy as np
+import pytest
+import torch
+
+import ddw
+from ddw.models.general import SHIPPED_WEIGHTS
+from ddw.models.weights import Weights
+from ddw.physics.projection import detector_width, project, reconstruct
+from ddw.pipeline import run
+from tests.support import correlation, run_command
+
+pytestmark = pytest.mark.slow
+
+SHAPE = 48, 48, 96
+
+
+def halves_of(truth, noise, seed=0):
+    """By the projector of `ddw simulate`, which the model was not trained with."""
+    tilts, generator = list(range(-60, 61, 3)), torch.Generator().manual_seed(seed)
+    images = project(truth, tilts, detector_width(*SHAPE[::2]))
+    noisy = (images + noise * torch.randn(images.shape, generator=generator) for _ in range(2))
+    return [reconstruct(one, tilts, *SHAPE[::2]).numpy() for one in noisy]
+
+
+@pytest.fixture(scope="module")
+def truth():
+    """Dark balls, and a flat bilayer along the beam."""
+    grid = torch.stack(torch.meshgrid(*map(torch.arange, SHAPE), indexing="ij"), -1).float()
+    centres = torch.tensor(np.random.default_rng(0).uniform((10, 0, 0), (38, 48, 60), (16, 3)))
+    balls = (4.5 - torch.cdist(grid, centres.float()).amin(-1)).clamp(0, 1)
+    leaflets = torch.exp(-(((grid[..., 2] - 75).abs() - 2) ** 2)) * (grid[..., 0] - 24).abs().lt(18)
+    return -(balls + leaflets)
+
+
+@pytest.fixture(scope="module")
+def halves(truth):
+    return halves_of(truth, 12)
+
+
+@pytest.fixture(scope="module")
+def restored(halves, tmp_path_factory):
+    folder, before = tmp_path_factory.mktemp("empty"), Path.cwd()
+    os.chdir(folder)
+    try:
+        volume = ddw.restore(halves, voxel_size_angstrom=10)
+    finally:
+        os.chdir(before)
+    assert not list(folder.iterdir())
+    return volume
+
+
+def test_the_weights_are_small_and_say_how_they_were_made():
+    assert SHIPPED_WEIGHTS.stat().st_size <= 8e6
+    assert all(one["steps_done"] for one in Weights.read(SHIPPED_WEIGHTS).runs)
+
+
+def test_it_restores_and_keeps_two_layers_apart(truth, halves, restored):
+    assert correlation(sum(halves), truth.numpy()) < 0.25
+    assert correlation(restored, truth.numpy()) > 0.6
+    first, between, second = -restored[14:34, :, 73:78:2].mean((0, 1))
+    assert between < 0.4 * min(first, second)
+
+
+def test_it_needs_no_halves_and_follows_units_and_contrast(halves, restored):
+    shares = []
+    other = ddw.restore(
+        torch.from_numpy(5 - 1e3 * sum(halves) / 2),
+        voxel_size_angstrom=10,
+        on_progress=shares.append,
+    )
+    assert ((5 - other) / 1e3 - restored).std() < 0.1 * restored.std()
+    assert shares == sorted(shares) and shares[-1] == pytest.approx(1)
+
+
+def test_noise_gives_next_to_nothing():
+    noise = halves_of(torch.zeros(SHAPE), 12)[0]
+    result = ddw.restore(noise, voxel_size_angstrom=10, check_result=False)
+    assert result.std() < 0.01 * noise.std()
+
+
+@pytest.mark.parametrize(
+    ("volume", "options", "words"),
+    [
+        ("even.mrc", {}, "is a str"),
+        (np.zeros((8, 8)), {}, "three axes"),
+        ([np.ones((20, 20, 20)), np.full((20, 20, 20), np.nan)], {}, r"volume\[1\] holds NaN"),
+        (np.ones((20, 20, 20)), {"project_dir": "x"}, "takes no project_dir"),
+    ],
+)
+def test_bad_input_is_named(volume, options, words):
+    with pytest.raises(ddw.DdwError, match=words):
+        ddw.restore(volume, **options)
+
+
+def test_a_run_on_two_ranks_gives_the_same_and_keeps_its_weights(
+    halves, restored, tmp_path, monkeypatch
+):
+    files, project_dir = [tmp_path / "even.mrc", tmp_path / "odd.mrc"], tmp_path / "project"
+    for file, half in zip(files, halves, strict=True):
+        mrcfile.write(file, half, voxel_size=10)
+    options = {"project_dir": project_dir, "fit": False}
+    code, output = run_command("run", options | {"num_processes": 2}, words=files)
+    assert code == 0, output
+    (result,) = (project_dir / "refined_tomograms").glob("*.mrc")
+    assert (mrcfile.read(result) - restored).std() < 0.02 * restored.std()
+    report = json.loads((project_dir / "report.json").read_text())
+    assert report["verdict"] != "unsupported" and "simulations alone" in report["methods"]
+    assert not (project_dir / "subtomos").exists()
+
+    newer, content = tmp_path / "newer.safetensors", result.read_bytes()
+    weights = Weights.read(SHIPPED_WEIGHTS)
+    weights.tensors["head.weight"] *= 2
+    weights.write(newer)
+    monkeypatch.setattr(run, "SHIPPED_WEIGHTS", newer)
+    ddw.run(*files, **options, report=False)
+    assert result.read_bytes() == content
+
+
+def test_options_of_a_fit_are_refused_with_no_fit(tmp_path):
+    with pytest.raises(ddw.SettingsError, match="--time-limit is for a fit"):
+        ddw.run("even.mrc", project_dir=tmp_path, fit=False, time_limit="1m")
