@@ -19,7 +19,7 @@ setup(
     package_data={
         "ddw": ["py.typed", "api.pyi"],
         "ddw.models": ["general.safetensors"],
-        "ddw.reporting": ["page/*"],
+        "": ["page/*"],
         "ddw.napari_plugin": ["napari.yaml"],
     },
     entry_points={
