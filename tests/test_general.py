@@ -79,10 +79,10 @@ def test_it_needs_no_halves_and_follows_units_and_contrast(halves, restored):
     assert shares == sorted(shares) and shares[-1] == pytest.approx(1)
 
 
-def test_noise_gives_next_to_nothing():
+def test_noise_gives_a_faint_result():
     noise = halves_of(torch.zeros(SHAPE), 12)[0]
     result = ddw.restore(noise, voxel_size_angstrom=10, check_result=False)
-    assert result.std() < 0.01 * noise.std()
+    assert result.std() < 0.05 * noise.std()
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ It brings the tomogram to the model's voxel size, to its contrast, and to the sp
 The last undoes any filter that only one of the two has had, such as a correction of the CTF.
 """
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from ddw.errors import SettingsError
 from ddw.inference.adapted import AdaptedTomogram
-from ddw.inference.blocks import Blocks, network_answers, shared_reach, signal_of, spread_boxes
+from ddw.inference.blocks import Blocks, Box, network_answers, shared_reach, signal_of, spread_boxes
 from ddw.inference.evidence import RAMP, measure_denoising
 from ddw.models.model import Model
 from ddw.physics.fourier import radii, spectrum, taper
@@ -23,7 +24,7 @@ from ddw.tomograms.tomogram import ASSUMED_VOXEL_SIZE, Tomogram
 
 _MOST_ENLARGEMENT, _MOST_BINNING = 3.0, 4.0
 _EDGE, _BLOCKS = 64, 4
-_SPECTRUM_CUBES = 24
+_SPECTRUM_GRID = (3, 3, 5)
 _SMALLEST_EDGE = 16
 # Molecules and membranes show the contrast. In finer detail, the CTF's fringes can reverse it.
 _CONTRAST_ANGSTROM = (400.0, 125.0)
@@ -87,16 +88,23 @@ def has_other_contrast(model: Model, blocks: Blocks) -> bool:
 
 def _whitened(source: AdaptedTomogram, model: Model) -> AdaptedTomogram:
     """No contrast is the usual one for such a model, so the likelier one is taken."""
-
-    def blocks(edge: int, count: int) -> Blocks:
-        return source.blocks(
-            model, spread_boxes(source.tomogram, round(edge * source.factor), count)
-        )
-
-    cubes = (halves.mean(0)[:CUBE, :CUBE, :CUBE] for halves in blocks(CUBE, _SPECTRUM_CUBES).halves)
-    whitening = Whitening.measured_in(cubes)
-    match = _contrast_match(model.with_whitening(whitening), blocks(_EDGE, 2 * _BLOCKS))
+    tomogram, factor = source.tomogram, source.factor
+    cubes = source.blocks(model, _spectrum_boxes(tomogram.data_box, round(CUBE * factor))).halves
+    whitening = Whitening.measured_in(halves.mean(0)[:CUBE, :CUBE, :CUBE] for halves in cubes)
+    blocks = source.blocks(model, spread_boxes(tomogram, round(_EDGE * factor), 2 * _BLOCKS))
+    match = _contrast_match(model.with_whitening(whitening), blocks)
     return replace(source, gains=source.gains * (-1 if match < 0 else 1), whitening=whitening)
+
+
+def _spectrum_boxes(data: Sequence[range], edge: int) -> list[Box]:
+    """A grid of cubes that may overlap. As in pretraining, they pay no heed to the specimen."""
+
+    def spans(span: range, count: int) -> list[range]:
+        room = max(len(span) - edge, 0)
+        starts = {round(room * (index + 0.5) / count) for index in range(count)}
+        return [span[start : start + edge] for start in sorted(starts)]
+
+    return list(itertools.product(*map(spans, data, _SPECTRUM_GRID)))
 
 
 def _contrast_match(model: Model, blocks: Blocks) -> float:
