@@ -30,6 +30,8 @@ class Specimen:
 
 
 def random_specimen(shape: tuple[int, int, int], voxel_size: float, rng: Generator) -> Specimen:
+    if rng.random() < 0.03:  # nothing but noise will be seen
+        return Specimen(torch.zeros(shape), torch.zeros(shape), torch.zeros(shape))
     slab = _Slab(shape, voxel_size, rng)
     ice = slab.ice()
     compartment = slab.add_membranes()
