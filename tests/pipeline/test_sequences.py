@@ -12,7 +12,7 @@ from tempfile import mkdtemp
 import mrcfile
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, Phase, settings
+from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 from hypothesis.stateful import run_state_machine_as_test as run_machine
@@ -22,6 +22,7 @@ from ddw.layout import Project
 from ddw.project.results import read_results
 from tests.pipeline.projects import QUICK, TINY_FIT
 
+SEED = 0  # with which the few sequences use every rule
 HALVES = ("even.mrc", "odd.mrc")
 GAIN = 4.0  # the nth version of any tomogram is this much larger, so a result shows whose it is
 PLACES = st.sampled_from(["a", "b", "c"])
@@ -75,13 +76,7 @@ class Lab(RuleBasedStateMachine):
     def keep(self, *paths):
         self.own |= {path: path.read_bytes() for path in paths}
 
-    @initialize()
-    def collect(self):
-        for place in "abc":
-            self.reconstruct(place)
-
-    @rule(place=PLACES)
-    def reconstruct(self, place):
+    def write(self, place):
         self.versions[place] = next(self.latest)
         (self.root / place).mkdir(exist_ok=True)
         for path, values in zip(self.halves(place), self.phantom, strict=True):
@@ -89,12 +84,41 @@ class Lab(RuleBasedStateMachine):
             mrcfile.write(path, values, overwrite=True, voxel_size=12.5)
         self.keep(*self.halves(place))
 
+    @initialize()
+    def collect(self):
+        for place in "abc":
+            self.write(place)
+            self.command(place, {"model": self.model, "separate_halves": place == "a"})
+        self.restored |= set(self.versions.values())
+
+    @rule(place=PLACES, choices=CHOICES, own_fit=st.booleans())
+    def run(self, place, choices=(), own_fit=False):
+        fit = TINY_FIT | {"refit": True} if own_fit else {"model": self.model}
+        (output,) = self.command(place, dict(choices) | fit)
+        self.restored.add(self.versions[place])
+        (result,) = (one for one in self.results() if one.output == output)
+        anew = self.root / "anew"
+        (expected,) = self.command(place, dict(choices) | {"model": result.checkpoint}, anew)
+        np.testing.assert_equal(contents_of(output), contents_of(expected))
+        shutil.rmtree(anew)
+
+    @rule(place=PLACES, choices=CHOICES, own_fit=st.booleans(), count=st.integers(1, 60))
+    def run_and_kill(self, place, choices, own_fit, count):
+        fit = TINY_FIT | {"refit": True} if own_fit else {"model": self.model}
+        killed_at(count if own_fit else count % 8 + 1, lambda: self.command(place, choices | fit))
+
+    @rule(place=PLACES)
+    def reconstruct_again_and_run(self, place):
+        self.write(place)
+        self.run(place)
+
     @rule(place=PLACES, origin=st.integers(1, 3))
-    def correct_the_origin(self, place, origin):
+    def correct_the_origin_and_run(self, place, origin):
         for path in self.halves(place):
             with mrcfile.open(path, "r+") as file:
                 file.header.origin = (origin, 0, 0)
         self.keep(*self.halves(place))
+        self.run(place)
 
     @rule(places=st.permutations("abc"))
     def swap_two_names(self, places):
@@ -116,22 +140,6 @@ class Lab(RuleBasedStateMachine):
         (path := self.project / name).parent.mkdir(parents=True, exist_ok=True)
         path.write_text("shared: {}")
         self.keep(path)
-
-    @rule(place=PLACES, choices=CHOICES, own_fit=st.booleans())
-    def run(self, place, choices, own_fit):
-        fit = TINY_FIT | {"refit": True} if own_fit else {"model": self.model}
-        (output,) = self.command(place, choices | fit)
-        self.restored.add(self.versions[place])
-        (result,) = (one for one in self.results() if one.output == output)
-        anew = self.root / "anew"
-        (expected,) = self.command(place, choices | {"model": result.checkpoint}, anew)
-        np.testing.assert_equal(contents_of(output), contents_of(expected))
-        shutil.rmtree(anew)
-
-    @rule(place=PLACES, choices=CHOICES, own_fit=st.booleans(), count=st.integers(1, 60))
-    def run_and_kill(self, place, choices, own_fit, count):
-        fit = TINY_FIT | {"refit": True} if own_fit else {"model": self.model}
-        killed_at(count if own_fit else count % 8 + 1, lambda: self.command(place, choices | fit))
 
     def command(self, place, options, project=None):
         options = QUICK | {"verbose": False, "project_dir": project or self.project} | options
@@ -173,9 +181,9 @@ class Lab(RuleBasedStateMachine):
 def test_any_sequence_keeps_every_file_and_result(small, finished, tmp_path, monkeypatch):
     monkeypatch.setattr("ddw.storage.lease.STALE_SECONDS", 0)  # a kill may leave it without owner
     limits = settings(
-        max_examples=int(os.environ.get("DDW_SEQUENCES", 6)),
-        stateful_step_count=14,
+        max_examples=int(os.environ.get("DDW_SEQUENCES", 5)),
+        stateful_step_count=16,
         phases=[Phase.generate],
         suppress_health_check=list(HealthCheck),
     )
-    run_machine(lambda: Lab(small, finished.project, tmp_path), settings=limits)
+    run_machine(seed(SEED)(lambda: Lab(small, finished.project, tmp_path)), settings=limits)
