@@ -112,9 +112,8 @@ class RestoredTomogram:
         yield "input", record.files
         yield "result", [result.output]
         for fitted, mask in zip(run.tomograms, run.masks, strict=False) if run else ():
-            if (fitted.digests, fitted.view) == (record.digests, record.view) and (
-                record.digests or fitted.short_name == record.short_name
-            ):
+            key = "digests" if fitted.digests and record.digests else "short_name"
+            if fitted.view == record.view and getattr(fitted, key) == getattr(record, key):
                 yield "mask", [absolute(mask, project.masks)]
         if result.confidence:
             yield "confidence", [str(self.path.with_name(result.confidence))]

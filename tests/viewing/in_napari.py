@@ -130,7 +130,8 @@ viewer.close()
 def look_and_close():
     viewer = napari.current_viewer()
     try:
-        assert names(viewer) == ["TS_2 input", "TS_2 result", "TS_2 confidence"]
+        assert names(viewer) == ["TS_1 input", "TS_1 result", "TS_1 mask", "TS_1 confidence"]
+        viewer.layers["TS_1 confidence"].visible = True
         assert viewer.screenshot(flash=False)[..., :3].std() > 10
         viewer.screenshot("finished.png", canvas_only=False, flash=False)
     finally:
@@ -140,5 +141,5 @@ def look_and_close():
 
 run = napari.run
 napari.run = lambda: (QTimer.singleShot(0, look_and_close), run())
-ddw.view(second.path)
+ddw.view(first.path)
 assert not faults

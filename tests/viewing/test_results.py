@@ -1,4 +1,5 @@
 import shutil
+from pathlib import Path
 
 import mrcfile
 import numpy as np
@@ -64,3 +65,10 @@ def test_a_result_opens_without_its_input_or_its_project(project, tmp_path, caps
         hidden.rename(project.parent / "even")
     (alone,) = ddw.open_results(shutil.copy(tomogram.path, tmp_path))
     assert alone.volumes()["result"].voxel_size_angstrom == 12.5
+
+
+@pytest.mark.parametrize(("version", "more"), [(1, []), (3, ["mask"])])
+def test_the_project_of_an_earlier_release_opens(version, more, tmp_path):
+    shutil.unpack_archive(Path(__file__).parents[1] / f"stored/format-{version}.zip", tmp_path)
+    (tomogram,) = ddw.open_results(tmp_path / "run")
+    assert list(tomogram.volumes()) == ["input", "result", *more]
