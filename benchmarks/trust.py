@@ -75,7 +75,7 @@ def ranking(
     seed: int = 21,
 ) -> None:
     """The wedge score and the verdict of short and long fits, beside their true scores."""
-    rows = [("data", "steps", "verdict", "cc", "blur", "cc_wedge", "score", "error", "unseen")]
+    rows = [("data", "steps", "verdict", "cc", "blur", "cc_wedge", "score", "support", "unseen")]
     pairs = []
     for folder in data or [_phantom(work, index, seed) for index in range(len(PHANTOMS))]:
         truth = Truth.of(folder)
@@ -84,7 +84,7 @@ def ranking(
             (tomogram,) = report["tomograms"]
             result, wedge = spectrum(_read(Path(tomogram["output"]))), tomogram["wedge"]
             pairs.append((truth.correlation(result, truth.missing), wedge.get("score", 0.0)))
-            figures = truth.correlation(result), blur, *pairs[-1], wedge.get("score_error", 0.0)
+            figures = truth.correlation(result), blur, *pairs[-1], wedge.get("support", 0.0)
             rows.append(
                 (
                     *(folder.name, str(report["fit"]["steps"]), report["verdict"]),

@@ -364,6 +364,7 @@ def make_halves(
     thickness: int,
     output_dir: _Path,
     overwrite: bool | None = None,
+    check_alignment: bool | None = None,
     verbose: bool | None = None,
 ) -> None:
     """Reconstruct even.mrc and odd.mrc from alternate tilts of an aligned tilt series."""

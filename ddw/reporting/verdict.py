@@ -105,7 +105,7 @@ def _denoises(found: Assessment) -> bool:
 
 
 def _confirms(test: Evidence, found: Assessment) -> str:
-    data = "Unseen data" if found.unseen else "Data that the fit may have seen"
+    data = "On average, " + ("unseen data" if found.unseen else "data that the fit may have seen")
     if test.support < _CLEAR * test.error:
         return f"{data} does not clearly confirm any"
     return f"{data} confirms " + ("all" if test.support >= 1 else _percent(test.support))

@@ -171,3 +171,4 @@ class HalvesSettings(Settings):
     thickness: Positive = option(..., "Voxels along the beam.", ge=8, le=4096)
     output_dir: LocalPath = option(..., "Folder to write to.")
     overwrite: bool = option(False, "Replace files that are there.")
+    check_alignment: bool = option(True, "Refuse a series that does not look aligned.")

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from ddw.distributed.world import World
 from ddw.errors import InputError
-from ddw.events import Progress, note, warn
+from ddw.events import Progress, note
 from ddw.formats.mrc import MrcFile
 from ddw.formats.tilts import read_tilts
 from ddw.physics.alignment import misalignment
@@ -33,16 +33,17 @@ def make_halves(settings: HalvesSettings) -> None:
             "Give one angle for each image, and at least four different ones."
         )
     if tilts not in (sorted(tilts), sorted(tilts, reverse=True)):
-        warn(f"The angles in {settings.angles} are not sorted. The stack must be in their order.")
-    folder, shape = Path(settings.output_dir), (settings.thickness, height, width)
-    claim_outputs(folder, _NAMES, settings.thickness * height * width, settings.overwrite)
+        note(f"The angles in {settings.angles} are not sorted. The stack must be in their order.")
     by_angle = sorted(range(count), key=tilts.__getitem__)
     images = (_image(stack, index) for index in by_angle)
-    if fault := misalignment(images, sorted(tilts), settings.thickness):
-        warn(
-            f"{stack.path} does not look aligned: {fault}. make-halves needs an aligned series "
-            "whose tilt axis is Y, such as IMOD's NAME_ali.mrc."
+    fault = settings.check_alignment and misalignment(images, sorted(tilts), settings.thickness)
+    if fault:
+        raise InputError(
+            f"{stack.path} does not look aligned: {fault}. Give an aligned series whose tilt axis "
+            "is Y, such as IMOD's NAME_ali.mrc. If this is one, give --no-check-alignment."
         )
+    folder, shape = Path(settings.output_dir), (settings.thickness, height, width)
+    claim_outputs(folder, _NAMES, settings.thickness * height * width, settings.overwrite)
     placement = replace(stack.placement, voxel_size=(stack.voxel_size,) * 3)
     drafts = []
     for half, name in enumerate(_NAMES):

@@ -18,7 +18,9 @@ def tomogram(denoising=0.9, wedge=0.8, error=0.03, **more):
 
 
 def fit(samples=3000, own=True, finished=True):
-    return SimpleNamespace(version=own or None, finished=finished, samples=samples)
+    return SimpleNamespace(
+        version=own or None, finished=finished, samples=samples, is_general=False
+    )
 
 
 NOISE = Assessment(evidence(0.9, has_signal=False), evidence(0.9, has_signal=False))
@@ -54,9 +56,9 @@ def test_a_wedge_that_was_left_empty_is_not_judged():
 
 def test_signal_that_is_left_out_is_said_apart_and_brings_no_advice():
     assert judge(tomogram(), fit()).reason == (
-        "Unseen data confirms 90% of what the denoising shows; the result keeps 15% of the signal, "
-        "and leaves the rest out with the noise. Unseen data confirms 80% of what is filled into "
-        "the wedge; 15% of the missing signal comes back."
+        "On average, unseen data confirms 90% of what the denoising shows; the result keeps 15% of "
+        "the signal, and leaves the rest out with the noise. On average, unseen data confirms 80% "
+        "of what is filled into the wedge; 15% of the missing signal comes back."
     )
 
 
@@ -87,7 +89,7 @@ def test_noise_is_unsupported_however_the_fit_went(fitted):
 def test_data_that_the_fit_may_have_seen_is_no_check():
     verdict = judge(tomogram(unseen=False), fit())
     assert (verdict.kind, verdict.checked) == ("fine", False)
-    assert "Unseen" not in verdict.reason
+    assert "unseen" not in verdict.reason
     assert verdict.headline.endswith("(not checked on unseen data)")
 
 

@@ -51,15 +51,12 @@ def shaken(images):
         (lambda images: np.random.default_rng(0).normal(size=images.shape), "nothing in common"),
     ],
 )
-def test_a_real_series_that_is_not_aligned_gets_a_warning(
-    shared_data, tmp_path, capsys, change, words
-):
+def test_a_real_series_that_is_not_aligned_is_refused(shared_data, tmp_path, change, words):
     images = mrcfile.read(shared_data / "cell/tilt_series.mrc")[:, 32:160, 44:172]
     mrcfile.write(tmp_path / "stack.mrc", np.ascontiguousarray(change(images), "f4"), voxel_size=30)
-    ddw.make_halves(
-        tmp_path / "stack.mrc", shared_data / "cell/angles.tlt", thickness=16, output_dir=tmp_path
-    )
-    said = capsys.readouterr().err
-    assert ("stack.mrc does not look aligned" in said) == bool(words)
-    assert words is None or words in said
+    given = tmp_path / "stack.mrc", shared_data / "cell/angles.tlt"
+    if words:
+        with pytest.raises(ddw.InputError, match=rf"stack\.mrc does not look aligned.*{words}"):
+            ddw.make_halves(*given, thickness=16, output_dir=tmp_path)
+    ddw.make_halves(*given, thickness=16, output_dir=tmp_path, check_alignment=not words)
     assert (tmp_path / "odd.mrc").exists()
