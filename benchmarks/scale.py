@@ -1,32 +1,26 @@
 """Memory and time on large inputs. Each measurement is a subcommand."""
 
 import json
-import math
 import os
 import subprocess
 import sys
 import tempfile
 import time
-import traceback
-from collections import Counter
 from pathlib import Path
-from typing import Any
-from unittest.mock import patch
+from typing import NamedTuple
 
 import mrcfile
 import numpy as np
 import torch
 import typer
 
-import ddw
 from benchmarks.trial import Phantom, show
 from ddw.checkpoints.checkpoint import Checkpoint, read_checkpoint, weights_of
 from ddw.distributed.world import World
-from ddw.formats.mrc import MrcFile, Placement
-from ddw.models.model import Model, ModelCard
+from ddw.formats.mrc import Placement
+from ddw.models.model import ModelCard
 from ddw.models.registry import new_model
 from ddw.recipes.registry import recipe_named
-from ddw.settings.stages import UnetParams
 from ddw.volumes.sink import MrcSink
 from ddw.volumes.volume import Axes, slabs
 
@@ -65,17 +59,30 @@ def write_model(folder: Path, width: int | None = None) -> None:
     )
 
 
-def measured(folder: Path, *words: str) -> tuple[float, float]:
-    """Seconds, and the peak resident GiB of the largest process, with one thread each."""
-    began, environ = time.monotonic(), os.environ | {"OMP_NUM_THREADS": "1"}
+class Cost(NamedTuple):
+    seconds: float
+    cpu_seconds: float  # of all its processes
+    gib: float  # the peak resident memory of its largest process
+
+
+def cost_of(command: list[str], folder: Path, **environ: str) -> Cost:
+    """With one thread in each process, unless `environ` says otherwise."""
+    began, environ = time.monotonic(), os.environ | {"OMP_NUM_THREADS": "1"} | environ
     # A small process in between: a child starts with its parent's peak as its own.
     report = (
         "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True); "
-        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+        "print(*resource.getrusage(resource.RUSAGE_CHILDREN)[:3])"
     )
-    command = [sys.executable, "-c", report, sys.executable, "-m", "ddw", *words, "--no-verbose"]
-    kilobytes = int(subprocess.check_output(command, cwd=folder, env=environ))
-    return time.monotonic() - began, kilobytes / 2**20
+    said = subprocess.check_output(
+        [sys.executable, "-c", report, *command], cwd=folder, env=environ
+    )
+    user, system, kilobytes = map(float, said.split()[-3:])
+    return Cost(time.monotonic() - began, user + system, kilobytes / 2**20)
+
+
+def measured(folder: Path, *words: str, **environ: str) -> Cost:
+    """A command of ddw's."""
+    return cost_of([sys.executable, "-m", "ddw", *words, "--no-verbose"], folder, **environ)
 
 
 @app.command()
@@ -89,18 +96,8 @@ def memory(width: int = 8) -> None:
                 ["prepare-data", *HALVES, "--project-dir", ".", "--subtomo-size", "32"],
                 REFINE,
             ):
-                seconds, peak = measured(Path(name), *words)
+                seconds, _, peak = measured(Path(name), *words)
                 print(f"{shape} {words[0]}: {seconds:.1f} s, {peak:.2f} GiB", flush=True)
-
-
-@app.command()
-def ranks() -> None:
-    """One rank and two on one tomogram, start-up included."""
-    with tempfile.TemporaryDirectory() as name:
-        write_pair(Path(name), (150, 600, 450))
-        write_model(Path(name))
-        one, two = (measured(Path(name), *REFINE, "--num-processes", n)[0] for n in "12")
-    print(f"one rank {one:.1f} s, two ranks {two:.1f} s: {one / two:.2f} times as fast")
 
 
 @app.command()
@@ -115,7 +112,7 @@ def fitting(phantom: Path | None = None, seed: int = 0, epochs: int | None = Non
             words += ["--project-dir", str(project), "--seed", str(seed), "--no-report"]
             words += ["--num-epochs", str(epochs), "--no-check-result"] if epochs else []
             os.sched_setaffinity(0, cores[:count])
-            seconds, _ = measured(Path(name), *words, "--num-processes", str(count))
+            seconds, *_ = measured(Path(name), *words, "--num-processes", str(count))
             state = read_checkpoint(project / "logs/version_0/resume.ckpt").fit.state
             (result,) = project.glob("refined_tomograms/*_refined.mrc")
             times = {"steps": state.step, "fit s": state.seconds, "run s": seconds}
@@ -124,75 +121,6 @@ def fitting(phantom: Path | None = None, seed: int = 0, epochs: int | None = Non
     one, two = found
     show("two over one", {key: two[key] / one[key] for key in times})
     show("two less one", {key: two[key] - one[key] for key in one if key not in times})
-
-
-@app.command()
-def refining(gpu: int | None = None) -> None:
-    """The default model against DeepDeWedge's passes through its default network."""
-    shape, inside, forward = (150, 450, 450), [], Model.forward
-    device = torch.device("cpu" if gpu is None else f"cuda:{gpu}")
-
-    def timed(model: Model, tiles: torch.Tensor, *more: Any) -> torch.Tensor:
-        began = time.monotonic()
-        output = forward(model, tiles, *more)
-        float(output[0, 0, 0, 0])  # waits for the device
-        inside.append(time.monotonic() - began)
-        return output
-
-    with tempfile.TemporaryDirectory() as name, patch.object(Model, "forward", timed):
-        folder = Path(name)
-        write_pair(folder, shape)
-        write_model(folder)
-        began = time.monotonic()
-        ddw.refine_tomogram(
-            tomo0_files=folder / "even.mrc",
-            tomo1_files=folder / "odd.mrc",
-            model_checkpoint_file=folder / "model.ckpt",
-            output_dir=folder,
-            gpu=gpu,
-            verbose=False,
-        )
-        ours, network = time.monotonic() - began, sum(inside)
-        paper = new_model(ModelCard(recipe="paper", network=UnetParams().network_arguments)).to(
-            device
-        )
-        with torch.no_grad():
-            for _ in range(3):
-                paper(torch.randn(1, 96, 96, 96, device=device))
-    subtomos = 2 * math.prod((length - 96) // 64 + 2 for length in shape)
-    theirs = subtomos * min(inside[-3:])
-    print(f"default: {ours:.1f} s, {network / ours:.0%} of it in the network")
-    print(
-        f"paper, {subtomos} subtomograms of 96³: {theirs:.0f} s, {theirs / ours:.1f} times as long"
-    )
-
-
-@app.command()
-def reads(depth: int = 200, side: int = 600) -> None:
-    """How often `ddw run --model` reads the halves. The network is left out, to save time."""
-    shape, voxels, read = (depth, side, side), Counter[str](), MrcFile.read
-
-    def counted(file: MrcFile, *box: Any) -> np.ndarray:
-        block = read(file, *box)
-        if file.path.name in ("even.mrc", "odd.mrc"):
-            modules = (frame.f_globals["__name__"] for frame, _ in traceback.walk_stack(None))
-            ours = (name for name in modules if name.startswith("ddw."))
-            reader = next(name for name in ours if not name.startswith("ddw.volumes"))
-            voxels[reader] += len(block) * block.shape[1] * file.shape[2]  # it reads whole rows
-        return block
-
-    with (
-        tempfile.TemporaryDirectory() as name,
-        patch.object(MrcFile, "read", counted),
-        patch.object(Model, "forward", lambda _, tiles, *more: tiles * 0.5),
-    ):
-        folder = Path(name)
-        write_pair(folder, shape)
-        write_model(folder, 8)
-        options = {"mw_angle": 60, "model": folder / "model.ckpt", "verbose": False}
-        ddw.run(folder / "even.mrc", folder / "odd.mrc", project_dir=folder / "p", **options)
-    for reader, count in [*voxels.most_common(), ("in all", voxels.total())]:
-        print(f"{reader}: {count / (2 * math.prod(shape)):.2f} times")
 
 
 @app.command()
@@ -211,7 +139,7 @@ def subtomos() -> None:
                         path.hardlink_to(path.with_name("0.pt"))
                 manifest["cubes"][split] = manifest["cubes"][split][:1] * total
             (folder / "subtomos/manifest.json").write_text(json.dumps(manifest))
-            seconds, peak = measured(
+            seconds, _, peak = measured(
                 folder, "fit-model", "--project-dir", ".", "--time-limit", "3s"
             )
             print(f"{count} subtomograms: {seconds:.1f} s, {peak:.2f} GiB")

@@ -21,14 +21,15 @@ _GPU_SLAB_BYTES = 4 * 2**30
 _CPU_RESIDENT_BYTES = 2**30
 _PROGRAM_BYTES = 400 * 2**20
 _CUDA_PROGRAM_BYTES = 3 * 2**30  # with the libraries of CUDA and NCCL; an estimate
-_ROWS_HELD = 800  # by a stream through the general model, and by its reading and writing
+_LARGE_PROCESS_BYTES, _MOST_GROWTH = 1300 * 2**20, 64 * 2**20
+_ROWS_HELD = 700  # by a stream through the general model, and by its reading and writing
 
 
 def peak_host_bytes(shape: Sequence[int], device_type: str) -> int:
     """About the most that one process holds while it restores a volume in one stream."""
     if device_type == "cuda":
         return _CUDA_PROGRAM_BYTES + min(_GPU_SLAB_BYTES, 16 * math.prod(shape))
-    return _PROGRAM_BYTES + 4 * _ROWS_HELD * shape[0] * shape[2]
+    return 2 * _PROGRAM_BYTES + 4 * _ROWS_HELD * shape[0] * shape[2]
 
 
 def warn_if_short(world: World) -> None:
@@ -74,10 +75,18 @@ def resident_bytes(world: World) -> int:
     return min(_free_on_host() // (4 * world.local_size), _CPU_RESIDENT_BYTES)
 
 
-def return_freed_memory() -> None:
-    """glibc keeps freed blocks, and over tiles of many shapes they add up to most of a GiB."""
-    with suppress(AttributeError):
-        ctypes.CDLL(None).malloc_trim(0)
+class FreedMemory:
+    """glibc keeps freed blocks, and those of many sizes add up to most of a GiB."""
+
+    def __init__(self) -> None:
+        self._process, self._needed = psutil.Process(), 0
+
+    def limit(self) -> None:
+        """Gives them back if the process is large and has grown, though that slows it down."""
+        if self._process.memory_info().rss > max(self._needed + _MOST_GROWTH, _LARGE_PROCESS_BYTES):
+            with suppress(AttributeError):
+                ctypes.CDLL(None).malloc_trim(0)
+            self._needed = self._process.memory_info().rss
 
 
 def _free_on_host(programs: int = 0) -> int:

@@ -4,14 +4,14 @@ import copy
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from ddw import heartbeat
-from ddw.distributed.memory import MemoryBudget, return_freed_memory
+from ddw.distributed.memory import FreedMemory, MemoryBudget
 from ddw.errors import DdwError
 from ddw.events import note
 from ddw.models.model import Model, out_of_memory
@@ -40,6 +40,7 @@ class Runner:
     batch_size: int | None
     shape: Sequence[int]
     streams: int = 1
+    _freed: FreedMemory = field(default_factory=FreedMemory)
     _on_host: bool = False  # whether the device has proved too small for whole planes
     _at_once: int = 0  # voxels in the network, in the last attempt
     _too_much: int = 0  # voxels at once that have run out of memory
@@ -98,7 +99,6 @@ class Runner:
                     raise
                 self._take_less()
             torch.cuda.empty_cache()
-            return_freed_memory()
 
     def _take_less(self) -> None:
         if self.device != HOST:
@@ -119,6 +119,7 @@ class Runner:
 
         def tile(plane: Tensor) -> Tensor:
             heartbeat.beat()
+            self._freed.limit()
             part = plane[0, z.source.start : z.source.stop, x.source.start : x.source.stop]
             ends = 0, size[1] - part.shape[1], 0, size[0] - part.shape[0]
             return functional.pad(uploaded(part, device), ends)
@@ -128,6 +129,7 @@ class Runner:
         kept = offsets(y.kept, y.source)
         for answer in itertools.islice(self.model.streamed(tiles, size), kept.start, kept.stop):
             heartbeat.beat()
+            self._freed.limit()
             yield answer[offsets(z.kept, z.source), offsets(x.kept, x.source)].to(home)
 
     def _in_strips(self, planes: list[Tensor], rows: range, on_progress: OnProgress) -> Tensor:
@@ -161,8 +163,7 @@ class Runner:
         return torch.stack([*map(answer, range(count))])
 
     def _network(self, tiles: Tensor) -> Tensor:
-        if self.model.device.type == "cpu":
-            return_freed_memory()
+        self._freed.limit()
         return self.model.answer(tiles.to(self.model.device))
 
     @property

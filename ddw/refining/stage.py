@@ -7,6 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ddw.distributed.loader import read_ahead
 from ddw.distributed.memory import MemoryBudget
 from ddw.distributed.world import World
 from ddw.errors import DdwError, InputError
@@ -15,6 +16,7 @@ from ddw.formatting import table
 from ddw.inference.restorer import Restorer
 from ddw.models.model import TileOptions, memory_advice
 from ddw.project.reports import warn_if_outdated
+from ddw.project.stamps import Stamp
 from ddw.refining.choices import load_checkpoint, suited_to
 from ddw.refining.naming import output_names, result_name
 from ddw.refining.refinement import CLAIMS, Outcome, Refiner
@@ -57,7 +59,7 @@ def refine_all(
     world: World,
     only: Sequence[int] | None = None,
 ) -> list[Outcome]:
-    """`files` are each tomogram's. Rank 0 asks for its record when its turn has come."""
+    """`files` are each tomogram's. Rank 0 asks for its record just before its turn."""
     names, refiner = output_names(files), _refiner(settings, world)
     folder = _output_folder(settings, world) if settings.writes_files else None
     model, outcomes = refiner.restorer.model, []
@@ -66,12 +68,31 @@ def refine_all(
             "One network has seen both halves, so the FSC of the restored halves is not a gold "
             "standard: it overstates the resolution."
         )
-    for index in range(len(names))[settings.shard_slice] if only is None else only:
+    indices = range(len(names))[settings.shard_slice] if only is None else only
+    # Several ranks share the pass over each tomogram instead.
+    threads = min(settings.num_workers, 1) if world.size == 1 and len(indices) > 1 else 0
+
+    def opened(index: int) -> Tomogram | DdwError:
+        """On a thread, the next tomogram is measured too, unless its result may be up to date."""
+        try:
+            tomogram = suited_to(tomogram_at(index), model)
+            file = folder and folder / result_name(names[index], tomogram, settings)
+            if (
+                threads
+                and index != indices[0]
+                and not (settings.resume and file and Stamp.on(file))
+            ):
+                return tomogram.measured()
+            return tomogram
+        except DdwError as error:
+            return error
+
+    tomograms = read_ahead(indices, opened, threads)
+    for index in indices:
         title = f"Refining {names[index]} ({index + 1}/{len(names)})"
         try:
-            tomogram = world.on_rank_zero(
-                partial(lambda i: suited_to(tomogram_at(i), model), index)
-            )
+            tomogram = world.on_rank_zero(lambda: next(tomograms))
+            assert isinstance(tomogram, Tomogram)  # the world raises an error that it is given
             name = result_name(names[index], tomogram, settings)
             if folder:
                 outcomes.append(refiner.to_folder(tomogram, folder, name, title))

@@ -12,7 +12,11 @@ from tests.support import correlation, halves_in, run_command, with_hook
 
 pytestmark = pytest.mark.slow
 
-INVERTING = "from ddw.models.model import Model\nModel.forward = lambda _, volumes, *more: -volumes"
+INVERTING = """
+from ddw.models.model import Model
+Model.forward = lambda _, volumes: -volumes
+Model.streamed = lambda _, planes, shape: (-plane for plane in planes)
+"""
 
 
 def test_the_command_fails_and_renames_the_volume(models, phantom, tmp_path):
@@ -35,7 +39,8 @@ def test_a_run_without_a_report_is_guarded_at_any_dose(
     truth = np.tile(mrcfile.read(phantom / "truth.mrc"), (1, 2, 2))
     halves = written(tmp_path, recorded(truth, noise, by_tilt=True))
     options = {"project_dir": tmp_path / "p", "model": models["matched"], "report": False}
-    monkeypatch.setattr(Model, "forward", lambda _, volumes, *more: -volumes)
+    monkeypatch.setattr(Model, "forward", lambda _, volumes: -volumes)
+    monkeypatch.setattr(Model, "streamed", lambda _, planes, shape: (-plane for plane in planes))
     with pytest.raises(DdwError, match="disagrees with its input"):
         ddw.run(*halves, **options)
     assert not list(tmp_path.rglob("*_refined.mrc"))
