@@ -13,8 +13,9 @@ from ddw.distributed.launch import launch
 from ddw.events import listening
 from ddw.formats.text import read_text
 from ddw.settings.config import SECTIONS, checked, options_in
+from ddw.settings.cryocare import ExecutablesSettings
+from ddw.settings.export import ExportSettings
 from ddw.settings.groups import Devices, Settings, flag
-from ddw.settings.handover import ExecutablesSettings, ExportSettings, ViewSettings
 from ddw.settings.pretraining import PretrainSettings
 from ddw.settings.stages import FitSettings, PrepareSettings, RefineSettings
 from ddw.settings.workflows import (
@@ -23,6 +24,7 @@ from ddw.settings.workflows import (
     ReportSettings,
     RunSettings,
     SimulateSettings,
+    ViewSettings,
 )
 
 CONFIG_HELP = "A YAML file of options. A flag beats the command's section, which beats `shared`."

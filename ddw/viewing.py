@@ -5,7 +5,7 @@ import shlex
 import sys
 
 from ddw.errors import SettingsError
-from ddw.settings.handover import ViewSettings
+from ddw.settings.workflows import ViewSettings
 
 
 def view(settings: ViewSettings) -> None:

@@ -9,8 +9,8 @@ from typing import Any
 
 from ddw.errors import StorageError, reading, writing
 from ddw.events import note
+from ddw.settings.cryocare import Executables
 from ddw.settings.describing import value_name
-from ddw.settings.handover import Executables
 from ddw.storage.atomic import Draft, make_folder
 from ddw.storage.migrations import CRYOCARE_EXECUTABLE
 from ddw.storage.remote import absolute

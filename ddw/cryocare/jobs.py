@@ -23,7 +23,7 @@ from ddw.formats.names import is_zarr, stem_of, uncompressed_name
 from ddw.layout import Project
 from ddw.project.results import Result, read_results
 from ddw.settings.config import checked
-from ddw.settings.handover import ListedRun
+from ddw.settings.cryocare import ListedRun
 from ddw.settings.stages import Budget
 from ddw.storage.atomic import make_folder, sync_folder
 from ddw.storage.versioned import Record

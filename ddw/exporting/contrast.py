@@ -8,7 +8,7 @@ import numpy as np
 from ddw.errors import SettingsError
 from ddw.events import note
 from ddw.project.results import Result
-from ddw.settings.handover import ExportSettings
+from ddw.settings.export import ExportSettings
 from ddw.volumes.source import open_source
 from ddw.volumes.volume import sample_boxes
 

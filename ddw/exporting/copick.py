@@ -8,7 +8,7 @@ from pathlib import Path
 from ddw.exporting.layout import Copy, Layout, known_voxel_size, series_name
 from ddw.formats.mrc import Placement
 from ddw.project.results import Result
-from ddw.settings.handover import ExportSettings
+from ddw.settings.export import ExportSettings
 from ddw.storage.extras import require_extra
 
 

@@ -12,7 +12,7 @@ from ddw.formats.star import Row
 from ddw.formats.text import read_text
 from ddw.formats.tomogram_list import HALVES, NAME, SERIES, WHOLE, TomogramList, name_of
 from ddw.project.results import Result
-from ddw.settings.handover import ExportSettings
+from ddw.settings.export import ExportSettings
 
 DENOISED = "rlnTomoReconstructedTomogramDenoised"
 

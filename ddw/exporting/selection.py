@@ -9,7 +9,7 @@ from ddw.formatting import some_of
 from ddw.layout import Project
 from ddw.project.results import Result
 from ddw.project.table import Table
-from ddw.settings.handover import ExportSettings
+from ddw.settings.export import ExportSettings
 
 
 def selected(results: Sequence[Result], project: Project, settings: ExportSettings) -> list[Result]:

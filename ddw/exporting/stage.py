@@ -20,7 +20,7 @@ from ddw.exporting.selection import selected
 from ddw.formats.mrc import Moments, Placement
 from ddw.layout import Project
 from ddw.project.results import Result, read_results
-from ddw.settings.handover import ExportSettings
+from ddw.settings.export import ExportSettings
 from ddw.storage.atomic import check_name, check_space, make_folder, write_file
 from ddw.storage.lease import leased
 from ddw.volumes.sink import VoxelSink, sink_at

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ddw.exporting.layout import Copy, Layout, known_voxel_size, series_name
 from ddw.project.results import Result
-from ddw.settings.handover import ExportSettings
+from ddw.settings.export import ExportSettings
 
 
 def layout(results: Sequence[Result], settings: ExportSettings) -> Layout:

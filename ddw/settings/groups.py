@@ -22,12 +22,11 @@ from ddw.settings.values import (
     Precision,
     Real,
     TiltLimits,
+    VoxelSize,
     Word,
 )
 
 S = TypeVar("S", bound=BaseModel)
-
-MAX_SUBTOMO_SIZE = 512
 
 
 def option(default: Any, help: str, **limits: Any) -> Any:
@@ -138,8 +137,8 @@ class Viewing(Settings):
     bin: Real | None = option(
         None, "Make the voxels this many times larger first, by Fourier cropping.", ge=1, le=64
     )
-    resample_angstrom: Real | None = option(
-        None, "Resample to this voxel size in Å first, by Fourier cropping.", ge=0.3, le=1000
+    resample_angstrom: VoxelSize | None = option(
+        None, "Resample to this voxel size in Å first, by Fourier cropping."
     )
     region: str | None = option(
         None, "Use only these voxels of each file, such as x=100:300,y=0:200. They count from 0."
@@ -185,8 +184,8 @@ class Acquisition(Wedges, Viewing):
     correct_ctf_again: bool = option(
         False, "Correct the CTF even where the producer's files show that it is corrected already."
     )
-    voxel_size_angstrom: Real | None = option(
-        None, "Voxel size in Å. Default: the header's, or else 10.", ge=0.3, le=1000
+    voxel_size_angstrom: VoxelSize | None = option(
+        None, "Voxel size in Å. Default: the header's, or else 10."
     )
 
     @model_validator(mode="after")

@@ -6,7 +6,6 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from ddw.settings.groups import (
-    MAX_SUBTOMO_SIZE,
     Checked,
     Computing,
     Devices,
@@ -32,7 +31,7 @@ from ddw.storage.extras import require_extra
 
 RecipeName = Literal["matched", "paper"]
 Fraction = Annotated[Real, Field(ge=0, lt=1)]
-Edge = Annotated[Positive, Field(ge=4, le=MAX_SUBTOMO_SIZE)]
+Edge = Annotated[Positive, Field(ge=4, le=512)]
 
 
 class Seeded(Settings):

@@ -141,6 +141,7 @@ Dict = BeforeValidator(_mapping)
 Count = Annotated[int, Field(ge=0), Number]
 Positive = Annotated[int, Field(ge=1), Number]
 Real = Annotated[float, Number]
+VoxelSize = Annotated[Real, Field(ge=0.3, le=1000)]  # in Å
 Triple = Annotated[list[Positive], Field(min_length=3, max_length=3), Numbers]
 Location = Annotated[str, BeforeValidator(_location), AfterValidator(_nameable)]
 LocalPath = Annotated[Location, AfterValidator(_local)]

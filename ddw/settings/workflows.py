@@ -1,4 +1,4 @@
-"""The options of run, inspect, report, simulate and make-halves."""
+"""The options of run, inspect, report, view, simulate and make-halves."""
 
 from typing import Annotated, Any, Self
 
@@ -18,6 +18,7 @@ from ddw.settings.values import (
     Positive,
     Real,
     Triple,
+    VoxelSize,
 )
 
 MAX_PHANTOM_VOXELS = 2**28
@@ -129,6 +130,14 @@ class ReportSettings(Computing, Logs):
     )
 
 
+class ViewSettings(Settings):
+    """Look at a project's tomograms in napari. Needs the extra ddw[napari]."""
+
+    arguments = ("path",)
+
+    path: LocalPath = option(..., "A project's folder, a result, or any MRC or Zarr tomogram.")
+
+
 class SimulateSettings(Settings):
     """Write a phantom: truth.mrc, its noisy halves even.mrc and odd.mrc, and angles.tlt."""
 
@@ -140,7 +149,7 @@ class SimulateSettings(Settings):
         [-60, 60, 3], "First tilt, last tilt and step, in degrees."
     )
     snr: Real = option(0.5, "Signal over noise variance in one half's tilt images.", gt=0)
-    voxel_size_angstrom: Real = option(12.5, "Voxel size in Å.", ge=0.3, le=1000)
+    voxel_size_angstrom: VoxelSize = option(12.5, "Voxel size in Å.")
     defocus_um: Real | None = option(
         None, "Image with a CTF of this underfocus in µm, at 300 kV, Cs 2.7 mm and 7% amplitude."
     )

@@ -12,8 +12,8 @@ from ddw.formats.corrected import earlier_correction
 from ddw.formats.optics import MICROSCOPE
 from ddw.formatting import shape_text, some_of, table
 from ddw.project.table import Row
+from ddw.settings.cryocare import ListedRun
 from ddw.settings.groups import Halves, flag
-from ddw.settings.handover import ListedRun
 from ddw.settings.workflows import Inputs, InspectSettings
 from ddw.storage.remote import is_remote
 from ddw.surveying.discovery import Found, discover

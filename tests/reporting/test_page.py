@@ -12,7 +12,7 @@ from ddw.project.results import read_results
 from ddw.project.table import Row
 from ddw.reporting.pictures import Detail, draw
 from ddw.reporting.rendering import render
-from ddw.settings.handover import ExportSettings
+from ddw.settings.export import ExportSettings
 from ddw.tomograms.opening import reopen
 
 pytestmark = pytest.mark.slow
