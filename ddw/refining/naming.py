@@ -5,6 +5,7 @@ import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
+from typing import Literal
 
 from ddw.errors import SettingsError
 from ddw.formats.names import is_zarr, stem_of, uncompressed_name
@@ -12,6 +13,15 @@ from ddw.settings.stages import Output
 from ddw.storage.atomic import check_name
 from ddw.storage.remote import is_remote
 from ddw.tomograms.tomogram import Tomogram
+
+Part = Literal["result", "half1", "half2", "confidence"]
+
+_ENDINGS: dict[Part, str] = {
+    "result": "_refined",
+    "half1": "_refined_half1",
+    "half2": "_refined_half2",
+    "confidence": "_confidence",
+}
 
 
 def output_names(pairs: Sequence[Sequence[str]]) -> list[str]:
@@ -53,19 +63,20 @@ def longer_names(name: str, tomogram: Tomogram) -> Iterator[str]:
     yield from (f"{number}_{name}" for number in itertools.count(2))
 
 
-def half_names(name: str) -> list[str]:
-    """Of a result's two halves, when each is restored by itself."""
-    return [f"_refined_half{number}".join(name.rsplit("_refined", 1)) for number in (1, 2)]
+def parts_asked(settings: Output) -> list[Part]:
+    halves: list[Part] = ["half1", "half2"] if settings.separate_halves else []
+    confidence: list[Part] = ["confidence"] if settings.confidence_map else []
+    return ["result", *halves, *confidence]
 
 
-def confidence_name(name: str) -> str:
-    return "_confidence".join(name.rsplit("_refined", 1))
+def part_name(name: str, part: Part) -> str:
+    """`name` is the result's."""
+    return _ENDINGS[part].join(name.rsplit("_refined", 1))
 
 
 def companion_names(name: str, settings: Output) -> list[str]:
     """Of the files that are written beside a result."""
-    halves = half_names(name) if settings.separate_halves else []
-    return halves + ([confidence_name(name)] if settings.confidence_map else [])
+    return [part_name(name, part) for part in parts_asked(settings)[1:]]
 
 
 def _name(pair: Sequence[str]) -> str:

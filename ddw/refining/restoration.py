@@ -15,27 +15,25 @@ from ddw.inference.output_options import OutputOptions
 from ddw.inference.restorer import Restorer
 from ddw.models.model import memory_advice
 from ddw.refining.choices import scales_for
+from ddw.refining.naming import Part
 from ddw.settings.stages import Refining
 from ddw.tomograms.scan import cell_edge
 from ddw.tomograms.tomogram import Tomogram
 
 
 class Restoration:
-    """The result of a measured tomogram, or its `confidence` map. Every rank makes one."""
+    """One part of a measured tomogram's result. Every rank makes one."""
 
     def __init__(
-        self,
-        tomogram: Tomogram,
-        restorer: Restorer,
-        settings: Refining,
-        world: World,
-        confidence: bool = False,
+        self, tomogram: Tomogram, part: Part, restorer: Restorer, settings: Refining, world: World
     ) -> None:
+        if part in ("half1", "half2"):
+            tomogram = tomogram.half(part == "half2")
         options = OutputOptions(
             settings.strength, settings.fill_wedge, settings.invert_contrast, settings.erase_beads
         )
         self.tomogram, self.restorer = tomogram, replace(restorer, options=options)
-        self.settings, self.world, self.confidence = settings, world, confidence
+        self.settings, self.world, self.confidence = settings, world, part == "confidence"
         self.source = world.on_rank_zero(self._adapted)
         self.restorer.model = restorer.model.with_whitening(self.source.whitening)
         voxel_size = tomogram.angstrom_per_voxel * self.source.factor
@@ -64,6 +62,22 @@ class Restoration:
             return None
         fault = self.guard.fault(self.world)
         return fault and f"{fault}; --no-check-result accepts the result as it is."
+
+    @property
+    def labels(self) -> list[str]:
+        """For the header: the method, and how the volume differs from a plain result."""
+        settings = self.settings
+        erased = ", beads erased" if settings.erase_beads else ""
+        method = f"ddw {self.restorer.model.card.method}{erased}"
+        if self.confidence:
+            return [method, "ddw confidence map"]
+        choices = {
+            "wedge left empty": not settings.fill_wedge,
+            f"strength {settings.strength:g}": settings.strength < 1,
+            "contrast inverted": settings.invert_contrast,
+        }
+        made = ", ".join(choice for choice in choices if choices[choice])
+        return [method, f"ddw {made}"] if made else [method]
 
     def _adapted(self) -> AdaptedTomogram:
         model = self.restorer.model
