@@ -268,10 +268,10 @@ def stored_readers(folder: Path) -> dict[str, Reader]:
     from ddw.checkpoints.versions import newest_finished
     from ddw.cryocare.jobs import TrainData
     from ddw.layout import Project
-    from ddw.pipeline.changes import Comparison
-    from ddw.pipeline.earlier import EarlierRun
+    from ddw.pipeline.keeping import EarlierFit
     from ddw.project.reports import mark_outdated
     from ddw.project.results import read_results
+    from ddw.project.run_record import RunRecord
     from ddw.settings.workflows import RunSettings
     from ddw.storage.lease import _OWNER, _owner, _stale, leased
     from ddw.storage.remote import Destination
@@ -288,8 +288,8 @@ def stored_readers(folder: Path) -> dict[str, Reader]:
     inventory = take_inventory(settings, folder, World())
 
     def earlier_run(_: Path) -> object:
-        earlier = EarlierRun.of(project, settings)
-        return earlier and Comparison(earlier, settings, project, inventory, World()).changes()
+        record = RunRecord.of(project)
+        return record and EarlierFit(record, settings, project, inventory, World()).changes()
 
     def subtomos(_: Path) -> object:
         opened, first = SubtomoFolder.open(project.subtomos), SubtomoId("fitting", 0)

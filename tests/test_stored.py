@@ -1,8 +1,8 @@
 """Files that each release wrote must keep opening.
 
 Once released, an archive in stored/ is never changed; a new format adds one, by stored/make.py.
-Each holds a phantom's halves, the project of a `ddw run`, and for two recipes a config with the
-project of its three commands. Their paths start at /data.
+Each holds a phantom's halves, the project of a `ddw run`, and for each other recipe of its release
+a config with the project of its three commands. Their paths start at /data.
 """
 
 import json
@@ -32,8 +32,14 @@ def stored(request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+def require(config):
+    if not os.path.exists(config):
+        pytest.skip("this release did not fit that recipe")
+
+
 @pytest.mark.parametrize("config", ["paper.yaml", "tuned.yaml", "run/config.yaml"])
 def test_a_stored_model_gives_the_stored_result(config):
+    require(config)
     expected = mrcfile.read(Path(Path(config).parts[0]).with_suffix("") / RESULT)
     ddw.refine_tomogram(config=config, output_dir="again")
     assert np.allclose(
@@ -57,6 +63,7 @@ def test_a_stored_fit_resumes_on_its_stored_subtomos(recipe):
 @pytest.mark.parametrize("newest", ["resume.ckpt", "checkpoints/epoch/epoch=0.ckpt"])
 def test_an_unfinished_tuned_fit_restores_with_its_newest_weights(newest, capsys):
     version, config = Path("tuned/logs/version_0"), Path("tuned.yaml")
+    require(config)
     config.write_text(config.read_text().replace("  recipe: tuned\n", ""))
     (version / "checkpoints/epoch/epoch=1.ckpt").unlink()
     (version / "resume.ckpt").write_bytes(b"damaged")

@@ -9,7 +9,7 @@ from ddw.errors import InputError
 from ddw.events import note
 from ddw.layout import Project
 from ddw.project.run_record import RunRecord
-from ddw.storage.remote import Destination, absolute
+from ddw.storage.remote import Destination
 
 
 def checkpoint_at(location: str, staging: Path) -> str:
@@ -20,7 +20,7 @@ def checkpoint_at(location: str, staging: Path) -> str:
     project, record = Project(folder), None
     with suppress(InputError):
         record = RunRecord.read(project.run_record)
-    logdir = absolute(record.logdir, folder) if record and record.logdir else str(project.logs)
+    logdir = (record.logs_of(project) if record else None) or str(project.logs)
     logs, here = Destination.at(logdir, staging), Destination(folder)
     own = [Version(logs / record.version)] if record and record.version else []
     for version in [*own, Version(here), *versions(here).values(), *versions(logs).values()]:

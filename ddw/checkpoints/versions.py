@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ddw.checkpoints.checkpoint import Checkpoint, read_checkpoint
 from ddw.checkpoints.request import FitRequest
+from ddw.checkpoints.state import FitState
 from ddw.errors import InputError
 from ddw.events import warn
 from ddw.recipes.registry import RECIPES
@@ -35,57 +36,45 @@ class Version:
         file = self.folder / _RECORD
         return FitRecord.read(file.local) if file.retrieve(fresh=True) else None
 
+    def _whole_record(self) -> FitRecord | None:
+        with suppress(DamagedFile):
+            return self.record()
+        return None
+
     def request(self, subtomo_dir: Path) -> FitRequest | None:
         """What the fit was made from. A fit.json that is lost is made anew from a checkpoint."""
-        record = None
-        with suppress(DamagedFile):
-            record = self.record()
-        if record and record.request:
+        if (record := self._whole_record()) and record.request:
             return record.request
-        saved = (state := self.newest_state()) and state.fit
-        if state and saved and not record:
+        saved = state.fit if (state := self.newest_state()) else None
+        if saved and not record:
             warn(f"The fit.json of {self.folder} was damaged or gone, and is made anew.")
-            final = f"checkpoints/{checkpoint_name('epoch', state.epoch - 1)}"
-            record = FitRecord(request=saved.request, subtomo_dir=str(subtomo_dir.absolute()))
-            self.write_record(record)
-            if saved.state.finished:
-                self.mark_finished(final)
+            self.write_record(saved.request, subtomo_dir, saved.state)
         return saved.request if saved else None
 
-    def write_record(self, record: FitRecord) -> None:
-        record.write((self.folder / _RECORD).local)
-        (self.folder / _RECORD).publish()
-
-    def mark_finished(self, final_checkpoint: str) -> None:
-        if record := self.record():
-            self.write_record(record.model_copy(update={"final_checkpoint": final_checkpoint}))
+    def write_record(self, request: FitRequest | None, subtomo_dir: Path, state: FitState) -> None:
+        file, final = self.folder / _RECORD, final_name(state) if state.finished else None
+        subtomos = str(subtomo_dir.absolute())
+        FitRecord(request=request, subtomo_dir=subtomos, final_checkpoint=final).write(file.local)
+        file.publish()
 
     def checkpoints(self, kind: str) -> list[Destination]:
         """Those of `epoch`, `fitting_loss` or `val_loss`, oldest first."""
         folder = self.folder / "checkpoints" / kind
         files = (folder / name for name in folder.names() if _CHECKPOINT.fullmatch(name))
-        return sorted(files, key=epochs_behind)
+        return sorted(files, key=lambda file: int(re.findall(r"\d+", file.local.name)[0]))
 
     def final_checkpoint(self) -> Destination | None:
-        """A fit of DeepDeWedge's does not say when it has ended; its last checkpoint is taken."""
-        try:
-            if (record := self.record()) and record.final_checkpoint:
-                return self.folder / record.final_checkpoint
-            if record:
-                return self._retired_state()
-        except DamagedFile:
-            if not self.is_ours():
-                raise
-        if not self.is_ours():
+        """The weights that the fit has ended with, or its newest if it can never go on."""
+        if (record := self._whole_record()) and record.final_checkpoint:
+            return self.folder / record.final_checkpoint
+        if not (record or self.is_ours()):  # DeepDeWedge does not say when a fit has ended
             return next(reversed(self.checkpoints("epoch")), None)
-        if (state := self.newest_state()) and state.fit and state.fit.state.finished:
-            return self.folder / "checkpoints" / checkpoint_name("epoch", state.epoch - 1)
-        return self._retired_state()
-
-    def _retired_state(self) -> Destination | None:
-        """The newest weights of an unfinished fit, if no recipe can go on with it."""
         file = next(filter(is_whole, self._states()), None)
-        if file is None or (name := read_checkpoint(file.local).card.recipe) in RECIPES:
+        if not (file and (saved := read_checkpoint(file.local).fit)):
+            return None
+        if saved.state.finished and (final := self.folder / final_name(saved.state)).retrieve():
+            return final
+        if (name := saved.plan.card.recipe) in RECIPES:
             return None
         warn(
             f"The fit in {self.folder} is unfinished, and the {name} recipe is no longer fitted, "
@@ -125,14 +114,14 @@ def checkpoint_name(kind: str, epoch: float, loss: float | None = None) -> str:
     return f"{kind}/epoch={epoch}{ranking}.ckpt"
 
 
+def final_name(state: FitState) -> str:
+    return f"checkpoints/{checkpoint_name('epoch', state.epoch - 1)}"
+
+
 def is_whole(checkpoint: Destination) -> bool:
     with suppress(InputError):
         return bool(checkpoint.retrieve() and read_checkpoint(checkpoint.local))
     return False
-
-
-def epochs_behind(file: Destination) -> int:
-    return int(file.local.stem.removeprefix("epoch=").partition("-")[0]) + 1
 
 
 def loss_of(file: Destination) -> float:

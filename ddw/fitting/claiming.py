@@ -8,7 +8,8 @@ from ddw.checkpoints.checkpoint import Checkpoint
 from ddw.checkpoints.versions import Version, versions
 from ddw.errors import InputError
 from ddw.events import note
-from ddw.fitting.request import Request
+from ddw.fitting.planning import Planner
+from ddw.fitting.request import changes_since
 from ddw.storage.atomic import make_folder, sweep_drafts
 from ddw.storage.lease import Lease, leased
 from ddw.storage.remote import Destination
@@ -24,11 +25,11 @@ class Claim:
 
 
 @contextmanager
-def claimed(request: Request) -> Iterator[Claim]:
-    settings = request.settings
+def claimed(asked: Planner) -> Iterator[Claim]:
+    settings = asked.settings
     logs = Destination.at(settings.logs_folder, settings.staging_dir)
     logs.check_writable(0, "the logs")
-    version = _resumable(logs, request) if settings.resume else None
+    version = _resumable(logs, asked) if settings.resume else None
     if version:
         lease = Lease(version.folder.local / _LEASE)
         lease.acquire(str(version.folder))
@@ -41,13 +42,13 @@ def claimed(request: Request) -> Iterator[Claim]:
         lease.release()
 
 
-def _resumable(logs: Destination, request: Request) -> Version | None:
+def _resumable(logs: Destination, asked: Planner) -> Version | None:
     """The newest fit that was made from what this command asks for."""
     changes: list[list[str]] = []
     for version in versions(logs).values():
         with suppress(InputError):
-            if earlier := version.request(request.folder.root):
-                changes.append(request.differences(earlier))
+            if earlier := version.request(asked.folder.root):
+                changes.append(changes_since(earlier, asked))
                 if not changes[-1]:
                     return version
     if changes:

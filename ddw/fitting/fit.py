@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import NoReturn
 
 import torch
 from torch import Tensor
@@ -73,8 +74,13 @@ class Fit:
         if has_weights:
             self._update_wedges()
 
-    def resume(self) -> None:
-        """Rebuild what a checkpoint does not hold. That time is not counted."""
+    def resume(self, checkpoint: Checkpoint) -> None:
+        """Take the optimizers' moments, and rebuild the generation. That time is not counted."""
+        self.stepper.load(checkpoint.optimizers, checkpoint.fit.scaler if checkpoint.fit else {})
+        if checkpoint.fit:
+            self.filling_weights = checkpoint.fit.filling_weights
+        elif checkpoint.epoch >= (self.schedule.plan.every["update"] or 0):
+            self.filling_weights = checkpoint.weights  # DeepDeWedge does not keep those it used
         if self.logger and self.state.checkpoints_due:
             self._save_if(True, self.logger.missing(self.state.checkpoints_due))
         if self.state.finished:
@@ -204,8 +210,7 @@ class Fit:
         if updated is None:
             self._save_if(self.state.step > 0)
             self._interrupt()
-        else:
-            self.dataset = updated
+        self.dataset = updated
 
     def _normalize(self, scale: Scale) -> None:
         self.model.scale = scale
@@ -250,9 +255,9 @@ class Fit:
         checkpoint = Checkpoint(
             self.model.card, weights, state.epoch, state.step, optimizers, saved
         )
-        self.logger.save(checkpoint, names, state.history)
+        self.logger.save(checkpoint, state, names)
 
-    def _interrupt(self) -> None:
+    def _interrupt(self) -> NoReturn:
         if self.logger:
             self.logger.wait()
         self.world.barrier()  # the state is on disk before any rank ends the job

@@ -14,7 +14,7 @@ from torch import Tensor
 from ddw.checkpoints.checkpoint import Checkpoint
 from ddw.checkpoints.plan import Plan
 from ddw.checkpoints.request import FitRequest
-from ddw.checkpoints.state import Row, SavedFit
+from ddw.checkpoints.state import FitState, Row
 from ddw.checkpoints.versions import RESUME_STATE, Version, checkpoint_name, is_whole, loss_of
 from ddw.errors import writing
 from ddw.fitting.progress import ProgressPage
@@ -40,10 +40,11 @@ class FitLogger:
         lease: Lease,
         settings: FitSettings,
         request: FitRequest,
+        plan: Plan,
         first_step: int,
     ) -> None:
         self.version, self._lease, self._settings = version, lease, settings
-        self.request = request
+        self.request, self._plan = request, plan
         self._checkpoints = version.folder / "checkpoints"
         self._kept = {
             "fitting_loss": settings.save_n_models_with_lowest_fitting_loss,
@@ -51,7 +52,7 @@ class FitLogger:
         }
         self._began = self._saved_at = time.monotonic()
         self.save_seconds = 0.0
-        self._page = ProgressPage(version.folder.local, lease.folder, settings.project)
+        self._page = ProgressPage(plan, version.folder.local, lease.folder, settings.project)
         self._writer, self._pending = ThreadPoolExecutor(1), list[Future[None]]()
         self._board: Any = None
         if settings.logger == "tensorboard":
@@ -60,14 +61,14 @@ class FitLogger:
             with writing(version.folder.local):
                 self._board = SummaryWriter(str(version.folder.local), purge_step=first_step + 1)
 
-    def write_hparams(self, plan: Plan) -> None:
-        values = plan.model_dump(mode="json")
+    def write_hparams(self) -> None:
+        values = self._plan.model_dump(mode="json")
         card = values.pop("card")
         named = {
             "unet_params": card["network"],  # these four are named as DeepDeWedge names them
             "adam_params": values.pop("adam"),
             "subtomo_dir": self._settings.subtomos_folder,
-            "update_subtomo_missing_wedges_every_n_epochs": plan.every["update"],
+            "update_subtomo_missing_wedges_every_n_epochs": self._plan.every["update"],
         }
         named |= self._settings.model_dump(include={"init_from"}, exclude_none=True)
         self._write(
@@ -120,10 +121,11 @@ class FitLogger:
             max(patience, _SAVE_SPACING * self.save_seconds), _MAX_SECONDS_AT_RISK
         )
 
-    def save(self, checkpoint: Checkpoint, names: Sequence[str], history: list[Row]) -> None:
+    def save(self, checkpoint: Checkpoint, state: FitState, names: Sequence[str]) -> None:
         self.wait()
         self._saved_at = time.monotonic()
-        self._later(self._store, checkpoint.to_bytes(), checkpoint.fit, names, list(history))
+        so_far = state.model_copy(update={"history": list(state.history)})  # the fit goes on
+        self._later(self._store, checkpoint.to_bytes(), so_far, names)
 
     def wait(self) -> None:
         """Until all is on the disk. Raises what writing has raised."""
@@ -133,21 +135,18 @@ class FitLogger:
     def _later(self, write: Callable[..., None], *arguments: Any) -> None:
         self._pending.append(self._writer.submit(write, *arguments))
 
-    def _store(
-        self, content: Bytes, fit: SavedFit | None, names: Sequence[str], history: list[Row]
-    ) -> None:
+    def _store(self, content: Bytes, state: FitState, names: Sequence[str]) -> None:
         """The resume state goes first, so a resumed fit can write whatever a kill cut off."""
         self._lease.check()
         self._write(self.version.folder / RESUME_STATE, content)
-        self._write_metrics(history)
+        self._write_metrics(state.history)
         self.save_seconds = time.monotonic() - self._saved_at
         for name in names:
             self._write(self._checkpoints / name, content)
         for kind in self._kept:
             for beaten in self._ranked(kind)[self._kept[kind] :]:
                 beaten.remove()
-        if fit:
-            self._page.update(fit)
+        self._page.update(state)
         self._saved_at = time.monotonic()
 
     def close(self) -> None:

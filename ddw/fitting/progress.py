@@ -5,10 +5,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from ddw.checkpoints.state import SavedFit
+from ddw.checkpoints.plan import Plan
+from ddw.checkpoints.state import FitState
 from ddw.errors import StorageError
 from ddw.layout import Project
-from ddw.project.progress import is_progress_page, progress_page
+from ddw.project.reports import progress_page, shows_progress
 from ddw.storage.atomic import write_file
 
 _LEAST_SECONDS_BETWEEN = 5.0
@@ -18,6 +19,7 @@ _LEAST_SECONDS_BETWEEN = 5.0
 class ProgressPage:
     """Writes progress.html into the fit's folder, and over a report.html that stands in for it."""
 
+    plan: Plan
     folder: Path
     drafts: Path
     project: Project | None
@@ -25,8 +27,8 @@ class ProgressPage:
     _done: float = 0.0
     _due: float = 0.0
 
-    def update(self, saved: SavedFit) -> None:
-        plan, state = saved.plan, saved.state
+    def update(self, state: FitState) -> None:
+        plan = self.plan
         limits = ((state.step, plan.max_steps), (state.seconds, plan.time_limit))
         done = max(spent / limit for spent, limit in limits if limit)
         self._done = 1.0 if state.finished else min(done, 0.999)
@@ -44,12 +46,12 @@ class ProgressPage:
 
     def _write(self, headline: str, outlook: str) -> None:
         """A page that cannot be written does not end the fit."""
-        self._due, slices = time.monotonic() + _LEAST_SECONDS_BETWEEN, None
+        self._due, slices = time.monotonic() + _LEAST_SECONDS_BETWEEN, b""
         with suppress(OSError):
             slices = (self.folder / "preview.png").read_bytes()
-        page = progress_page(headline, [self._detail, outlook], self._done, slices)
+        page = progress_page(headline, self._detail, outlook, done=self._done, png=slices)
         with suppress(StorageError):
-            if self.project and is_progress_page(self.project.report_page):
+            if self.project and shows_progress(self.project):
                 write_file(self.project.report_page, page)
             write_file(self.folder / "progress.html", page, folder=self.drafts)
 

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ddw.checkpoints.checkpoint import Checkpoint
 from ddw.checkpoints.plan import MAX_MEASURED_SUBTOMOS, Plan, Task
 from ddw.checkpoints.state import FitState
+from ddw.errors import SettingsError
 from ddw.recipes.registry import recipe_named
 from ddw.subtomos.folder import SubtomoFolder, SubtomoId
 from ddw.subtomos.manifest import Split
@@ -44,6 +46,28 @@ class Schedule:
     def epoch_size(self) -> int:
         return self.folder.counts["fitting"]
 
+    @property
+    def epoch_steps(self) -> int:
+        return math.ceil(self.epoch_size / self.plan.global_batch)
+
+    def carried_over(self, checkpoint: Checkpoint) -> FitState:
+        """Another fit's state, as the start of this one."""
+        theirs, own = checkpoint.fit, (self.folder.identity, self.plan.global_batch)
+        state = theirs.state.model_copy(deep=True) if theirs else FitState(epoch=checkpoint.epoch)
+        if not theirs or (theirs.subtomos, theirs.plan.global_batch) != own:
+            # Its epochs may have had another number of steps, so those are counted anew.
+            state.position, state.loss_sum, state.calibration = 0, 0.0, []
+            state.step = state.epoch * self.epoch_steps
+            state.samples = state.epoch * self.epoch_size
+        state.finished, state.checkpoints_due = False, []
+        state.last_done = dict.fromkeys(state.last_done, self.progress(state))
+        if self.progress(state) >= 1 and not state.position:
+            raise SettingsError(
+                f"That checkpoint has {state.epoch} epochs and {state.seconds:.0f} s behind it. "
+                "Raise --num-epochs or --time-limit, or start from it with --init-from."
+            )
+        return state
+
     def batches(self, state: FitState) -> Iterator[list[Draw]]:
         """The global batches left in the epoch, from the subtomograms of the present generation."""
         seed, epoch, size = self.plan.seed, state.epoch, self.plan.global_batch
@@ -78,7 +102,7 @@ class Schedule:
         """How many the fit will write, as far as that is known beforehand."""
         every, steps = self.plan.every["checkpoint"], self.plan.max_steps
         if every and steps and not self.plan.time_limit:
-            return 1 + steps // math.ceil(self.epoch_size / self.plan.global_batch) // every
+            return 1 + steps // self.epoch_steps // every
         return 1 + _MOST_RUNS["checkpoint"]
 
     def progress(self, state: FitState) -> float:

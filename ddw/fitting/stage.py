@@ -1,6 +1,7 @@
 """fit-model: take the subtomograms and a version folder, plan or resume, and run the fit."""
 
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -9,7 +10,7 @@ from ddw.checkpoints.checkpoint import Checkpoint, model_from, read_checkpoint
 from ddw.checkpoints.finding import checkpoint_at
 from ddw.checkpoints.plan import Plan
 from ddw.checkpoints.state import FitState
-from ddw.checkpoints.versions import FitRecord, Version, checkpoint_name
+from ddw.checkpoints.versions import Version, final_name
 from ddw.distributed import gpus, signals
 from ddw.distributed.memory import resident_bytes
 from ddw.distributed.world import World
@@ -18,9 +19,8 @@ from ddw.events import note, warn
 from ddw.fitting.claiming import Claim, claimed
 from ddw.fitting.fit import Fit
 from ddw.fitting.logger import FitLogger
-from ddw.fitting.planning import wedges_of
-from ddw.fitting.request import Request
-from ddw.fitting.resuming import carried_over, restore
+from ddw.fitting.planning import Planner, wedges_of
+from ddw.fitting.request import request_of
 from ddw.fitting.schedule import Schedule
 from ddw.fitting.step import FitModule, Stepper
 from ddw.fitting.wedge_update import workspace
@@ -39,65 +39,51 @@ _FEW_STEPS = 100
 def fit_model(settings: FitSettings, world: World) -> str:
     """Returns where the last checkpoint is."""
     advice = "Lower --subtomo-size, or the --batch-size of fit-model"
-    with memory_advice(world.device, advice), gpus.fitting_on(world.device):
-        return _fit(settings, world)
+    with memory_advice(world.device, advice), gpus.fitting_on(world.device), ExitStack() as stack:
+        return _fit(settings, world, stack)
 
 
-def _fit(settings: FitSettings, world: World) -> str:
-    with ExitStack() as stack:
-        request = _request(settings, world, stack)
-        plan = world.on_rank_zero(request.planner().plan)
-        claim = stack.enter_context(world.holding(lambda: claimed(request)))
-        version, saved = world.broadcast(claim and (claim.version, claim.state))
-
-        if saved and saved.card.recipe not in RECIPES:
-            return world.on_rank_zero(lambda: str(version.final_checkpoint()))
-
-        resumed = saved or (request.start if settings.resume_from_checkpoint else None)
-        schedule = Schedule(saved.fit.plan if saved else plan, request.folder)
-        state = (
-            saved.fit.state if saved else carried_over(resumed, schedule) if resumed else FitState()
-        )
-        recipe = recipe_for(schedule.plan.card, schedule.plan.constants)
-        model = _model(
-            schedule.plan, resumed or request.start, state.step * world.size + world.rank
-        )
-        module = FitModule(
-            model.placed(world.device, settings.precision),
-            recipe,
-            schedule.plan.adam,
-            settings.cuda_graphs,
-        )
-        device_batch = settings.batch_size or recipe.default_batch(recipe.box, world.device.type)
-        fit = Fit(
-            settings=settings,
-            world=world,
-            schedule=schedule,
-            recipe=recipe,
-            model=model,
-            workspace=_open_workspace(settings, schedule, version, world, stack),
-            logger=_open_logger(claim, request, schedule, model, state, stack) if claim else None,
-            stepper=Stepper(module, world, settings.distributed_backend, device_batch),
-            dataset=_dataset(request, model, schedule),
-            state=state,
-        )
-        _announce(fit, version)
-        with signals.handled(fit.stop.set):
-            if resumed:
-                restore(fit, resumed)
-            else:
-                fit.begin(has_weights=request.start is not None)
-            fit.run()
-            return _conclude(fit, version)
-
-
-def _request(settings: FitSettings, world: World, stack: ExitStack) -> Request:
+def _fit(settings: FitSettings, world: World, stack: ExitStack) -> str:
     root = Path(settings.subtomos_folder)
     stack.enter_context(world.holding(lambda: as_reader(root)))
     folder = world.on_rank_zero(lambda: SubtomoFolder.open(root))
     world.require_same(lambda: SubtomoFolder.open(root).identity, root, "--subtomo-dir")
     wedges = world.on_rank_zero(lambda: wedges_of(folder, settings))
-    return Request(settings, folder, wedges, world, world.on_rank_zero(lambda: _start(settings)))
+    asked = Planner(settings, folder, wedges, world, world.on_rank_zero(lambda: _start(settings)))
+    plan = world.on_rank_zero(asked.plan)
+    claim = stack.enter_context(world.holding(lambda: claimed(asked)))
+    version, saved = world.broadcast(claim and (claim.version, claim.state))
+    if saved and saved.card.recipe not in RECIPES:
+        return world.on_rank_zero(lambda: str(version.final_checkpoint()))
+
+    plan = saved.fit.plan if saved else plan
+    schedule, recipe = Schedule(plan, folder), recipe_for(plan.card, plan.constants)
+    resumed = saved or (asked.start if settings.resume_from_checkpoint else None)
+    state = saved.fit.state if saved else schedule.carried_over(resumed) if resumed else FitState()
+    model = _model(plan, resumed or asked.start, state.step * world.size + world.rank)
+    model.placed(world.device, settings.precision)
+    filled = len(schedule.subtomos_to_fill(1))
+    opened = partial(workspace, folder, settings.scratch_dir, version.folder.local, filled)
+    scratch: Path = world.broadcast(stack.enter_context(world.holding(opened)))
+    world.require_shared(scratch, "--scratch-dir")
+    logger = _open_logger(claim, asked, schedule, model, state, stack) if claim else None
+    module = FitModule(model, recipe, plan.adam, settings.cuda_graphs)
+    device_batch = settings.batch_size or recipe.default_batch(recipe.box, world.device.type)
+    stepper = Stepper(module, world, settings.distributed_backend, device_batch)
+    volumes = 2 * sum(folder.counts.values()) + filled
+    resident = 4 * volumes * folder.edge**3 <= resident_bytes(world)
+    dataset = SubtomoDataset(
+        folder, wedges, erases_beads=model.erases_beads, device=world.device, resident=resident
+    )
+    fit = Fit(settings, world, schedule, recipe, model, stepper, dataset, state, scratch, logger)
+    _announce(fit, version)
+    with signals.handled(fit.stop.set):
+        if resumed:
+            fit.resume(resumed)
+        else:
+            fit.begin(has_weights=asked.start is not None)
+        fit.run()
+        return _conclude(fit, version)
 
 
 def _start(settings: FitSettings) -> Checkpoint | None:
@@ -113,39 +99,15 @@ def _model(plan: Plan, start: Checkpoint | None, dropout_seed: int) -> Model:
     return model
 
 
-def _dataset(request: Request, model: Model, schedule: Schedule) -> SubtomoDataset:
-    folder, world = request.folder, request.world
-    volumes = 2 * sum(folder.counts.values()) + len(schedule.subtomos_to_fill(1))
-    return SubtomoDataset(
-        folder,
-        request.wedges,
-        erases_beads=model.erases_beads,
-        device=world.device,
-        resident=4 * volumes * folder.edge**3 <= resident_bytes(world),
-    )
-
-
-def _open_workspace(
-    settings: FitSettings, schedule: Schedule, version: Version, world: World, stack: ExitStack
-) -> Path:
-    filled = len(schedule.subtomos_to_fill(1))
-    held = world.holding(
-        lambda: workspace(schedule.folder, settings.scratch_dir, version.folder.local, filled)
-    )
-    folder: Path = world.broadcast(stack.enter_context(held))
-    world.require_shared(folder, "--scratch-dir")
-    return folder
-
-
 def _open_logger(
     claim: Claim,
-    request: Request,
+    asked: Planner,
     schedule: Schedule,
     model: Model,
     state: FitState,
     stack: ExitStack,
 ) -> FitLogger:
-    settings, plan = request.settings, schedule.plan
+    settings, plan = asked.settings, schedule.plan
     size = 16 * sum(parameter.numel() for parameter in model.parameters())
     best = (
         settings.save_n_models_with_lowest_fitting_loss
@@ -153,13 +115,13 @@ def _open_logger(
     )
     files = 2 if claim.state else 2 + best + schedule.periodic_checkpoints()
     claim.version.folder.check_writable(files * size, f"{files} checkpoints")
-    stored = (claim.state and claim.state.fit and claim.state.fit.request) or request.stored(plan)
-    if not claim.state:
-        folder = str(request.folder.root.absolute())
-        claim.version.write_record(FitRecord(request=stored, subtomo_dir=folder))
-    logger = FitLogger(claim.version, claim.lease, settings, stored, state.step)
+    saved = claim.state and claim.state.fit
+    request = (saved and saved.request) or request_of(asked, plan)
+    if not saved:
+        claim.version.write_record(request, asked.folder.root, state)
+    logger = FitLogger(claim.version, claim.lease, settings, request, plan, state.step)
     stack.callback(logger.close)
-    logger.write_hparams(plan)
+    logger.write_hparams()
     return logger
 
 
@@ -188,12 +150,13 @@ def _announce(fit: Fit, version: Version) -> None:
 
 def _conclude(fit: Fit, version: Version) -> str:
     plan, state, world = fit.schedule.plan, fit.state, fit.world
-    final = f"checkpoints/{checkpoint_name('epoch', state.epoch - 1)}"
-    world.on_rank_zero(lambda: version.mark_finished(final))
+    final = version.folder / final_name(state)
+    if fit.logger:
+        version.write_record(fit.logger.request, fit.schedule.folder.root, state)
     if any(world.all_gather(fit.stop.signal)):
         raise Interrupted("Stopped by a signal, just as the fit had ended.")
     few = state.step < min(_FEW_STEPS, plan.max_steps or _FEW_STEPS)
     if world.is_rank_zero and plan.time_limit and few:
         warn(f"{state.step} steps are too few to trust this model. Raise --time-limit.")
-    note(f"Fitted {state.step} steps in {state.seconds:.0f} s: {version.folder / final}")
-    return str(version.folder / final)
+    note(f"Fitted {state.step} steps in {state.seconds:.0f} s: {final}")
+    return str(final)

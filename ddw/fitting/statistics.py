@@ -34,10 +34,7 @@ def first_scale(recipe: Recipe, dataset: SubtomoDataset, schedule: Schedule, wor
     """The normalization that a fit starts with."""
     draws = schedule.fixed_draws("fitting", _ROUGH_SUBTOMOS)
     if own := _own_scales(recipe, dataset):
-        shares = [own[dataset.folder.tomogram_of(draw.subtomo)] for draw in world.share(draws)]
-        sums = sum(s.mean for s in shares), sum(s.deviation**2 for s in shares)
-        means, variances = world.all_reduce(sums)
-        return Scale(means / len(draws), math.sqrt(variances / len(draws)))
+        return Scale.pooled([own[dataset.folder.tomogram_of(draw.subtomo)] for draw in draws])
     rough = _scale_of(lambda subtomo, _: subtomo.halves, dataset.as_stored(), draws, world)
     return next_scale(recipe, normalized(dataset, recipe, rough), schedule, world) or rough
 

@@ -104,6 +104,13 @@ class Stepper:
         )
         self._fabric, self._distributed = under_fabric(module, world, backend)
 
+    def load(self, optimizers: list[dict[str, Any]], scaler: dict[str, Any]) -> None:
+        """The optimizers' moments, but not their settings."""
+        for optimizer, saved in zip(self.optimizers, optimizers, strict=False):
+            optimizer.load_state_dict(optimizer.state_dict() | {"state": saved["state"]})
+        if scaler:
+            self.scaler.load_state_dict(scaler)
+
     def step(self, batch: Batch, number: int, progress: float) -> Tensor:
         """Returns this rank's summed loss, on its device: reading it would wait for the step."""
         losses, starts = [], range(0, len(batch.draws), self._device_batch)

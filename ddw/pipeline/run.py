@@ -1,6 +1,7 @@
 """`ddw run`: find the tomograms, keep or make a fit, restore, and report."""
 
 import math
+import re
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,13 +20,12 @@ from ddw.layout import Project
 from ddw.models.general import SHIPPED_WEIGHTS
 from ddw.pipeline.arrivals import Arrivals
 from ddw.pipeline.config import write_config
-from ddw.pipeline.earlier import EarlierRun
+from ddw.pipeline.keeping import EarlierFit
 from ddw.pipeline.selection import are_enough, leave_out
-from ddw.pipeline.subtomos import Preparation
-from ddw.project.progress import open_progress
-from ddw.project.reports import warn_if_outdated
+from ddw.pipeline.subtomos import kept_subtomos, new_subtomos
+from ddw.project.reports import open_progress, warn_if_outdated
 from ddw.project.results import read_results
-from ddw.project.run_record import RunRecord
+from ddw.project.run_record import RunRecord, stated_options
 from ddw.project.table import Row, Status, update_table
 from ddw.refining.choices import check_choices
 from ddw.refining.naming import companion_names, output_names, result_name
@@ -47,10 +47,8 @@ _REPORT_SPACING = 5  # while watching, reports take at most a sixth of the time
 def run(settings: RunSettings, world: World) -> list[str]:
     """Returns where the restored tomograms are."""
     project, arrivals = Project(Path(settings.project_dir).absolute()), Arrivals(settings)
-    settings = settings.model_copy(update={"project_dir": str(project.root)})
-    if settings.model:  # it may be a folder
-        model = world.on_rank_zero(partial(checkpoint_at, settings.model, settings.staging_dir))
-        settings = settings.model_copy(update={"model": model})
+    if model := settings.model:  # it may be a folder
+        model = world.on_rank_zero(partial(checkpoint_at, model, settings.staging_dir))
     if settings.watch:
         world.on_rank_zero(arrivals.check)
         inventory = Inventory([], [])
@@ -59,14 +57,13 @@ def run(settings: RunSettings, world: World) -> list[str]:
         leave_out(inventory, settings)
         _check_names(inventory.tomograms, settings)
     with world.holding(lambda: leased(project.run_lease, str(project.root))):
-        earlier = None
-        if not (settings.fit or settings.model):
+        if not (model or settings.fit):
             model = world.on_rank_zero(partial(_general_model_of, project))
-            settings = settings.model_copy(update={"model": model})
-        if not settings.model:
-            earlier = world.on_rank_zero(lambda: EarlierRun.of(project, settings))
-        if earlier and earlier.logdir:
-            settings = settings.model_copy(update={"logdir": earlier.logdir})
+        record = None if model else world.on_rank_zero(partial(RunRecord.of, project))
+        logdir = settings.logdir or (record.logs_of(project) if record else None)
+        places = {"project_dir": str(project.root), "model": model, "logdir": logdir}
+        settings = settings.model_copy(update=places)
+        earlier = EarlierFit(record, settings, project, inventory, world) if record else None
         job = Run(settings, project, inventory, earlier, world)
         outcomes = job.watch(arrivals) if settings.watch else job.once()
     raise_failures(outcomes + [Outcome(name, "skipped", why) for name, why in inventory.skipped])
@@ -78,7 +75,7 @@ class Run:
     settings: RunSettings
     project: Project
     inventory: Inventory
-    earlier: EarlierRun | None
+    earlier: EarlierFit | None
     world: World
 
     def once(self) -> list[Outcome]:
@@ -95,7 +92,7 @@ class Run:
         note(f"Watching {settings.even} for tomograms that rest for {settings.settle_time:g} s.")
         done: dict[str, Outcome] = {}
         checkpoint, record, reported, report_due = "", None, True, 0.0
-        has_model = settings.model or (self.earlier and self.earlier.fit)
+        has_model = settings.model or (self.earlier and self.earlier.logged)
         while True:
             came = world.on_rank_zero(partial(arrivals.wait, math.inf if reported else report_due))
             names, ended = came or [], came is None
@@ -156,29 +153,37 @@ class Run:
     def _model(self) -> tuple[str, RunRecord | None]:
         """The checkpoint to restore with, and the record of its fit if that is this project's."""
         settings, project, world = self.settings, self.project, self.world
-        record, checkpoint = None, settings.model
-        if not checkpoint:
-            world.gradient_group(settings.distributed_backend)  # its faults show early
-            world.on_rank_zero(self._check_outputs)
-            preparation = Preparation(settings, project, self.inventory, self.earlier, world)
-            record, checkpoint = preparation.prepared()
+        checkpoint, record = (settings.model, None) if settings.model else self._prepared()
         config = partial(write_config, settings, project, self.inventory.tomograms, record)
         note(f"The settings are in {world.on_rank_zero(config)}.")
         if record and checkpoint:
             note(f"The project's fit is kept: {checkpoint}")
         elif record:
-            checkpoint, record = self._fit(record)
+            if settings.report:
+                world.on_rank_zero(lambda: open_progress(project))
+                note(f"To follow the fit, open {project.report_page}")
+            checkpoint = fit_model(settings.for_fit(**record.fitting), world)
+            version = re.findall(r"/(version_\d+)/", checkpoint)[-1]
+            record = self._saved(record, version=version)
         return str(checkpoint), record
 
-    def _fit(self, record: RunRecord) -> tuple[str, RunRecord]:
-        if self.settings.report:
-            self.world.on_rank_zero(lambda: open_progress(self.project))
-            note(f"To follow the fit, open {self.project.report_page}")
-        checkpoint = fit_model(self.settings.for_fit(**record.fitting), self.world)
-        version = next(part for part in Path(checkpoint).parts[::-1] if part.startswith("version_"))
-        record = record.model_copy(update={"version": version})
+    def _prepared(self) -> tuple[str | None, RunRecord]:
+        """The last checkpoint of the fit to use if it has ended already, and that fit's record."""
+        settings, project, earlier, world = self.settings, self.project, self.earlier, self.world
+        world.gradient_group(settings.distributed_backend)  # its faults show early
+        world.on_rank_zero(self._check_outputs)
+        if earlier and earlier.is_kept():
+            final, record = earlier.final, kept_subtomos(earlier)
+        else:
+            final, record = None, new_subtomos(settings, project, self.inventory, earlier, world)
+        stated = record.stated | stated_options(settings)
+        logdir = settings.logdir and project.relative(settings.logdir)
+        return final, self._saved(record, stated=stated, logdir=logdir)
+
+    def _saved(self, record: RunRecord, **news: object) -> RunRecord:
+        record = record.model_copy(update=news)
         self.world.on_rank_zero(lambda: record.write(self.project.run_record))
-        return checkpoint, record
+        return record
 
     def _refine(self, checkpoint: str, only: Sequence[int] | None = None) -> list[Outcome]:
         tomograms = self.inventory.tomograms

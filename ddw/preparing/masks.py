@@ -1,8 +1,6 @@
 """Cutting from where the automatic mask finds the specimen, but never from just a handful."""
 
 import hashlib
-import itertools
-import os
 from collections.abc import Collection
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -15,7 +13,7 @@ from ddw.errors import InputError
 from ddw.events import warn
 from ddw.preparing.stage import Candidates, candidates_in, corners_in
 from ddw.settings.stages import Cutting
-from ddw.storage.atomic import Draft, check_space
+from ddw.storage.atomic import Draft, check_space, first_free
 from ddw.tomograms.mask import SpecimenMask
 from ddw.tomograms.tomogram import Tomogram
 from ddw.volumes.mrc_sink import MrcSink
@@ -36,15 +34,12 @@ def candidates_in_specimen(
     everything = SpecimenMask(torch.ones_like(own.cells), own.edge, "everything")
     with ExitStack() as stack:
         for mask in (own, own.as_slab(), everything):
-            draft = _drafted(tomogram, mask, folder)
-            stack.callback(draft.discard)
+            draft = stack.enter_context(_drafted(tomogram, mask, folder))
             found = candidates_in(tomogram, open_source(draft.temporary), settings)
             if len(found.corners) >= enough:
                 break
         digest = mask_digest(open_source(draft.temporary))
-        others = (f"{tomogram.short_name}_ddw{number}.mrc" for number in itertools.count(1))
-        names = itertools.chain([draft.path.name], others)
-        name = next(one for one in names if _is_free(folder / one, {digest, *replaceable}))
+        name = first_free(draft.path, lambda path: _is_ours(path, {digest, *replaceable})).name
         draft.commit(name=name)
     if mask.extent != "specimen":
         why = "is too faint to be outlined" if mask is own else "leaves too few subtomograms"
@@ -62,12 +57,12 @@ def _drafted(tomogram: Tomogram, mask: SpecimenMask, folder: Path) -> Draft:
     return sink.write(parts, World())
 
 
-def _is_free(path: Path, digests: Collection[str]) -> bool:
+def _is_ours(path: Path, digests: Collection[str]) -> bool:
     """A mask may be replaced if ddw wrote it, and nobody has drawn on it since."""
     with suppress(InputError):
         there = open_source(path)
         return "".join(there.labels).startswith(_LABEL) and mask_digest(there) in digests
-    return not os.path.lexists(path)
+    return False
 
 
 def mask_digest(mask: VoxelSource) -> str:

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-from torch import Tensor
 
 from ddw.distributed.world import World
 from ddw.errors import InputError, SettingsError
@@ -30,10 +29,6 @@ from ddw.tomograms.tomogram import Tomogram
 from ddw.tomograms.viewing import on_grid_of
 from ddw.volumes.source import VoxelSource, open_source
 from ddw.volumes.volume import SLAB_VOXELS, Axes, Volume
-
-
-class NoSubtomosLeft(InputError):
-    """The masks and the validation set leave nothing to fit on."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +58,11 @@ def prepare(settings: PrepareSettings, world: World) -> None:
             return candidates_in(tomogram, mask, settings)
 
         found = world.map_partitioned(indices, survey)
-    cut_subtomos(found, settings, world)
+    remedy = (
+        "Lower --subtomo-extraction-strides, --val-fraction or "
+        "--min-nonzero-mask-fraction-in-subtomo."
+    )
+    cut_subtomos(found, settings, world, remedy)
 
 
 def corners_in(tomogram: Tomogram, settings: Cutting) -> np.ndarray:
@@ -85,41 +84,72 @@ def candidates_in(tomogram: Tomogram, mask: VoxelSource | None, settings: Cuttin
     return Candidates(tomogram.measured(), corners)
 
 
-def cut_subtomos(found: Sequence[Candidates], settings: Cutting, world: World) -> None:
-    """Stage the subtomograms and swap them in, unless the folder holds the same already."""
+def cut_subtomos(
+    found: Sequence[Candidates], settings: Cutting, world: World, remedy: str
+) -> Manifest:
+    """Unless the folder holds the same already. `remedy` tells how to get more subtomograms."""
     root = Path(settings.subtomos_folder)
     manifest = world.on_rank_zero(lambda: _plan(settings, found, settings.seed))
+    if not manifest.subtomos["fitting"]:
+        count = sum(len(one.corners) for one in found)
+        raise InputError(f"Of {count} subtomogram(s), none is left for fitting. {remedy}")
+    if world.is_rank_zero:
+        warn_of_mixed_voxel_sizes([record.voxel_size for record in manifest.tomograms])
+        if settings.val_fraction and not manifest.subtomos["val"]:
+            warn(
+                "No subtomogram could be set aside for validation; a smaller --subtomo-size leaves "
+                "more room."
+            )
     with world.holding(lambda: ownership.as_writer(root)) as lease:
-        if world.on_rank_zero(lambda: _is_prepared(root, found, settings, world)):
+        if there := world.on_rank_zero(lambda: _prepared(root, found, settings, world)):
             note(f"{root} already holds these subtomograms.")
-            return
+            return there
         _replace([one.tomogram for one in found], manifest, root, lease, world)
+    return manifest
 
 
 def cut_again(tomograms: Sequence[Tomogram], manifest: Manifest, root: Path, world: World) -> None:
     """Bring back the very subtomograms that a fit was made on, however ddw would choose today."""
     with world.holding(lambda: ownership.as_writer(root)) as lease:
-        world.on_rank_zero(lambda: ownership.require_replaceable(root))
         _replace(tomograms, manifest, root, lease, world)
 
 
 def _replace(
     tomograms: Sequence[Tomogram], manifest: Manifest, root: Path, lease: Lease | None, world: World
 ) -> None:
+    """Stage the subtomograms, and swap them in."""
+    fitting, val = (len(manifest.subtomos[split]) for split in SPLITS)
+    staging, count = ownership.staging_folder(root), fitting + val
+
+    def make_room() -> None:
+        ownership.require_replaceable(root)
+        check_space(root, count * 8 * manifest.stored_edge**3, f"{count} subtomograms")
+        for folder in ownership.half_folders(staging):
+            make_folder(folder)
+
+    def commit() -> None:
+        for tomogram in tomograms:
+            tomogram.require_unchanged()
+        assert lease is not None
+        lease.check()
+        manifest.write(staging / MANIFEST)
+        ownership.swap_in(root)
+
     world.require_shared(root, "--subtomo-dir")
-    world.on_rank_zero(lambda: _make_room(root, manifest))
+    world.on_rank_zero(make_room)
     with Progress("Writing subtomograms") as progress:
         for index in world.loader(range(len(tomograms)), int):
-            for fraction in _write_subtomos(tomograms[index], index, manifest, root):
+            for fraction in _write_subtomos(tomograms[index], index, manifest, staging):
                 progress.show((index + fraction * world.size) / len(tomograms))
     world.barrier()
-    world.on_rank_zero(lambda: _commit(root, manifest, tomograms, lease))
-    fitting, val = (len(manifest.subtomos[split]) for split in SPLITS)
+    world.on_rank_zero(commit)
     note(f"Wrote {fitting} fitting and {val} validation subtomograms to {root}.")
 
 
-def _is_prepared(root: Path, found: Sequence[Candidates], settings: Cutting, world: World) -> bool:
-    """True if there is nothing to do, also because a command started beside this one did it."""
+def _prepared(
+    root: Path, found: Sequence[Candidates], settings: Cutting, world: World
+) -> Manifest | None:
+    """The folder's manifest if there is nothing to do, as when a command beside this one did it."""
     try:
         there = read_manifest(root)
     except DamagedFile:
@@ -130,14 +160,12 @@ def _is_prepared(root: Path, found: Sequence[Candidates], settings: Cutting, wor
     if there and settings.seed in (None, there.seed):
         same = there.has_effect_of(_plan(settings, found, there.seed), tomograms)
     if same and (not settings.overwrite or world.written_meanwhile(root / MANIFEST)):
-        SubtomoFolder.open(root)
-        return True
+        return SubtomoFolder.open(root).manifest
     if ownership.holds_subtomos(root) and not settings.overwrite:
         raise SettingsError(
             f"{root} already holds other subtomograms. Give --overwrite, or another --subtomo-dir."
         )
-    ownership.require_replaceable(root)
-    return False
+    return None
 
 
 def _plan(settings: Cutting, found: Sequence[Candidates], seed: int | None) -> Manifest:
@@ -155,18 +183,6 @@ def _plan(settings: Cutting, found: Sequence[Candidates], seed: int | None) -> M
         ]
         for split in SPLITS
     }
-    if not subtomos["fitting"]:
-        raise NoSubtomosLeft(
-            f"Of {sum(kept)} subtomogram(s), none is left for fitting. Lower "
-            "--subtomo-extraction-strides, --val-fraction or "
-            "--min-nonzero-mask-fraction-in-subtomo."
-        )
-    if settings.val_fraction and not subtomos["val"]:
-        warn(
-            "No subtomogram could be set aside for validation; a smaller --subtomo-size leaves "
-            "more room."
-        )
-    warn_of_mixed_voxel_sizes([record.voxel_size for record in records])
     return Manifest(
         request=request,
         seed=seed,
@@ -202,15 +218,8 @@ def _request(settings: Cutting, found: Sequence[Candidates], records: list[Tomog
     return digest.hexdigest()[:16]
 
 
-def _make_room(root: Path, manifest: Manifest) -> None:
-    count = sum(map(len, manifest.subtomos.values()))
-    check_space(root, count * 8 * manifest.stored_edge**3, f"{count} subtomograms")
-    for folder in ownership.half_folders(ownership.staging_folder(root)):
-        make_folder(folder)
-
-
 def _write_subtomos(
-    tomogram: Tomogram, index: int, manifest: Manifest, root: Path
+    tomogram: Tomogram, index: int, manifest: Manifest, staging: Path
 ) -> Iterator[float]:
     """Cut one tomogram's subtomograms from blocks of bounded size; yields the fraction done."""
     edge = manifest.stored_edge
@@ -227,30 +236,11 @@ def _write_subtomos(
         subtomos = list(row)
         first = subtomos[0][2]
         box = range(z, z + edge), range(y, y + edge), range(first, subtomos[-1][2] + edge)
-        halves = (
-            _standardized(tomogram, tomogram.halves(box))
-            if manifest.standardized
-            else tomogram.halves(box)
-        )
+        halves = tomogram.halves(box)
+        for half in (0, 1) if manifest.standardized else ():
+            tomogram.statistics.plain_scales[half].standardize(halves[half])
         for (_, _, x, split, number), half in itertools.product(subtomos, (0, 1)):
-            folder = ownership.half_folder(ownership.staging_folder(root), split, half)
+            folder = ownership.half_folder(staging, split, half)
             write_subtomo(folder / f"{number}.pt", halves[half, :, :, x - first : x - first + edge])
         done += len(subtomos)
         yield done / len(own)
-
-
-def _standardized(tomogram: Tomogram, halves: Tensor) -> Tensor:
-    for half, scale in zip(halves, tomogram.statistics.plain_scales, strict=True):
-        scale.standardize(half)
-    return halves
-
-
-def _commit(
-    root: Path, manifest: Manifest, tomograms: Sequence[Tomogram], lease: Lease | None
-) -> None:
-    for tomogram in tomograms:
-        tomogram.require_unchanged()
-    assert lease is not None
-    lease.check()
-    manifest.write(ownership.staging_folder(root) / MANIFEST)
-    ownership.swap_in(root)

@@ -1,6 +1,8 @@
-"""Telling a project's report from the user's files, and marking it once a result is newer."""
+"""A project's report.html: a fit's progress first, then the report, marked once it is outdated."""
 
+import base64
 import json
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,6 +15,7 @@ from ddw.storage.migrations import REPORT
 
 _NOTE = "This report is older than the project's results. Run `ddw report` again."
 _REPORT, _OUTDATED = ": ddw report</title>", 'data-ddw="outdated"'
+_PROGRESS = b'<!doctype html>\n<html lang="en" data-ddw="progress">\n'
 
 
 def require_own_report(project: Project) -> None:
@@ -23,6 +26,25 @@ def require_own_report(project: Project) -> None:
             content = path.read_bytes()
         if content and not any(mark.encode() in content for mark in marks[path]):
             raise StorageError(f"{path} was not written by ddw. Rename it, or move it away.")
+
+
+def open_progress(project: Project) -> None:
+    """From now on a fit keeps report.html current. An earlier report is kept as report.html~."""
+    require_own_report(project)
+    if not shows_progress(project):
+        write_file(project.report_page, progress_page("The fit is starting"), keep_old=True)
+
+
+def shows_progress(project: Project) -> bool:
+    with suppress(OSError), project.report_page.open("rb") as stream:
+        return stream.read(len(_PROGRESS)) == _PROGRESS
+    return False
+
+
+def progress_page(headline: str, *lines: str, done: float = 0.0, png: bytes = b"") -> bytes:
+    picture, written = base64.b64encode(png).decode(), time.strftime("%d %B at %H:%M:%S %Z")
+    values = {"headline": headline, "lines": lines, "done": done, "picture": picture}
+    return render_page("ddw.project", "progress.html", **values, written=written)
 
 
 def mark_outdated(project: Project) -> None:

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from pydantic import Field
 
-from ddw.errors import InputError
 from ddw.events import warn
 from ddw.layout import Project
 from ddw.project.stamps import Stamp, hashed
@@ -49,16 +48,21 @@ def result_at(project: Project, output: Path) -> Result | None:
     return _record_of(project, output)[1]
 
 
-def read_results(project: Project) -> list[Result]:
-    """The newest result of each tomogram and view, of those that are still as they were written."""
+def all_results(project: Project) -> list[Result]:
+    """Also those that a newer one supersedes, and those whose files are gone."""
     results: list[Result] = []
     for path in project.result_records.glob("*.json"):
         try:
             results += filter(None, [_read(path, project)])
         except DamagedFile as error:
             warn(str(error))
+    return results
+
+
+def read_results(project: Project) -> list[Result]:
+    """The newest result of each tomogram and view, of those that are still as they were written."""
     newest, seen = [], set[object]()
-    for result in sorted(results, key=lambda result: (-result.recorded, result.output)):
+    for result in sorted(all_results(project), key=lambda one: (-one.recorded, one.output)):
         one = result.tomogram
         keys = {(*one.files, one.view), (one.short_name, *(one.digests or one.files), one.view)}
         if keys & seen:
@@ -69,15 +73,6 @@ def read_results(project: Project) -> list[Result]:
             newest.append(result)
             seen |= keys
     return sorted(newest, key=lambda result: Path(result.output).name)
-
-
-def restored_tomograms(project: Project) -> list[TomogramRecord]:
-    """All that were ever restored."""
-    records = []
-    for path in project.result_records.glob("*.json"):
-        with suppress(InputError):
-            records += [result.tomogram for result in filter(None, [_read(path, project)])]
-    return records
 
 
 def _fault(result: Result) -> str | None:

@@ -8,13 +8,25 @@ from pydantic import Field, ValidationError, field_validator
 from ddw.events import warn
 from ddw.layout import Project
 from ddw.project.config_file import config_file
+from ddw.settings.groups import Acquisition
 from ddw.settings.stages import Budget
+from ddw.settings.workflows import RunSettings
 from ddw.storage.migrations import run_from_its_neighbours
+from ddw.storage.remote import absolute
 from ddw.storage.versioned import DamagedFile, Record
 from ddw.subtomos.manifest import Manifest
 from ddw.tomograms.record import TomogramRecord
 
 Options = dict[str, Any]
+
+FIT_OPTIONS = set(Budget.model_fields) - {"verbose"}
+
+
+def stated_options(settings: RunSettings) -> Options:
+    """What a command says of the tomograms, and where it looks for them."""
+    names = {*Acquisition.model_fields, "correct_ctf", "fit_only", "mask_files"} - {"verbose"}
+    given = settings.model_dump(mode="json", include=names, exclude_unset=True)
+    return given | {"even": absolute(settings.even)}
 
 
 class RunRecord(Record):
@@ -28,7 +40,7 @@ class RunRecord(Record):
     cutting: Options = Field(default_factory=dict)
     fitting: Options = Field(default_factory=dict)
     fit_on: int | None = None
-    stated: Options = Field(default_factory=dict)  # what the user last said of the tomograms
+    stated: Options = Field(default_factory=dict)  # the `stated_options` so far
     logdir: str | None = None  # if one was given; relative to the project if it lies in it
     version: str | None = None  # the fit's folder in the logs, once the fit has ended
 
@@ -53,6 +65,10 @@ class RunRecord(Record):
             with suppress(ValidationError):
                 return cls.model_validate(run_from_its_neighbours(project.root, source))
         return cls()
+
+    def logs_of(self, project: Project) -> str | None:
+        """The --logdir that was given, if any."""
+        return self.logdir and absolute(self.logdir, project.root)
 
     @property
     def tomograms(self) -> list[TomogramRecord]:

@@ -13,10 +13,10 @@ from pydantic import Field
 from ddw.events import warn
 from ddw.formats.names import is_volume, tomogram_of
 from ddw.layout import Project
-from ddw.project.config_file import first_free
+from ddw.project.config_file import text_of
 from ddw.project.results import Result, read_results
 from ddw.project.stamps import hashed
-from ddw.storage.atomic import write_file
+from ddw.storage.atomic import first_free, write_file
 from ddw.storage.versioned import DamagedFile, Record, Stored
 from ddw.tomograms.record import TomogramRecord
 from ddw.tomograms.slab import Slab, flaws
@@ -149,9 +149,9 @@ def update_table(project: Project, **news: dict[str, Any]) -> list[Row]:
         older = {key: value for key, value in getattr(table, name).items() if key not in new}
         table = table.model_copy(update={name: older | new})
     text = csv_text(rows := table.rows(results))
-    path, before = first_free(project.table, lambda there: hashed(there) in table.written)
+    path = first_free(project.table, lambda there: hashed(text_of(there)) in table.written)
     tested = {key: table.tested[key] for key in map(result_key, results) if key in table.tested}
-    written = [hashed(text), hashed(before)]  # a kill between the two files leaves the earlier
+    written = [hashed(text), hashed(text_of(path))]  # a kill between the two leaves the earlier
     table.model_copy(update={"tested": tested, "written": written}).write(project.table_record)
     write_file(path, text.encode())
     if path != project.table:

@@ -3,10 +3,11 @@
 `write_file` is the atomic write. `Draft` is the same in steps, for a file that several ranks write.
 """
 
+import itertools
 import os
 import secrets
 import shutil
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -61,18 +62,28 @@ class Draft:
         with suppress(OSError):
             self.temporary.unlink()
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.discard()
+
 
 def write_file(
     path: Path, *parts: Bytes, folder: Path | None = None, keep_old: bool = False
 ) -> None:
     """Write `parts`, one after the other, as one atomic change."""
     sizes = [memoryview(part).nbytes for part in parts]
-    draft = Draft.begin(path, folder)
-    try:
+    with Draft.begin(path, folder) as draft:
         draft.write((sum(sizes[:index]), part) for index, part in enumerate(parts))
         draft.commit(keep_old)
-    finally:
-        draft.discard()
+
+
+def first_free(path: Path, is_ours: Callable[[Path], bool]) -> Path:
+    """This name, or else the first of NAME-ddw1, NAME-ddw2 … that no file of the user's has."""
+    others = (path.with_stem(f"{path.stem}-ddw{n}") for n in itertools.count(1))
+    names = itertools.chain([path], others)
+    return next(one for one in names if not os.path.lexists(one) or is_ours(one))
 
 
 def sync_folder(folder: Path) -> None:

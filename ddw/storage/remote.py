@@ -133,8 +133,7 @@ class Destination:
 
 def _download(url: str, info: dict, path: Path, workspace: Path) -> None:
     check_space(workspace, info["size"], f"a copy of {url}")
-    draft = Draft.begin(path, workspace)
-    try:
+    with Draft.begin(path, workspace) as draft:
         starts = range(0, info["size"], _CHUNK_BYTES)
         draft.write((start, _read(url, start, _CHUNK_BYTES)) for start in starts)
         if _info(url).get("ETag") != info.get("ETag"):
@@ -142,8 +141,6 @@ def _download(url: str, info: dict, path: Path, workspace: Path) -> None:
         if modified := info.get("LastModified"):  # so that every copy has the same fingerprint
             os.utime(draft.temporary, (modified.timestamp(),) * 2)
         draft.commit()
-    finally:
-        draft.discard()
 
 
 @contextmanager

@@ -77,7 +77,7 @@ class SubtomoDataset(Dataset[Subtomo]):
     def _read_halves(self, subtomo: SubtomoId) -> Tensor:
         if subtomo in self._halves:
             return self._halves[subtomo]
-        halves = torch.stack([self.folder.read(subtomo, half) for half in (0, 1)])
+        halves = self.folder.halves(subtomo)
         self.scale_of(subtomo).standardize(halves)
         if self.erases_beads:
             wedge = self.wedges[self.folder.tomogram_of(subtomo)]

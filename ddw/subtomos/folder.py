@@ -68,6 +68,9 @@ class SubtomoFolder:
             half_folder(self.root, subtomo.split, half) / f"{subtomo.number}.pt", self.edge
         )
 
+    def halves(self, subtomo: SubtomoId) -> Tensor:
+        return torch.stack([self.read(subtomo, half) for half in (0, 1)])
+
 
 def write_subtomo(path: Path, subtomo: Tensor) -> None:
     buffer = io.BytesIO()

@@ -23,6 +23,7 @@ from tests.support import (
     is_gone,
     metrics,
     run_command,
+    same_weights,
     started,
     tiny_fit,
     wait_until,
@@ -114,6 +115,32 @@ if sys.orig_argv[-1] == "1":
     options |= {"num_processes": 2, "num_epochs": 1, "stall_timeout": "8s"}
     code, output = run_command("fit-model", options, environ=with_hook(tmp_path / "hook", slow))
     assert code == 0, output
+
+
+KILL_IN_AN_UPDATE = """
+import itertools, os, signal
+from ddw.storage.atomic import Draft
+commit, commits = Draft.commit, itertools.count(1)
+def dying(draft, *arguments):
+    if draft.path.parent.name == os.environ["GENERATION"] and next(commits) == 3:
+        os.kill(os.getpid(), signal.SIGKILL)
+    commit(draft, *arguments)
+Draft.commit = dying
+"""
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_kills_during_wedge_updates_end_with_the_bits_of_an_unbroken_fit(options, tmp_path, ranks):
+    """The second comes while the resumed fit makes its generation again."""
+    options |= {"num_processes": ranks, "num_epochs": 3, "save_model_every_n_epochs": 1}
+    hook = with_hook(tmp_path / "hook", KILL_IN_AN_UPDATE)
+    for generation in (3, 2):
+        environ = hook | {"GENERATION": f"generation-{generation}"}
+        code, output = run_command("fit-model", options | {"resume": True}, environ=environ)
+        assert code == -signal.SIGKILL or "killed" in output, output
+    assert "Resuming" in output
+    assert same_weights(ddw.fit_model(**options, resume=True), ddw.fit_model(**options))
+    assert metrics(tmp_path / "logs/version_0") == metrics(tmp_path / "logs/version_1")
 
 
 def test_tasks_of_srun_end_together_with_no_launcher_to_help(options, tmp_path):

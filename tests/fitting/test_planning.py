@@ -8,7 +8,7 @@ import pytest
 from ddw.distributed.world import World
 from ddw.errors import SettingsError
 from ddw.fitting.planning import Planner
-from ddw.fitting.request import Request
+from ddw.fitting.request import changes_since, request_of
 from ddw.physics.wedge import Wedge
 from ddw.settings.stages import FitSettings
 from tests.fitting.folders import folder_of
@@ -21,16 +21,16 @@ def request(fitting=10, val=2, ranks=1, wedges=(WEDGE,), earlier=None, **options
         card=earlier.card, fit=SimpleNamespace(plan=earlier), optimizers=[], digest="d"
     )
     settings = FitSettings(project_dir="p", **options)
-    return Request(settings, folder_of(fitting, val), wedges, World(size=ranks), start)
+    return Planner(settings, folder_of(fitting, val), wedges, World(size=ranks), start)
 
 
 def plan(**arguments):
-    return request(**arguments).planner().plan()
+    return request(**arguments).plan()
 
 
 def record(**arguments):
     asked = request(**arguments)
-    return asked.stored(asked.planner().plan())
+    return request_of(asked, asked.plan())
 
 
 def test_the_batch_is_for_each_rank_and_a_short_last_batch_is_a_step():
@@ -123,10 +123,10 @@ def test_what_cannot_be_planned_is_refused(options, cause):
 )
 def test_a_fit_answers_each_command_that_has_the_same_effect(change, same):
     first = {"recipe": "matched", "num_epochs": 2, "batch_size": 4}
-    assert (not request(**first | change).differences(record(**first))) == same
+    assert (not changes_since(record(**first), request(**first | change))) == same
 
 
 def test_a_fit_on_other_subtomos_answers_no_command():
     asked = request()
     other = replace(asked, folder=replace(asked.folder, identity="b"))
-    assert other.differences(record()) == ["subtomograms"]
+    assert changes_since(record(), other) == ["subtomograms"]

@@ -36,10 +36,13 @@ from tests.support import TINY_SUBTOMOS, correlation, halves_in, rewritten, tiny
 DEVICE = torch.device(standin.NAME, 0)
 
 
+def this_thread():
+    return "main" if threading.current_thread() is threading.main_thread() else "other"
+
+
 def count_reads(event, arguments):
     if event == "open" and str(arguments[0]).endswith(".pt"):
-        ahead = threading.current_thread() is not threading.main_thread()
-        standin.count("read ahead" if ahead else "read")
+        standin.count("read" if this_thread() == "main" else "read ahead")
 
 
 def costs(work):
@@ -140,13 +143,17 @@ def graphs(folder, phantom):
 
 
 def writes(folder, phantom):
-    """Which threads sync the files of a fit, from its first step to its end."""
+    """Which threads write and sync the files of a fit, from its first step to its end."""
     ddw.prepare_data(**halves_in(phantom), **TINY_SUBTOMOS, project_dir=folder)
-    synced, sync, run = Counter(), os.fsync, Fit.run
+    written, synced, sync, run = Counter(), Counter(), os.fsync, Fit.run
 
     def counted(descriptor):
-        synced["main" if threading.current_thread() is threading.main_thread() else "other"] += 1
+        synced[this_thread()] += 1
         sync(descriptor)
+
+    def opened(event, arguments):
+        if event == "open" and os.fsync is counted and arguments[2] & (os.O_WRONLY | os.O_RDWR):
+            written[this_thread()] += str(arguments[0]).startswith(str(folder))
 
     def watched(fit):
         with patch("os.fsync", counted):
@@ -155,9 +162,10 @@ def writes(folder, phantom):
         modules.append(weakref.ref(fit.stepper._module))
 
     found, modules = {}, []
+    sys.addaudithook(opened)
     with patch.object(Fit, "run", watched):
         ddw.fit_model(project_dir=folder, gpu=0, **tiny_fit("matched", num_epochs=2))
-    return found | {"synced": synced, "freed": modules[0]() is None}
+    return found | {"written": +written, "synced": synced, "freed": modules[0]() is None}
 
 
 def layouts(folder, phantom):

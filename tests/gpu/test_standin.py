@@ -85,10 +85,10 @@ def test_a_recipes_own_loss_is_used_on_a_gpu_too(outcome):
     assert outcome("graphs")["another loss"]["error"] > 0
 
 
-def test_the_thread_that_feeds_the_device_syncs_no_file(outcome):
+def test_the_thread_that_feeds_the_device_writes_and_syncs_no_file(outcome):
     found = outcome("writes")
     assert found["updates"] == 2
-    assert found["synced"].keys() == {"other"}
+    assert found["written"].keys() == found["synced"].keys() == {"other"}
     assert found["synced"]["other"] >= 2 * 9
 
 

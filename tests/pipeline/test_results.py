@@ -122,7 +122,7 @@ def test_the_users_own_files_in_the_project_stay(small, tmp_path):
     lab.run(**TINY_FIT)
     lab.run(**TINY_FIT | {"seed": 1}, config=lab.project / "config.yaml")
     assert own.items() <= contents(lab.project).items()
-    assert sorted(os.listdir(lab.project / "masks")) == ["TS_1.mrc", "TS_1_ddw1.mrc"]
+    assert sorted(os.listdir(lab.project / "masks")) == ["TS_1-ddw1.mrc", "TS_1.mrc"]
     ddw.fit_model(config=lab.project / "config-ddw1.yaml")
     assert lab.fits() == ["version_0", "version_1"]
 

@@ -80,7 +80,7 @@ def test_one_slow_save_leaves_no_more_than_five_minutes_unsaved(tmp_path, monkey
     clock = SimpleNamespace(now=0.0)
     monkeypatch.setattr(logger, "time", SimpleNamespace(monotonic=lambda: clock.now))
     settings = FitSettings(project_dir=tmp_path, logger="csv")
-    log = logger.FitLogger(Version(Destination(tmp_path)), Lease(tmp_path), settings, "", 0)
+    log = logger.FitLogger(Version(Destination(tmp_path)), Lease(tmp_path), settings, None, None, 0)
     log.save_seconds, due = 600.0, []
     for clock.now in (200.0, 301.0):
         due.append(log.save_is_due)
