@@ -1,17 +1,17 @@
 """How often the checks on a pair of halves refuse a good one, and how often they miss a bad one.
 
-    python -m benchmarks.refusals --data FOLDER --pairs 240
+    python -m benchmarks.refusals --data FOLDER --pairs 204 --seed 1 --spoil-every 6
 
 FOLDER has cell/ and lysosome/, each with an aligned tilt series and angles.tlt. Two thirds of the
 pairs are crops of those, split by tilt, at any depth. The others are simulated, with many tilt
 ranges, doses and filters, and are split by frame or by tilt. Some are also tried with one half
-shifted, and with one half mirrored and moved, which makes it unrelated.
+shifted, and with one half mirrored and moved, which makes it unrelated. Each pair is opened
+as `ddw run` opens it, with no option and no angle file.
 """
 
 import argparse
 import itertools
-import tempfile
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -22,14 +22,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from ddw.errors import InputError
-from ddw.formats.mrc import MrcFile
 from ddw.physics.projection import detector_width, project, reconstruct
+from ddw.settings.groups import Halves
 from ddw.simulating.specimen import specimen
-from ddw.tomograms.blank import find_blanks
-from ddw.tomograms.examine import examine
+from ddw.tomograms.opening import open_tomogram
+from ddw.volumes.arrays import ArraySource
+from ddw.volumes.volume import Axes
 
 SERIES = {"cell": ("tilt_series_10A.mrc", 208), "lysosome": ("tilt_series.mrc", 288)}  # and depth
-_CROPS = 20  # of each reconstruction
 _EDGES = (48, 64, 96, 128)
 
 
@@ -39,16 +39,16 @@ def real_pairs(folder: Path, rng: np.random.Generator) -> Iterator[Tensor]:
     tilts, width = np.loadtxt(folder / "angles.tlt"), images.shape[-1]
     margin = (detector_width(depth, width) - width) // 2
     images = functional.pad(images - images.mean((1, 2), True), (margin, margin), "replicate")
-    for limit in itertools.cycle((90, 42)):
+    volumes = []
+    for limit in (90, 42):
         used = np.flatnonzero(abs(tilts) <= limit + 0.5)
-        halves = [
-            reconstruct(images[own], tilts[own], depth, width) for own in (used[::2], used[1::2])
-        ]
-        for _ in range(_CROPS):
-            size = rng.choice(_EDGES, 3) * (1, 1, rng.integers(1, 3))
-            corner = rng.integers(0, halves[0].shape - size + 1)
-            box = tuple(map(slice, corner, corner + size))
-            yield torch.stack([half[box] for half in halves])
+        parts = used[::2], used[1::2]
+        volumes.append([reconstruct(images[own], tilts[own], depth, width) for own in parts])
+    for halves in itertools.cycle(volumes):
+        size = rng.choice(_EDGES, 3) * (1, 1, rng.integers(1, 3))
+        corner = rng.integers(0, halves[0].shape - size + 1)
+        box = tuple(map(slice, corner, corner + size))
+        yield torch.stack([half[box] for half in halves])
 
 
 def simulated_pairs(rng: np.random.Generator) -> Iterator[Tensor]:
@@ -68,15 +68,18 @@ def simulated_pairs(rng: np.random.Generator) -> Iterator[Tensor]:
         yield torch.stack([reconstruct(one[own], tilts[own], depth, width) for one, own in pairs])
 
 
-def fault_of(halves: Tensor, folder: Path) -> str | None:
-    paths = folder / "even.mrc", folder / "odd.mrc"
-    for path, half in zip(paths, halves, strict=True):
-        mrcfile.write(path, half.contiguous().numpy(), overwrite=True)
-    files = [MrcFile.open(path) for path in paths]
+def outcome_of(halves: Tensor) -> tuple[str, str]:
+    """In a word, and in full."""
+    sources = [ArraySource.of(*one) for one in zip(halves, ("even", "odd"), strict=True)]
+    settings = Halves(tomo0_files=["even"], tomo1_files=["odd"], voxel_size_angstrom=10)
     try:
-        return examine(files, find_blanks(files)).fault
+        tomogram = open_tomogram(settings, 0, Path(), sources=sources)
     except InputError as error:
-        return str(error)
+        return "refused", str(error)
+    if tomogram.wedge is None:
+        return "no wedge", ""
+    level = tomogram.wedge.upright and not tomogram.wedge.gaps and tomogram.axes == Axes()
+    return "accepted" if level else "misread", f"{tomogram.axes}, {tomogram.wedge}"
 
 
 def main() -> None:
@@ -89,24 +92,22 @@ def main() -> None:
     rng = np.random.default_rng(args.seed)
     kinds = {name: real_pairs(args.data / name, rng) for name in SERIES}
     kinds["simulated"] = simulated_pairs(rng)
-    tried, refused = Counter[tuple[str, str]](), Counter[tuple[str, str]]()
-    with tempfile.TemporaryDirectory() as folder:
-        for kind, pairs in kinds.items():
-            for index, halves in enumerate(itertools.islice(pairs, args.pairs // len(kinds))):
-                cases = {"clean": halves}
-                if index % args.spoil_every == 0:
-                    moved = halves[1].roll(int(rng.choice((-6, -3, 2, 4))), int(rng.integers(3)))
-                    cases["shifted"] = torch.stack([halves[0], moved])
-                    elsewhere = halves[1].flip(1).roll(halves.shape[2] // 3, 1).flip(2)
-                    cases["unrelated"] = torch.stack([halves[0], elsewhere])
-                for case, pair in cases.items():
-                    fault = fault_of(pair, Path(folder))
-                    tried[kind, case] += 1
-                    refused[kind, case] += fault is not None
-                    if fault and case == "clean":
-                        print(f"{kind} {index}, {tuple(pair.shape[1:])}: {fault}", flush=True)
-    for (kind, case), count in tried.items():
-        print(f"{kind:10} {case:10} {refused[kind, case]} of {count} refused")
+    counts = defaultdict[tuple[str, str], Counter[str]](Counter)
+    for kind, pairs in kinds.items():
+        for index, halves in enumerate(itertools.islice(pairs, args.pairs // len(kinds))):
+            cases = {"clean": halves}
+            if index % args.spoil_every == 0:
+                moved = halves[1].roll(int(rng.choice((-6, -3, 2, 4))), int(rng.integers(3)))
+                cases["shifted"] = torch.stack([halves[0], moved])
+                elsewhere = halves[1].flip(1).roll(halves.shape[2] // 3, 1).flip(2)
+                cases["unrelated"] = torch.stack([halves[0], elsewhere])
+            for case, pair in cases.items():
+                word, text = outcome_of(pair)
+                counts[kind, case][word] += 1
+                if case == "clean" and word != "accepted":
+                    print(f"{kind} {index}, {tuple(pair.shape[1:])}: {word}. {text}", flush=True)
+    for (kind, case), words in counts.items():
+        print(f"{kind:10} {case:10} of {words.total()}: {dict(words)}")
 
 
 if __name__ == "__main__":

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from ddw import heartbeat
 from ddw.distributed.world import World
@@ -20,6 +19,7 @@ from ddw.inference.runner import OnProgress, Runner
 from ddw.models.model import Model
 from ddw.networks.streams import RowBuffer, Rows
 from ddw.physics.wedge import Wedge
+from ddw.tomograms.cells import local_mean
 from ddw.volumes.filtering import widened
 from ddw.volumes.volume import hull, needed_for, offsets
 
@@ -86,9 +86,5 @@ def result_variance(model: Model, source: AdaptedTomogram) -> float:
 
 def _smoothed(volume: Tensor, reach: int) -> Tensor:
     """Twice the mean over `reach` voxels on each side, along each axis."""
-    for axis in (0, 0, 1, 1, 2, 2):
-        lines = volume.movedim(axis, -1)
-        volume = functional.avg_pool1d(lines, 2 * reach + 1, 1, reach, count_include_pad=False)
-        volume = volume.movedim(-1, axis)
-        heartbeat.beat()
-    return volume
+    heartbeat.beat()
+    return local_mean(local_mean(volume, reach), reach)

@@ -13,11 +13,11 @@ from ddw.distributed.world import World
 from ddw.inference.adapted import AdaptedTomogram
 from ddw.inference.guard import Guard
 from ddw.inference.inputs import InputReader
-from ddw.inference.output_options import OutputOptions
 from ddw.inference.runner import OnProgress, Runner
 from ddw.models.model import Model
 from ddw.networks.streams import RowBuffer, forked
 from ddw.physics.scale import Scale
+from ddw.physics.wedge import Wedge
 from ddw.tomograms.blank import blank_voxels
 from ddw.tomograms.tomogram import Tomogram
 from ddw.volumes.filtering import widened
@@ -25,6 +25,16 @@ from ddw.volumes.tiling import Tiling
 from ddw.volumes.volume import cut, cut_span, hull, needed_for
 
 _FEWEST_ROWS = 8
+
+
+@dataclass(frozen=True)
+class OutputOptions:
+    """The choices that change a result and need no new fit."""
+
+    strength: float = 1.0
+    fill_wedge: bool = True
+    invert_contrast: bool = False
+    erase_beads: bool = False  # True: they are not put back
 
 
 @dataclass
@@ -44,7 +54,9 @@ class Restorer:
         on_progress: OnProgress = lambda _: None,
     ) -> Iterator[tuple[int, Tensor]]:
         """This rank's (first row, slab)s, on the tomogram's own grid and in its units."""
-        context = self.options.context_rows(source.tomogram.wedge or self.model.card.wedge)
+        wedge, options = source.tomogram.wedge or self.model.card.wedge, self.options
+        maskings = (options.strength < 1) + (not options.fill_wedge)
+        context = maskings * wedge.context_rows if wedge else 0
         compute = partial(self._slabs, source, guard, context, threads > 0, on_progress)
         return self.shared_out(source, world, context, compute)
 
@@ -109,22 +121,29 @@ class Restorer:
             overlap = rows.stop - following.start
             slab = runner.require_finite(answers.slab(rows, overlap))
             after = guard.binned(slab.movedim(1, 0)).movedim(0, 1)
-            if measured:
-                options.mix(slab, measured.slab(rows, overlap), tomogram.wedge)
+            if measured:  # the filled wedge is not dimmed
+                removed = measured.slab(rows, overlap).sub_(slab)
+                slab.add_(_measured_part(removed, tomogram.wedge), alpha=1 - options.strength)
+                del removed
             for row in () if options.erase_beads else reader.patches.keys() & rows:
                 reader.patches[row].blend_into(slab[:, row - rows.start])
             reader.patches = {y: one for y, one in reader.patches.items() if y >= following.start}
-            slab = units.undo(source.undo(options.shape_wedge(slab, wedge), rows, own)).cpu()
+            slab = slab if options.fill_wedge else _measured_part(slab, wedge)
+            slab = units.undo(source.undo(slab, rows, own)).cpu()
             guard.add(before.slab(rows), after)
-            yield options.set_contrast(_with_blank_regions(slab, tomogram, own))
+            _keep_blank_regions(slab, tomogram, own)
+            yield slab.neg_() if options.invert_contrast else slab
             del slab
 
 
-def _with_blank_regions(slab: Tensor, tomogram: Tomogram, rows: range) -> Tensor:
+def _measured_part(slab: Tensor, wedge: Wedge | None) -> Tensor:
+    return wedge.measured_part(slab) if wedge else slab
+
+
+def _keep_blank_regions(slab: Tensor, tomogram: Tomogram, rows: range) -> None:
     """What is blank in the input stays so."""
     if tomogram.blank_values:
         (depth, _, width), value = tomogram.shape, tomogram.blank_values[0]
         box = range(depth), range(rows.start - 2, rows.stop + 2), range(width)
         blank = blank_voxels(tomogram.volumes[0].read(box).numpy(), value)
         slab.masked_fill_(torch.from_numpy(blank[:, 2:-2]), value)
-    return slab

@@ -8,7 +8,8 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from ddw.physics.fourier import filtered, frequencies, from_spectrum, spectrum, taper
+from ddw.physics.fourier import filtered, frequencies, from_spectrum, peak_shift, spectrum, taper
+from ddw.physics.outliers import median_deviation
 
 _CUTOFFS = (0.015, 0.03, 0.06, 0.12, 0.25, 0.5)  # cycles a voxel
 _SHELLS = 32  # up to Nyquist
@@ -89,18 +90,14 @@ class Agreement:
         within = (self._radius < _SHIFT_BAND) & (self._distance < test.reach) & self._off_axis
         gain = within / (self.powers.mean(0) + self.powers[:, within].mean().nan_to_num(1.0))
         overlap = from_spectrum(self.cross.conj() * gain, self.shape)
-        error, best = 1.48 * overlap.abs().median(), overlap.max()
+        error, best = median_deviation(overlap), overlap.max()
         if not (best - overlap[0, 0, 0] > max(test.errors * error, test.share * best)):
             return None
-        place = (overlap == best).nonzero()[0].tolist()
-        shift = tuple((at + n // 2) % n - n // 2 for at, n in zip(place, self.shape, strict=True))
-        gains = []
+        shift, along, gains = peak_shift(overlap), int(self.axis.abs().argmax()), []
         for block in blocks:
             first, second = filtered(block, gain.sqrt())
             moved = (second.roll([way * n for n in shift], (0, 1, 2)) for way in (-1, 0, 1))
-            planes = torch.stack([first * one for one in moved]).movedim(
-                int(self.axis.abs().argmax()) + 1, 0
-            )
+            planes = torch.stack([first * one for one in moved]).movedim(along + 1, 0)
             sums = planes.sum((2, 3)).unfold(0, min(_SLAB, len(planes)), _SLAB).sum(-1)
             gains.append(sums[:, :1] - sums[:, 1:])
         every = torch.cat(gains)

@@ -9,6 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ddw.physics.fourier import peak_shift
+from ddw.physics.outliers import median_deviation
+
 _MOST_PIXELS = 768  # along an edge, after binning
 _LEAST_PIXELS = 24
 _BLUR = 0.15  # cycles a pixel
@@ -29,14 +32,10 @@ def misalignment(images: Iterable[Tensor], tilts: Sequence[float], thickness: in
             return None
         agreement += _by_direction(_cross(first, second))
         stretch = math.cos(math.radians(next_tilt)) / math.cos(math.radians(tilt))
-        if shift := _shift(_cross(first, _sampled_along_x(second, stretch)), first.shape):
+        if shift := _shift(_cross(first, _sampled_along_x(second, stretch))):
             # What lies above or below the middle of the volume moves across the tilt axis.
-            moved = (
-                thickness
-                / 2
-                * abs(math.tan(math.radians(tilt)) - math.tan(math.radians(next_tilt)))
-            )
-            across = max(abs(shift[1]) - moved / binning, 0)
+            turn = abs(math.tan(math.radians(tilt)) - math.tan(math.radians(next_tilt)))
+            across = max(abs(shift[1]) - thickness / 2 * turn / binning, 0)
             shifts.append(math.hypot(shift[0], across))
     large = [one for one in shifts if one > _SLACK]
     if len(large) > max(_SHIFTED_SHARE * len(shifts), 2):
@@ -71,15 +70,11 @@ def _frequencies(shape: Sequence[int]) -> tuple[Tensor, Tensor]:
     return torch.fft.fftfreq(shape[0])[:, None], torch.fft.fftfreq(shape[1])
 
 
-def _shift(cross: Tensor, shape: Sequence[int]) -> tuple[int, ...] | None:
+def _shift(cross: Tensor) -> tuple[int, ...] | None:
     """Along y and x. None if no shift matches clearly."""
-    overlap = torch.fft.ifft2(
-        cross * torch.exp(-((torch.hypot(*_frequencies(shape)) / _BLUR) ** 2))
-    ).real
-    if not overlap.max() > _CLEAR * 1.48 * overlap.abs().median():
-        return None
-    place = divmod(int(overlap.argmax()), shape[1])
-    return tuple((at + n // 2) % n - n // 2 for at, n in zip(place, shape, strict=True))
+    blur = torch.exp(-((torch.hypot(*_frequencies(cross.shape)) / _BLUR) ** 2))
+    overlap = torch.fft.ifft2(cross * blur).real
+    return peak_shift(overlap) if overlap.max() > _CLEAR * median_deviation(overlap) else None
 
 
 def _by_direction(cross: Tensor) -> Tensor:

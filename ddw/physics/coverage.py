@@ -55,10 +55,8 @@ def mean_power_spectrum(blocks: Iterable[Tensor]) -> Tensor:
     for block in blocks:
         z, y, x = (torch.hann_window(n + 2, periodic=False)[1:-1] for n in block.shape)
         centred = block - block.mean()
-        tapered = (
-            centred / centred.abs().max().clamp(min=1e-37) * (z[:, None, None] * y[:, None] * x)
-        )
-        power = torch.fft.fftn(tapered).abs() ** 2
+        centred /= centred.abs().max().clamp(min=1e-37)
+        power = torch.fft.fftn(centred * (z[:, None, None] * y[:, None] * x)).abs() ** 2
         total = total + power / power.mean().clamp(min=1e-30)
     return torch.fft.fftshift(total)
 
@@ -68,7 +66,7 @@ def find_coverage(power: Tensor) -> Coverage | None:
     if min(power.shape) < MIN_EDGE:
         return None
     found = [one for one in (_one_axis(power), _two_axes(power)) if one]
-    return min(found, key=lambda one: _misfit(power, one)) if found[1:] else next(iter(found), None)
+    return min(found, key=lambda one: _misfit(power, one), default=None)
 
 
 def _misfit(power: Tensor, coverage: Coverage) -> float:
@@ -77,9 +75,8 @@ def _misfit(power: Tensor, coverage: Coverage) -> float:
     shape, half = upright.shape, upright[..., : upright.shape[2] // 2 + 1].flatten()
     classes = ((radii(shape) * 40).long() * 2 + coverage.wedge.mask(shape).long()).flatten()
     counts = torch.bincount(classes)
-    return float(
-        torch.xlogy(counts, torch.bincount(classes, half + _DEAD) / counts.clamp(min=1)).sum()
-    )
+    means = torch.bincount(classes, half + _DEAD) / counts.clamp(min=1)
+    return float(torch.xlogy(counts, means).sum())
 
 
 def _one_axis(power: Tensor) -> Coverage | None:
@@ -196,22 +193,16 @@ def _gaps(bands: Tensor, limits: Span) -> tuple[Span, ...]:
     inside, smooth = bands[..., tilts % 180], _smoothed(bands, 4)[..., tilts % 180]
     highest = functional.max_pool1d(functional.pad(smooth, (reach, reach)), reach + 1, 1)
     level = torch.minimum(highest[..., :-reach], highest[..., reach:])
-    weights = _sharpness() * level.clamp(max=1) * _clearness(level, bands)
+    clear = (1 - _smoothed(bands, 3).amin(-1, keepdim=True) / level).clamp(min=1e-3) ** 4
+    weights = _sharpness() * clear * level.clamp(max=1)
     shares = ((inside / level * weights).sum((0, 1)) / weights.sum((0, 1))).tolist()
-    gaps = []
-    for low, run in itertools.groupby(
-        zip(shares, tilts.tolist(), strict=True), lambda s: s[0] < 0.5
-    ):
+    gaps, by_tilt = [], zip(shares, tilts.tolist(), strict=True)
+    for low, run in itertools.groupby(by_tilt, lambda pair: pair[0] < 0.5):
         held, angles = zip(*run, strict=True)
         if low and len(held) >= GAP_WIDTHS[0] and np.median(held) < _MAX_DEPTH:
             gaps.append((angles[0] - 0.5, angles[-1] + 0.5))
     inner = tuple(gap for gap in gaps if limits[0] < gap[0] and gap[1] < limits[1])
     return inner if len(inner) <= _MOST_GAPS else ()
-
-
-def _clearness(level: Tensor, bands: Tensor) -> Tensor:
-    """Near 1 where a level stands far above the lowest of its band."""
-    return (1 - _smoothed(bands, 3).amin(-1, keepdim=True) / level).clamp(min=1e-3) ** 4
 
 
 def _sharpness() -> Tensor:

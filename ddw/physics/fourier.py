@@ -81,6 +81,12 @@ def taper(
     return z[:, None, None] * y[:, None] * x
 
 
+def peak_shift(overlap: Tensor) -> tuple[int, ...]:
+    """Where a circular cross-correlation is highest, as a shift of either sign along each axis."""
+    place = (overlap == overlap.max()).nonzero()[0].tolist()
+    return tuple((at + n // 2) % n - n // 2 for at, n in zip(place, overlap.shape, strict=True))
+
+
 def multiplicity(width: int, device: torch.device | None = None) -> Tensor:
     """How many coefficients of the full FFT each column of the real FFT stands for."""
     column = torch.arange(width // 2 + 1, device=device)

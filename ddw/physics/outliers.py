@@ -12,6 +12,11 @@ def bulk_deviation(centred: np.ndarray) -> float:
     return float(np.quantile(np.abs(centred), 0.995)) / 2.807
 
 
+def median_deviation(centred: Tensor) -> float:
+    """That of a Gaussian with the same median size, which no small part of the values moves."""
+    return max(1.48 * float(centred.abs().median().nan_to_num()), 1e-37)
+
+
 def near_outliers(volumes: Tensor) -> Tensor:
     """True within `MARGIN` of a voxel beyond `LIMIT`, in (..., z, y, x) volumes."""
     return widened(volumes.abs() > LIMIT, (-3, -2, -1))

@@ -11,8 +11,7 @@ from ddw.inference.adapted import AdaptedTomogram
 from ddw.inference.adapting import adapt
 from ddw.inference.confidence import confidence_slabs
 from ddw.inference.guard import Guard
-from ddw.inference.output_options import OutputOptions
-from ddw.inference.restorer import Restorer
+from ddw.inference.restorer import OutputOptions, Restorer
 from ddw.models.model import memory_advice
 from ddw.refining.choices import scales_for
 from ddw.refining.naming import Part

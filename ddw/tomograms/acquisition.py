@@ -1,5 +1,6 @@
 """What the user says of a tomogram's acquisition, set against what its data shows."""
 
+import math
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -17,7 +18,7 @@ from ddw.formats.optics import MICROSCOPE, Optics, read_optics
 from ddw.formats.tilts import read_found_tilts, read_tilts, read_x_tilt
 from ddw.physics.coverage import GAP_WIDTHS, Coverage
 from ddw.physics.ctf import Ctf
-from ddw.physics.wedge import Wedge
+from ddw.physics.wedge import LEAST_TURN, Wedge
 from ddw.settings.groups import Acquisition, Wedges, flag, for_pair
 from ddw.storage.remote import fetched
 from ddw.volumes.source import VoxelSource
@@ -56,12 +57,9 @@ def choose_axes(
                 f"Neither the data nor the shape of {half.path} shows its axes. Give --beam-axis "
                 "and --tilt-axis; most programs write --beam-axis z --tilt-axis y."
             )
-    beams = (
-        [AXIS_NAMES.index(settings.beam_axis)] if settings.beam_axis else [found.beam, found.tilt]
-    )
-    tilts = (
-        [AXIS_NAMES.index(settings.tilt_axis)] if settings.tilt_axis else [found.tilt, found.beam]
-    )
+    beams, tilts = [found.beam, found.tilt], [found.tilt, found.beam]
+    beams = [AXIS_NAMES.index(settings.beam_axis)] if settings.beam_axis else beams
+    tilts = [AXIS_NAMES.index(settings.tilt_axis)] if settings.tilt_axis else tilts
     axes = next(Axes(beam, tilt) for beam in beams for tilt in tilts if beam != tilt)
     if coverage and axes != found:
         warn(f"{half.path}: the options say {axes}, but the data shows {found}.")
@@ -73,7 +71,8 @@ def stated_wedge(
 ) -> Wedge | None:
     """The wedge that the options give a pair, if they give one. The data adds what they cannot."""
     if file := for_pair(settings.tilt_files, index):
-        return _as_measured(Wedge.of_tilts(read_tilts(fetched(file, staging), name)), measured)
+        path = fetched(file, staging)
+        return _as_measured(read_tilts(path, name), read_x_tilt(path, name), measured)
     if settings.tilt_range:
         low, high = (for_pair(settings.tilt_range[end::2], index) for end in (0, 1))
     elif settings.mw_angle:
@@ -83,31 +82,17 @@ def stated_wedge(
     return measured.with_limits(low, high) if measured else Wedge(low, high)
 
 
-def choose_wedge(
-    settings: Wedges,
-    index: int,
-    name: str,
-    measured: Wedge | None,
-    staging: Path,
-    found_file: Path | None,
-    stop: Stop,
+def found_wedge(
+    found_file: Path, name: str, measured: Wedge | None, stop: Stop
 ) -> tuple[Wedge | None, str]:
-    """The stated wedge, and where the tilts come from.
-
-    Options always win. A file that was only found wins unless the data clearly lacks its tilts.
-    """
-    given = for_pair(settings.tilt_files, index)
-    if stated := stated_wedge(settings, index, name, measured, staging):
-        warn_if_contradicted(stated, measured, name)
-        return stated, given or flag("tilt_range" if settings.tilt_range else "mw_angle")
-    if found_file is None:
-        return None, "the data"
+    """With its source. A file that was only found wins unless the data clearly lacks its tilts."""
     try:
         tilts, source = read_found_tilts(found_file, name)
     except InputError as error:
         warn(f"{error} Measuring the tilts from the data instead.")
         return None, "the data"
-    wedge, levelled = _as_measured(Wedge.of_tilts(tilts), measured), read_x_tilt(found_file, name)
+    levelled = read_x_tilt(found_file, name)
+    wedge = _as_measured(tilts, levelled, measured)
     if measured is None:
         if contradicts(wedge, wedge.mirrored()) or abs(levelled) > CONTRADICTION_DEGREES:
             stop(
@@ -155,10 +140,13 @@ def warn_if_contradicted(stated: Wedge, measured: Wedge | None, name: str) -> No
         )
 
 
-def _as_measured(listed: Wedge, measured: Wedge | None) -> Wedge:
+def _as_measured(tilts: Sequence[float], levelled: float, measured: Wedge | None) -> Wedge:
     """Programs disagree on signs, so only the data says which way a wedge leans and is turned."""
+    listed = Wedge.of_tilts(tilts)
     if measured is None:
         return listed
+    if abs(abs(levelled) - abs(measured.about_x)) < LEAST_TURN < abs(levelled):
+        measured = replace(measured, about_x=math.copysign(levelled, measured.about_x))
     options = listed, listed.with_opposite_tilts()
     own = min(options, key=lambda option: (_held(option) != _held(measured)).sum())
     # A gap that is too narrow for the data to show could lie on either side.

@@ -12,13 +12,12 @@ from ddw.errors import InputError
 from ddw.volumes.source import VoxelSource
 from ddw.volumes.volume import SLAB_VOXELS
 
-_PATCH = 4  # voxels along each side of the flat square that shows a blank region
 _SECTIONS = 8  # that are looked at, with the last one and a plane across them all
-_LEAST_SHARE = 0.005
+# Flat squares show a blank region: many small ones, or one that is too large to be flat by chance.
+_SMALL, _LARGE = 4, 32  # voxels along each side
+_LEAST_SHARE = {_SMALL: 0.005, _LARGE: 0.0}
 _MOST_SHARE = 0.9  # a volume with more inside its border is a drawing on a background
-_RAGGED = (
-    0.25  # of a blank region: halves that are split by tilt do not reach quite the same voxels
-)
+_RAGGED = 0.25  # of a blank region: halves that are split by tilt reach slightly different voxels
 
 
 class Blanks(NamedTuple):
@@ -37,13 +36,18 @@ def find_blanks(files: Sequence[VoxelSource]) -> Blanks:
     if not all(along[0].any() for along in filled):  # only a full pass can tell if it is all blank
         return Blanks((), whole)
     box = tuple(map(_span, filled[0]))
-    flat = [one.patches(box) == value for one, value in zip(samples, values, strict=True)]
-    if (share := float(np.mean(flat[0] & flat[-1])) if flat[0].size else 0.0) > _MOST_SHARE:
+
+    def flat(half: int, edge: int) -> np.ndarray:
+        return np.equal(samples[half].squares(box, edge), values[half])
+
+    if (share := _share(flat(0, _SMALL) & flat(-1, _SMALL))) > _MOST_SHARE:
         return Blanks((), whole)
     for own, other in ((0, -1), (-1, 0)):
-        lacking = (flat[own] & ~flat[other]).sum() / max(flat[own].size, 1)
         lacks_planes = any((~a & b).any() for a, b in zip(filled[own], filled[other], strict=True))
-        if lacks_planes or lacking > max(_LEAST_SHARE, _RAGGED * share):
+        if lacks_planes or any(
+            _share(flat(own, edge) & ~flat(other, edge)) > max(least, _RAGGED * share)
+            for edge, least in _LEAST_SHARE.items()
+        ):
             raise InputError(
                 f"A part of {files[own].path} is blank (all {values[own]:g}), but "
                 f"{files[other].path} has data there. Copy or reconstruct {files[own].path.name} "
@@ -78,7 +82,7 @@ class _Sample:
         self._plane = file.read((everything, slice(self._row, self._row + 1), everything))[:, 0]
 
     def blank_value(self) -> float | None:
-        """The value of a whole plane along any axis, or of many flat patches."""
+        """The value of a whole plane along any axis, or of flat squares."""
         for voxels, across in (
             (self._plane, 1),
             (self._sections, (0, 2)),
@@ -87,10 +91,11 @@ class _Sample:
             lowest = voxels.min(across)
             if (flat := lowest == voxels.max(across)).any():
                 return float(lowest[flat][0])
-        patches = self.patches(tuple(map(range, self._shape)))
-        values, counts = np.unique(patches[~np.isnan(patches)], return_counts=True)
-        if len(values) and counts.max() > _LEAST_SHARE * patches.size:
-            return float(values[counts.argmax()])
+        for edge, least in _LEAST_SHARE.items():
+            squares = self.squares(tuple(map(range, self._shape)), edge)
+            values, counts = np.unique(squares[~np.isnan(squares)], return_counts=True)
+            if len(values) and counts.max() > least * squares.size:
+                return float(values[counts.argmax()])
         return None
 
     def filled(self, value: float) -> tuple[np.ndarray, ...]:
@@ -101,15 +106,18 @@ class _Sample:
         y[self._row] |= across.any()
         return z, y, data.any((0, 1)) | across.any(0)
 
-    def patches(self, box: Sequence[range]) -> np.ndarray:
+    def squares(self, box: Sequence[range], edge: int) -> np.ndarray:
         """The value of each square of the sections within the box; NaN where it is not flat."""
-        rows, columns = (len(span) // _PATCH for span in box[1:])
+        rows, columns = (len(span) // edge for span in box[1:])
         inside = self._sections[[z in box[0] for z in self._depths], box[1].start :, box[2].start :]
-        squares = inside[:, : rows * _PATCH, : columns * _PATCH].reshape(
-            len(inside), rows, _PATCH, columns, _PATCH
-        )
+        inside = inside[:, : rows * edge, : columns * edge]
+        squares = inside.reshape(len(inside), rows, edge, columns, edge)
         corner = squares[:, :, :1, :, :1]
         return np.where((squares == corner).all((2, 4)), corner[:, :, 0, :, 0], np.nan)
+
+
+def _share(marked: np.ndarray) -> float:
+    return float(marked.sum() / max(marked.size, 1))
 
 
 def _span(marked: np.ndarray) -> range:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ddw.physics.outliers import median_deviation
 from ddw.tomograms.cells import local_mean, quantile
 
 Extent = Literal["specimen", "slab", "everything"]
@@ -45,7 +46,7 @@ class SpecimenMask:
         if len(halves) == 1:  # its noise adds to the covariance, as its emptiest parts show
             by_chance = by_chance * math.sqrt(2)
             lowest = quantile(local_mean(products, reach)[held], 0.1)
-            products = products - lowest - 2 * _deviation(local_mean(by_chance, reach)[held])
+            products = products - lowest - 2 * median_deviation(local_mean(by_chance, reach)[held])
         for pooling in (reach, 2 * reach):
             if found := _specimen(products, by_chance, held, pooling):
                 return cls(found[0] & held, 2 * edge, strength=found[1] * (found[0] & held))
@@ -84,8 +85,7 @@ def _detail(cells: Tensor, held: Tensor, cell_angstrom: float) -> Tensor:
     detail = smooth - local_mean(cells, max(round(_DETAIL_ANGSTROM / cell_angstrom), 2))
     # Near the tilt axis the noise is lowest, and halves that are split by tilt agree.
     detail = local_mean(detail, 1, (0, 2))
-    limit = max(_CLIP * _deviation(detail[held]), 1e-37)
-    return (detail / limit).clamp(-1, 1) * held
+    return (detail / (_CLIP * median_deviation(detail[held]))).clamp(-1, 1) * held
 
 
 def _specimen(
@@ -95,7 +95,7 @@ def _specimen(
 
     None if they are faint or tiny.
     """
-    error = max(_deviation(local_mean(by_chance, reach)[held]), 1e-12)
+    error = max(median_deviation(local_mean(by_chance, reach)[held]), 1e-12)
     evidence = local_mean(products, reach) / error
     cells = evidence > _SEEDS
     if not cells.any():
@@ -126,8 +126,3 @@ def _slab(products: Tensor, by_chance: Tensor, reach: int) -> Tensor | None:
         return None
     high = profile > profile.max() / 4
     return (high.cumsum(0) > 0) & (high.flip(0).cumsum(0).flip(0) > 0)
-
-
-def _deviation(centred: Tensor) -> float:
-    """From the median, which no small part of the values moves."""
-    return 1.48 * quantile(centred.abs(), 0.5)

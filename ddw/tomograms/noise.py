@@ -7,7 +7,7 @@ axis, but for a low-pass filter. So its spectrum can be read off the highest fre
 axis which the filter has left, where there is no signal.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ddw.physics.fourier import filtered_in_slabs, frequencies, mean_power, radii
 from ddw.physics.wedge import Wedge
+from ddw.volumes.filtering import Reader
 from ddw.volumes.volume import reflected
 
 _REACH = 8  # rows, over which the noise may be correlated
@@ -34,11 +35,7 @@ class NoiseModel:
 
     @classmethod
     def of(
-        cls,
-        read: Callable[[Sequence[range]], Tensor],
-        shape: tuple[int, ...],
-        data_box: Sequence[range],
-        wedge: Wedge | None,
+        cls, read: Reader, shape: tuple[int, ...], data_box: Sequence[range], wedge: Wedge | None
     ) -> Self:
         size, wedge = (shape[0], _PIECE, shape[2]), wedge or Wedge(-90, 90)
         power, ramp = _power(read, size, data_box), _ramp(wedge, size)
@@ -78,9 +75,7 @@ class NoiseModel:
         return filtered_in_slabs(white, self.amplitude)[..., x][z][:, y - rows.start]
 
 
-def _power(
-    read: Callable[[Sequence[range]], Tensor], size: tuple[int, ...], data_box: Sequence[range]
-) -> Tensor:
+def _power(read: Reader, size: tuple[int, ...], data_box: Sequence[range]) -> Tensor:
     """Of the middle rows, as if the data filled each plane."""
     z, y, x = data_box
     first = y.start + max(0, (len(y) - _ROWS) // 2)

@@ -6,14 +6,16 @@ from pathlib import Path
 from ddw.errors import InputError
 from ddw.events import warn
 from ddw.formats.names import short_name_of
-from ddw.settings.groups import Halves, for_pair
+from ddw.settings.groups import Halves, flag, for_pair
 from ddw.storage.remote import fetched
 from ddw.tomograms.acquisition import (
     choose_axes,
     choose_ctf,
     choose_voxel_size,
-    choose_wedge,
+    found_wedge,
     refuse_tilt_stack,
+    stated_wedge,
+    warn_if_contradicted,
 )
 from ddw.tomograms.blank import find_blanks
 from ddw.tomograms.examine import examine, require_same_shape
@@ -60,7 +62,12 @@ def open_tomogram(
     axes = choose_axes(settings, coverage, sources[0], tilt_file, stop)
     agrees = coverage and (coverage.beam_axis, coverage.tilt_axis) == (axes.beam, axes.tilt)
     measured = coverage.wedge if coverage and agrees else None
-    stated, tilt_source = choose_wedge(settings, index, name, measured, staging, found_tilts, stop)
+    stated, tilt_source = stated_wedge(settings, index, name, measured, staging), "the data"
+    if stated:
+        warn_if_contradicted(stated, measured, name)
+        tilt_source = given or flag("tilt_range" if settings.tilt_range else "mw_angle")
+    elif found_tilts:
+        stated, tilt_source = found_wedge(found_tilts, name, measured, stop)
     voxel_size, size_source = choose_voxel_size(settings, sources, listed_voxel_size, stop)
     ctf, origins = choose_ctf(settings, index, sources[0], voxel_size, staging)
     if voxel_size:

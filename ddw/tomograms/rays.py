@@ -5,17 +5,17 @@ straight, a voxel thin, missing from the rows beside it, and as strong from one 
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from ddw import heartbeat
+from ddw.physics.outliers import median_deviation
 from ddw.physics.placing import uploaded
+from ddw.volumes.filtering import Reader
 from ddw.volumes.volume import reflected
-
-Read = Callable[[Sequence[range]], Tensor]
 
 _ROWS = 3  # on each side, whose median stands for a row without its rays
 _DEPTHS = 7  # at which every row is looked at
@@ -57,7 +57,7 @@ def subtract_rays(
             block[:, index] -= uploaded(ray.image(z, x), block.device)
 
 
-def find_rays(read: Read, box: Sequence[range]) -> list[Ray]:
+def find_rays(read: Reader, box: Sequence[range]) -> list[Ray]:
     """Within a zyx box. Only the rows that stand out at a few depths are read whole."""
     z, y, x = box
     if min(len(z), len(x)) < _LEAST_LENGTH or len(y) <= 2 * _ROWS:
@@ -72,13 +72,14 @@ def find_rays(read: Read, box: Sequence[range]) -> list[Ray]:
     return rays
 
 
-def _suspect_rows(read: Read, box: Sequence[range]) -> list[int]:
+def _suspect_rows(read: Reader, box: Sequence[range]) -> list[int]:
     """Those whose loudest voxel is louder than in most rows, on average over the depths."""
     z, y, x = box
     depths = [z[(2 * index + 1) * len(z) // (2 * _DEPTHS)] for index in range(_DEPTHS)]
     rows = range(y.start - _ROWS, y.stop + _ROWS)
     excess = (_excess(read((range(at, at + 1), rows, x)))[0] for at in depths)
-    peaks = torch.stack([one.abs().amax(1) / _deviation(one) for one in excess]).mean(0)
+    loudest = [one.abs().amax(1) / median_deviation(one[one != 0]) for one in excess]
+    peaks = torch.stack(loudest).mean(0)
     order = peaks.argsort(descending=True, stable=True)
     return [y[index] for index in order[peaks[order] > peaks.quantile(0.2) + 0.6].tolist()]
 
@@ -94,7 +95,7 @@ def _excess(block: Tensor) -> Tensor:
 def _rays_in(excess: Tensor, row: int, depths: range, columns: range) -> list[Ray]:
     """The strongest first. Each is taken out of the (z, x) plane before the next is sought."""
     z, x = (torch.arange(span.start, span.stop) for span in (depths, columns))
-    unit, rays, misses = _deviation(excess), list[Ray](), 0
+    unit, rays, misses = median_deviation(excess[excess != 0]), list[Ray](), 0
     untried = torch.ones_like(excess)
     while misses < _MISSES and (line := _strongest_line(excess * untried / unit, row, z, x)):
         distances = line.distances(z[:, None], x).abs()
@@ -117,9 +118,8 @@ def _is_ray(plane: Tensor, distances: Tensor) -> bool:
         return False
     strength = core.mean()
     weakest = min(float(part.mean() * strength.sign()) for part in core.tensor_split(4))
-    return weakest > max(_LEAST_STRENGTH, abs(strength) / 3) and bool(
-        flanks.mean() / strength < 0.2
-    )
+    is_thin = bool(flanks.mean() / strength < 0.2)
+    return is_thin and bool(weakest > max(_LEAST_STRENGTH, abs(strength) / 3))
 
 
 def _fitted(line: Ray, plane: Tensor, z: Tensor, x: Tensor) -> Ray:
@@ -166,8 +166,3 @@ def _strongest_line(plane: Tensor, row: int, z: Tensor, x: Tensor) -> Ray | None
     best = (sums[:, 1:] + sums[:, :-1]).abs()
     angle, place = divmod(int(best.argmax()), best.shape[1])
     return Ray(row, float(angles[angle]), float(first) + (place + 1) / 2)
-
-
-def _deviation(values: Tensor) -> float:
-    """From the median of the voxels that are not blank."""
-    return max(1.48 * float(values[values != 0].abs().median().nan_to_num()), 1e-37)

@@ -52,8 +52,8 @@ class Statistics:
     mask: SpecimenMask
     beads: tuple[Bead, ...]
     reliability: float | None  # the signal's share of the variance of the halves' mean, in cells
-    second_half: Scale | None  # standardizes it to the units of the first, if theirs differ
-    rays: tuple[Sequence[Ray], ...] = ((), ())  # of hot pixels, in each volume
+    second_half: Scale | None = None  # brings it to the units of the first, if theirs differ
+    rays: tuple[Sequence[Ray], ...] = ((), ())  # of hot pixels, in each volume as it is stored
     bulk_scales: tuple[Scale, ...] = ()  # of each half, with its `bulk_deviation`
     plain_scales: tuple[Scale, ...] = ()  # of each half, with its standard deviation
     slab: Slab = field(default_factory=Slab)
@@ -176,16 +176,9 @@ class Tomogram:
             (Scale(found.moments[index].mean, scales[index].deviation * units.deviation),) * 2
             for scales in (found.bulk_scales, found.plain_scales)
         )
-        statistics = Statistics(
-            found.digests[own],
-            found.moments[own],
-            found.mask,
-            found.beads,
-            None,
-            None,
-            found.rays[own],
-            bulk,
-            plain,
+        kept = {name: getattr(found, name)[own] for name in ("digests", "moments", "rays")}
+        statistics = replace(
+            found, **kept, reliability=None, second_half=None, bulk_scales=bulk, plain_scales=plain
         )
         return replace(
             self,
@@ -207,18 +200,14 @@ class Tomogram:
         self, index: int, box: Sequence[range], device: torch.device = HOST
     ) -> Tensor:
         """In the first half's units, without rays, and with the mean in blank regions."""
-        block, found = (
-            self.volumes[index].read(box, HOST if self.blank_values else device),
-            self.statistics,
-        )
+        found = self.statistics
+        block = self.volumes[index].read(box, HOST if self.blank_values else device)
         if self.blank_values:
             blank = blank_voxels(block.numpy(), self.blank_values[index])
             block.masked_fill_(torch.from_numpy(blank), found.moments[index].mean)
             block = uploaded(block, device)
-        if index and found.second_half:
-            block = found.second_half.standardize(block)
         subtract_rays(block, box, self.shape, found.rays[index])
-        return block
+        return found.second_half.standardize(block) if index and found.second_half else block
 
     def halves(self, box: Sequence[range]) -> Tensor:
         """(2, z, y, x): both halves, or stand-ins for them."""
@@ -248,13 +237,13 @@ class Tomogram:
             SpecimenMask.found_in(cells, edge, self.angstrom_per_voxel),
             tuple(find_beads(torch.stack(cells).mean(0), edge, self.angstrom_per_voxel)),
             None if self.single else _reliability(*cells),
-            second_half,
             plain_scales=tuple(map(Scale, means)),
             slab=find_slab(cells, edge * self.angstrom_per_voxel),
         )
         raw = replace(self, _statistics=found)
         readers = (partial(raw.read_recorded, index) for index in range(len(scans)))
-        found = replace(found, rays=tuple(find_rays(read, self.data_box) for read in readers))
+        rays = tuple(find_rays(read, self.data_box) for read in readers)
+        found = replace(found, rays=rays, second_half=second_half)
         if count := max(map(len, found.rays)):
             note(f"{self.name}: taking out {count} rays of hot pixels.")
         centred = replace(self, _statistics=found)

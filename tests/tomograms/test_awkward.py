@@ -1,21 +1,32 @@
-"""Ordinary halves that something has happened to."""
+"""Ordinary halves that something has happened to. They are low-passed, and stored as (y, z, x)."""
 
 import mrcfile
 import numpy as np
 import pytest
+import torch
 
 import ddw
 from ddw.errors import InputError
+from ddw.physics.fourier import filtered, radii
 from tests.specimens import written
 from tests.support import correlation
 
 QUICK = {"num_epochs": 2, "width": 4, "subtomo_size": 16, "seed": 0, "report": False}
-INSIDE = np.s_[:, 6:-6, 6:-6]
+INSIDE = np.s_[6:-6, :, 6:-6]
 
 
 @pytest.fixture(scope="module")
-def halves(phantom):
-    return [mrcfile.read(phantom / name) for name in ("even.mrc", "odd.mrc")]
+def volumes(tmp_path_factory):
+    folder, shape = tmp_path_factory.mktemp("lopsided"), (32, 48, 56)
+    ddw.simulate(folder, shape=shape, tilts=[-46, 64, 2], snr=2, seed=1, verbose=False)
+    stored = np.stack([mrcfile.read(folder / f"{name}.mrc") for name in ("truth", "even", "odd")])
+    gain = 1 / (1 + (radii(shape) / 0.4) ** 8)
+    return filtered(torch.from_numpy(stored), gain).transpose(1, 2).numpy()
+
+
+@pytest.fixture(scope="module")
+def halves(volumes):
+    return volumes[1:]
 
 
 def restored(folder, halves):
@@ -41,8 +52,8 @@ def test_a_half_in_other_units_gives_the_clean_result(
 
 
 @pytest.mark.slow
-def test_a_border_of_zeros_stays_and_does_not_spoil_the_rest(halves, clean, phantom, tmp_path):
-    inside, truth = np.zeros(clean.shape, bool), mrcfile.read(phantom / "truth.mrc")
+def test_a_border_of_zeros_stays_and_does_not_spoil_the_rest(halves, clean, volumes, tmp_path):
+    inside, truth = np.zeros(clean.shape, bool), volumes[0]
     inside[INSIDE] = True
     result = restored(tmp_path, [(half + 20 * half.std()) * inside for half in halves])
     assert not result[~inside].any()

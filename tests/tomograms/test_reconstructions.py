@@ -112,6 +112,14 @@ def test_the_wedge_is_turned_with_the_volume(tmp_path, about_x, about_z):
     assert opened(tmp_path, halves, (1, 0, 2), found=TILTS).wedge.distance(wedge) <= 2
 
 
+def test_a_stated_levelling_gives_the_size_of_the_turn_and_the_data_its_sign(tmp_path):
+    wedge = Wedge(-50, 64, about_x=-11)
+    cubes = halves_of(stacks(functional.pad(TRUTH, (0, 0, 0, 0, 8, 8))), depth=64)
+    halves = rotated(cubes[None], torch.from_numpy(wedge.frame).float()[None], 44)[0]
+    (tmp_path / "tilt.com").write_text("$tilt -StandardInput\nTILTFILE found.tlt\nXAXISTILT 11.3\n")
+    assert opened(tmp_path, halves, (1, 0, 2), found=TILTS).wedge == Wedge(-50, 64, about_x=-11.3)
+
+
 def test_a_dual_axis_tomogram_has_both_series(clean, tmp_path):
     tilts = torch.arange(-45.0, 46, 3)
     second = halves_of(stacks(TRUTH.transpose(1, 2), tilts, seed=1), tilts).transpose(2, 3)
@@ -169,6 +177,22 @@ def test_a_half_with_a_blank_part_is_refused_by_name(clean, tmp_path, half, part
         opened(tmp_path, halves)
 
 
+def test_one_missing_chunk_of_a_wide_half_is_refused(tmp_path):
+    halves = torch.randn(2, 8, 640, 640, generator=torch.Generator().manual_seed(0))
+    halves[1, :4, 64:96, 512:544] = 0
+    with pytest.raises(InputError, match=r"A part of \S*odd.mrc is blank"):
+        opened(tmp_path, halves)
+
+
+@pytest.mark.parametrize(("kind", "order"), [("dose", (1, 0, 2)), ("low-pass", (2, 1, 0))])
+def test_halves_split_by_tilt_are_refused_only_if_they_are_shifted(tmp_path, kind, order):
+    images, gain = stacks()[0], GAINS[kind].expand(len(TILTS), -1, -1)
+    even, odd = (halves_of(images[None, i::2], TILTS[i::2], gain[i::2])[0] for i in (0, 1))
+    assert opened(tmp_path, [even, odd], order).wedge.distance(Wedge(-50, 64)) <= 4
+    with pytest.raises(InputError, match=rf"shifted .* -3 along {'zyx'[order.index(2)]}"):
+        opened(tmp_path, [even, odd.roll(-3, 2)], order)
+
+
 def test_the_rays_of_hot_pixels_are_taken_out_and_nothing_else(clean, tmp_path):
     images, rng = stacks(), np.random.default_rng(1)
     height = 150 * images.std()
@@ -180,6 +204,9 @@ def test_the_rays_of_hot_pixels_are_taken_out_and_nothing_else(clean, tmp_path):
     mended = everything(opened(tmp_path, spoilt, (1, 0, 2)))
     assert (mended - clean).std() < 0.3 * (spoilt - clean).std()
     assert torch.equal(everything(opened(tmp_path, clean)), clean)
+    alone = opened(tmp_path, [spoilt[0], 10 * spoilt[1]]).measured().half(1)
+    left = alone.read(0, [range(length) for length in SHAPE]) / 10 - clean[1]
+    assert left.std() < 0.3 * (spoilt - clean)[1].std()
 
 
 def test_thin_filaments_and_sheets_are_no_rays(clean, tmp_path):
