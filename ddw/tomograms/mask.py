@@ -120,7 +120,7 @@ def _slab(products: Tensor, by_chance: Tensor, reach: int) -> Tensor | None:
         for cells in (products, by_chance)
     )
     error = (
-        3 * float(by_chance.std().nan_to_num()) / math.sqrt(by_chance[0].numel() * (2 * reach + 1))
+        3 * float(by_chance.std(correction=0)) / math.sqrt(products[0].numel() * (2 * reach + 1))
     )
     if not profile.max() > _SEEDS * max(error, float(chance.abs().mean())):
         return None

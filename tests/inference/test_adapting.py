@@ -88,7 +88,8 @@ def test_the_contrast_is_found_without_being_stored(tmp_path, sign, inverted):
     tomogram = opened(tmp_path, sign * (spots + noise(1, (2, *SHAPE)))).measured()
     changes = adapt(tomogram, finding_bright_spots(inverted=inverted)).changes
     assert changes == (["inverted"] if (sign < 0) != inverted else [])
-    assert not adapt(tomogram, finding_bright_spots(subtomo_size=None)).changes  # DeepDeWedge's
+    deepdewedges = finding_bright_spots(recipe="paper", network={"chans": 2}, subtomo_size=None)
+    assert not adapt(tomogram, deepdewedges).changes
 
 
 def test_a_tomogram_goes_to_the_nearest_voxel_size_of_a_models_range(smooth, monkeypatch):

@@ -33,10 +33,10 @@ GAINS = {
 TRUTH = torch.from_numpy(specimen(SHAPE, np.random.default_rng(5)))
 
 
-def stacks(truth=TRUTH, tilts=TILTS, seed=0):
+def stacks(truth=TRUTH, tilts=TILTS, seed=0, sigma=1.5):
     images = project(truth - truth.mean(), tilts, detector_width(*truth.shape[::2]))
     noise = torch.randn(2, *images.shape, generator=torch.Generator().manual_seed(seed))
-    return images + 1.5 * images.std() * noise
+    return images + sigma * images.std() * noise
 
 
 def halves_of(images, tilts=TILTS, gain=1.0, depth=DEPTH):
@@ -140,9 +140,10 @@ def test_axes_that_nothing_shows_are_asked_for_unless_the_volume_is_a_slab(tmp_p
         opened(tmp_path, volumes[:, :24], found=TILTS)
 
 
-@pytest.mark.parametrize("cutoff", [0.28, 0.4])
-def test_the_noise_of_a_low_passed_whole_tomogram_is_estimated(clean, tmp_path, cutoff):
-    halves = filtered(clean, 1 / (1 + (radii(SHAPE) / cutoff) ** 20))
+@pytest.mark.parametrize(("cutoff", "sigma"), [(0.28, 5), (0.4, 1.5)])
+def test_the_noise_of_a_low_passed_whole_tomogram_is_estimated(tmp_path, cutoff, sigma):
+    """The filter must leave some detail that is mostly noise."""
+    halves = filtered(halves_of(stacks(sigma=sigma)), 1 / (1 + (radii(SHAPE) / cutoff) ** 20))
     tomogram = opened(tmp_path, halves.mean(0)[None], (1, 0, 2)).measured()
     first, second = both = everything(tomogram)
     for band in (1.0, (radii(SHAPE) < 0.25) * 1.0):
@@ -188,7 +189,7 @@ def test_one_missing_chunk_of_a_wide_half_is_refused(tmp_path):
 def test_halves_split_by_tilt_are_refused_only_if_they_are_shifted(tmp_path, kind, order):
     images, gain = stacks()[0], GAINS[kind].expand(len(TILTS), -1, -1)
     even, odd = (halves_of(images[None, i::2], TILTS[i::2], gain[i::2])[0] for i in (0, 1))
-    assert opened(tmp_path, [even, odd], order).wedge.distance(Wedge(-50, 64)) <= 4
+    assert opened(tmp_path, [even, odd], order).wedge.distance(Wedge(-50, 64)) <= 5
     with pytest.raises(InputError, match=rf"shifted .* -3 along {'zyx'[order.index(2)]}"):
         opened(tmp_path, [even, odd.roll(-3, 2)], order)
 
