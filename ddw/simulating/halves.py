@@ -16,9 +16,9 @@ from ddw.formats.tilts import read_tilts
 from ddw.physics.alignment import misalignment
 from ddw.physics.projection import detector_width, reconstruct
 from ddw.settings.workflows import HalvesSettings
-from ddw.simulating.outputs import ANGLES, claim_outputs, write_angles
+from ddw.simulating.outputs import check_outputs, write_angles
 from ddw.version import VERSION
-from ddw.volumes.sink import MrcSink
+from ddw.volumes.mrc_sink import MrcSink
 from ddw.volumes.volume import Axes, slabs
 
 _NAMES = ("even", "odd")
@@ -43,7 +43,7 @@ def make_halves(settings: HalvesSettings) -> None:
             "is Y, such as IMOD's NAME_ali.mrc. If this is one, give --no-check-alignment."
         )
     folder, shape = Path(settings.output_dir), (settings.thickness, height, width)
-    claim_outputs(folder, _NAMES, settings.thickness * height * width, settings.overwrite)
+    check_outputs(folder, _NAMES, settings.thickness * height * width, tilts, settings.overwrite)
     placement = replace(stack.placement, voxel_size=(stack.voxel_size,) * 3)
     drafts = []
     for half, name in enumerate(_NAMES):
@@ -53,8 +53,7 @@ def make_halves(settings: HalvesSettings) -> None:
         drafts.append(output.write(_slabs(stack, tilts, by_angle[half::2], shape, name), World()))
     for draft in drafts:
         draft.commit()
-    if not (folder / ANGLES).exists() or settings.overwrite:
-        write_angles(folder, tilts)
+    write_angles(folder, tilts)
     note(f"Wrote even.mrc and odd.mrc to {folder}.")
 
 

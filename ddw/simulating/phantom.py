@@ -11,7 +11,7 @@ from ddw.formats.mrc import Placement, write_volume
 from ddw.physics.ctf import Ctf
 from ddw.physics.projection import detector_width, project, reconstruct
 from ddw.settings.workflows import SimulateSettings
-from ddw.simulating.outputs import claim_outputs, write_angles
+from ddw.simulating.outputs import check_outputs, write_angles
 from ddw.simulating.specimen import specimen
 from ddw.version import VERSION
 
@@ -19,9 +19,10 @@ from ddw.version import VERSION
 def simulate(settings: SimulateSettings) -> None:
     folder, rng = Path(settings.output_dir), np.random.default_rng(settings.seed)
     depth, height, width = settings.shape
-    claim_outputs(folder, ("truth", "even", "odd"), depth * height * width, settings.overwrite)
     first, last, step = settings.tilts
     tilts = np.arange(first, last + 1e-6, step).tolist()
+    names = "truth", "even", "odd"
+    check_outputs(folder, names, depth * height * width, tilts, settings.overwrite)
 
     volumes = {"truth": torch.from_numpy(specimen(settings.shape, rng))}
     images = project(

@@ -37,6 +37,20 @@ def test_halves_of_a_tilt_series_show_the_specimen(phantom, tmp_path, capsys):
         )
 
 
+def test_a_file_of_other_angles_is_neither_replaced_nor_left_beside_new_halves(tmp_path):
+    (angles := tmp_path / "angles.tlt").write_text("-45\n-15.125\n15\n45\n")
+    (other := tmp_path / "other.tlt").write_text("-60\n-20\n20\n60\n")
+    mrcfile.write(tmp_path / "stack.mrc", np.arange(256, dtype="f4").reshape(4, 8, 8))
+    options = {"thickness": 8, "output_dir": tmp_path, "check_alignment": False}
+    with pytest.raises(DdwError, match=r"angles\.tlt exists"):
+        ddw.simulate(tmp_path)
+    with pytest.raises(DdwError, match=r"angles\.tlt exists"):
+        ddw.make_halves(tmp_path / "stack.mrc", other, **options)
+    for overwrite in (False, True):
+        ddw.make_halves(tmp_path / "stack.mrc", angles, **options, overwrite=overwrite)
+    assert angles.read_text() == "-45\n-15.125\n15\n45\n"
+
+
 def shaken(images):
     shifts = np.random.default_rng(0).normal(0, 5, (len(images), 2)).round().astype(int)
     return [np.roll(image, shift, (0, 1)) for image, shift in zip(images, shifts, strict=True)]
