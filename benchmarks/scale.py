@@ -21,7 +21,7 @@ from ddw.formats.mrc import Placement
 from ddw.models.model import ModelCard
 from ddw.models.registry import new_model
 from ddw.recipes.registry import recipe_named
-from ddw.volumes.sink import MrcSink
+from ddw.volumes.mrc_sink import MrcSink
 from ddw.volumes.volume import Axes, slabs
 
 app = typer.Typer()

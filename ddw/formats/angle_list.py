@@ -5,7 +5,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from ddw.errors import InputError
-from ddw.formats.numbers import Cell, check_tilt_count, folded, lines
+from ddw.formats.numbers import Cell, check_tilt_count, lines, plain_signs
 
 _WORD = re.compile(r"""[^\s,;°"'\[\]]+""")
 _COMMENT = re.compile(r"#(?!N/A$|[A-Z/0]+[!?]$).*")  # a spreadsheet's #VALUE! is no comment
@@ -16,7 +16,7 @@ def parse_angle_list(path: Path, text: str) -> list[Cell]:
     """One or several angles a line, below any titles. `#` starts a comment."""
     rows: list[list[Cell]] = []
     decimal_commas, count = False, 0
-    for line, where in lines(path, folded(text)):
+    for line, where in lines(path, plain_signs(text)):
         line = _COMMENT.sub("", line).strip()
         words = _WORD.findall(line)
         if words and (rows or not _is_title(words)):

@@ -5,11 +5,11 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from ddw.formats.aretomo import SESSION, Session
+from ddw.formats.aretomo import SESSION, session_beside
 from ddw.formats.names import places_of
-from ddw.formats.star import parse_star
-from ddw.formats.text import read_text
+from ddw.formats.star import read_star
 
+_JOB_OPTION = ("rlnJobOptionVariable", "rlnJobOptionValue")
 _RELION_FLAGS = re.compile(r"(?<!\S)--(ctf|skip_wiener|fourier)(?!\S)")
 
 
@@ -31,15 +31,14 @@ def _relion(volume: Path) -> Iterator[str]:
     job = volume.parent.parent / "job.star"
     if volume.parent.name != "tomograms" or not os.path.isfile(job):
         return
-    for row in (row for table in parse_star(job, read_text(job)) for row in table.rows):
-        name, value = row.get("rlnJobOptionVariable"), row.get("rlnJobOptionValue")
-        if name and value and name.text == "do_fourier" and value.text.lower() in ("yes", "true"):
+    for row in (row for table in read_star(job) for row in table.rows):
+        name, value = (row[label].text if label in row else "" for label in _JOB_OPTION)
+        if name == "do_fourier" and value.lower() in ("yes", "true"):
             yield f"RELION applied a Wiener filter, as do_fourier in {job} shows"
-        if name and value and name.text == "other_args" and _RELION_FLAGS.search(value.text):
+        if name == "other_args" and _RELION_FLAGS.search(value):
             yield f"RELION corrected it, as other_args in {job} shows"
 
 
 def _aretomo(volume: Path) -> Iterator[str]:
-    session = Session.beside(volume) if "_Vol." in volume.name else None
-    if session and session.multiplied_by_ctf:
+    if "_Vol." in volume.name and (session_beside(volume) or {}).get("corrctf") == 3:
         yield f"AreTomo3 multiplied it by the CTF, as CorrCTF in {volume.with_name(SESSION)} shows"

@@ -5,10 +5,10 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Self
 
 from ddw.errors import InputError
-from ddw.formats.numbers import Cell, check_tilt_count, folded, lines
+from ddw.formats.numbers import Cell, check_columns, lines, number_rows, plain_signs
 from ddw.formats.text import read_text
 
 DEFOCUS_HEADER = r"\d{1,2}[ \t]+0([ \t]+0(\.0*)?){3}[ \t]+3[ \t]*$"  # of version 3; flags first
@@ -20,14 +20,16 @@ _VIEWS = re.compile(r"([0-9]{1,5})(?:-([0-9]{1,5}))?")
 @dataclass(frozen=True)
 class CommandFile:
     path: Path
-    entries: list[tuple[str, Cell]]  # a keyword in capitals, and the rest of its line
+    entries: list[tuple[str, Cell]]  # a keyword in capitals, and its line up to a comment
 
     @classmethod
     def about(cls, file: Path, keyword: str, *names: str) -> Self | None:
         """The first of the command files beside `file` that names it under `keyword`."""
         for path in filter(os.path.isfile, map(file.with_name, names)):
-            rows = ((line.split(maxsplit=1), where) for line, where in lines(path, read_text(path)))
-            own = cls(path, [(row[0].upper(), Cell(row[1], at)) for row, at in rows if row[1:]])
+            own = cls(path, [])
+            for line, where in lines(path, read_text(path)):
+                if entry := re.match(r"([^\s#]+)\s+([^\s#][^#]*)", line):
+                    own.entries.append((entry[1].upper(), Cell(entry[2].rstrip(), where)))
             if any(Path(cell.text).name == file.name for cell in own.values(keyword)):
                 return own
         return None
@@ -38,7 +40,7 @@ class CommandFile:
     def number(self, keyword: str) -> float | None:
         """The first value of the keyword's last entry."""
         for cell in self.values(keyword)[-1:]:
-            return Cell(re.split(r"[\s,#]", cell.text)[0], cell.where).number()
+            return Cell(re.split(r"[\s,]", cell.text)[0], cell.where).number()
         return None
 
 
@@ -65,50 +67,38 @@ def _reconstruction(tilt_file: Path) -> CommandFile | None:
 
 def _views(cells: list[Cell], count: int) -> set[int]:
     """From lists such as 1-3,41. The first view is 1."""
-    spans = set()
+    is_listed = bytearray(count + 1)
     for cell in cells:
-        for word in folded(cell.text).partition("#")[0].replace(",", " ").split():
+        for word in plain_signs(cell.text).replace(",", " ").split():
             match = _VIEWS.fullmatch(word)
-            ends = sorted(map(int, match.groups(match[1]))) if match else [0, 0]
-            if not 1 <= ends[0] <= ends[1] <= count:
+            first, last = sorted(map(int, match.groups(match[1]))) if match else (0, 0)
+            if not 1 <= first <= last <= count:
                 raise InputError(f"{cell.where}: {word[:40]!r} is not among the {count} views.")
-            spans.add((ends[0], ends[1]))
-    views, reached = set[int](), 0
-    for first, last in sorted(spans):
-        views.update(range(max(first, reached), last + 1))
-        reached = max(reached, last)
-    return views
+            is_listed[first : last + 1] = b"\1" * (last + 1 - first)
+    return {view for view in range(count + 1) if is_listed[view]}
 
 
-class DefocusFit(NamedTuple):
-    tilt: float  # the middle of the views that were fitted together
-    defocus_nm: float
-    phase_degrees: float
+def parse_defocus(path: Path, text: str) -> list[tuple[float, float, float]]:
+    """Each fit's middle tilt, its defocus in nm, and its phase shift in degrees.
 
-
-def parse_defocus(path: Path, text: str) -> list[DefocusFit]:
-    """A line has two views, two angles and a defocus, and then what the header's flags add."""
-    fits: list[DefocusFit] = []
-    flags = 0
-    for line, where in lines(path, folded(text)):
-        if not fits and re.match(DEFOCUS_HEADER, line):
-            flags = int(line.split()[0])
-        elif words := line.partition("#")[0].split():
-            astigmatic, shifted = bool(flags & _ASTIGMATISM), bool(flags & _PHASE)
-            width = 5 + 2 * astigmatic + shifted + bool(flags & _CUT_ON)
-            if len(words) != width and (fits or flags or words[width:] != ["2"]):  # the version
-                raise InputError(
-                    f"{where}: {len(words)} values for {width} columns. Give the file as "
-                    "Ctfplotter wrote it."
-                )
-            low, high, first, *rest = (Cell(word, where).number() for word in words[2:width])
-            second = (astigmatic and rest[0]) or first
-            phase = rest[2 * astigmatic] if shifted else 0.0
-            phase = math.degrees(phase) if flags & _PHASE_IN_RADIANS else phase
-            fits.append(DefocusFit((low + high) / 2, (first + second) / 2, phase))
-            check_tilt_count(path, len(fits))
-    if not fits:
-        raise InputError(f"{path} holds no CTF fits. Estimate the CTF again.")
+    A line has two views, two angles and a defocus, and then what the header's flags add.
+    """
+    rows, flags = number_rows(path, text), 0
+    first = [cell.text for row in rows[:1] for cell in row]
+    if re.match(DEFOCUS_HEADER, " ".join(first)):
+        flags = int(rows.pop(0)[0].text)
+    elif first[5:] == ["2"]:  # version 2 names itself at the end of its first line
+        rows[0].pop()
+    astigmatic, shifted = bool(flags & _ASTIGMATISM), bool(flags & _PHASE)
+    width = 5 + 2 * astigmatic + shifted + bool(flags & _CUT_ON)
+    check_columns(rows, width, "Give the file as Ctfplotter wrote it.")
+    fits = []
+    for row in rows:
+        low, high, defocus, *rest = map(Cell.number, row[2:])
+        other = (astigmatic and rest[0]) or defocus
+        phase = rest[2 * astigmatic] if shifted else 0.0
+        phase = math.degrees(phase) if flags & _PHASE_IN_RADIANS else phase
+        fits.append(((low + high) / 2, (defocus + other) / 2, phase))
     return fits
 
 

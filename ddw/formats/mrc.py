@@ -6,7 +6,7 @@ import hashlib
 import math
 import os
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from io import BufferedIOBase
@@ -20,7 +20,8 @@ from mrcfile.utils import data_dtype_from_header, machine_stamp_from_byte_order,
 from ddw import heartbeat
 from ddw.errors import InputError, reading
 from ddw.formats import imod
-from ddw.storage.atomic import write_file
+from ddw.formatting import shape_text
+from ddw.storage.atomic import Bytes, Draft
 
 MAX_EDGE = 16384
 MAX_VOXELS = 2**37  # 8192 × 8192 × 2048
@@ -143,8 +144,6 @@ class MrcFile:
         with reading(self.path), self.path.open("rb") as stream:
             status = os.fstat(stream.fileno())
             digest = hashlib.sha256(f"{status.st_size} {status.st_mtime_ns}".encode())
-            if self.dtype == np.uint8:  # results of bytes that were read as signed are out of date
-                digest.update(b"unsigned")
             for part in range(16):
                 stream.seek(status.st_size * part // 16)
                 digest.update(stream.read(4096))
@@ -157,21 +156,24 @@ class MrcFile:
             return stream.read(min(count, _SAMPLE_BYTES))
 
     def _check_size(self) -> None:
-        size = " × ".join(map(str, self.shape))
-        if max(self.shape) > MAX_EDGE or math.prod(self.shape) > MAX_VOXELS:
-            raise InputError(
-                f"{self.path} is {size} voxels, past the limit of {MAX_EDGE} an edge and "
-                f"{MAX_VOXELS:,} in all. Bin or crop it."
-            )
+        check_shape(self.path, self.shape)
         needed = self.data_offset + math.prod(self.shape) * self.dtype.itemsize
         held = self.path.stat().st_size
         with self.path.open("rb") as stream:
             room = {_GZIP: held * _MAX_GZIP_RATIO, _BZIP2: needed}.get(stream.read(3), held)
         if room < needed:
             raise InputError(
-                f"{self.path} is cut short: its header claims {size} voxels ({needed:,} bytes), "
-                f"but it holds {held:,} bytes. Copy or reconstruct it again."
+                f"{self.path} is cut short: its header claims {shape_text(self.shape)} voxels "
+                f"({needed:,} bytes), but it holds {held:,} bytes. Copy or reconstruct it again."
             )
+
+
+def check_shape(name: Path | str, shape: Sequence[int]) -> None:
+    if max(shape) > MAX_EDGE or math.prod(shape) > MAX_VOXELS:
+        raise InputError(
+            f"{name} is {shape_text(shape)} voxels, past the limit of {MAX_EDGE} an edge and "
+            f"{MAX_VOXELS:,} in all. Bin or crop it."
+        )
 
 
 @contextmanager
@@ -252,7 +254,22 @@ def byte_ranges(
             yield HEADER_BYTES + voxel * block.itemsize, np.ascontiguousarray(run)
 
 
-def write_volume(path: Path, volume: np.ndarray, placement: Placement, label: str) -> None:
-    """Write a volume that fits in memory."""
-    header = header_bytes(volume.shape, volume.dtype, placement, Moments.of(volume), [label])
-    write_file(path, header, np.ascontiguousarray(volume).data)
+def write_volume(
+    path: Path, sections: Iterable[np.ndarray], placement: Placement, *labels: str
+) -> None:
+    """Write a float32 volume from one process, a section at a time."""
+    values, shape = Moments(), [0, 0, 0]
+
+    def ranges() -> Iterator[tuple[int, Bytes]]:
+        nonlocal values, shape
+        for index, section in enumerate(sections):
+            values, shape = values + Moments.of(section), [index + 1, *section.shape]
+            yield HEADER_BYTES + 4 * section.size * index, np.ascontiguousarray(section, "f4").data
+        yield 0, header_bytes(shape, np.dtype("f4"), placement, values, list(labels))
+
+    draft = Draft.begin(path)
+    try:
+        draft.write(ranges())
+        draft.commit()
+    finally:
+        draft.discard()

@@ -11,9 +11,10 @@ from ddw.formats.text import past_limit
 
 MAX_TILTS = 10_000  # a continuous tilt series has a few thousand images
 MAX_LINE_LENGTH = 200_000
+MAX_COLUMNS = 1000
 
 # Not NFKC, which reads 6² as 62, and takes hours over a long run of accents.
-_FOLDED = str.maketrans(
+_PLAIN_SIGNS = str.maketrans(
     dict.fromkeys("\u2212\u2010\u2011\u2012\u2013\u2014", "-")
     | dict.fromkeys("\u200b\u200e\u200f\u2060\ufeff")
     | dict.fromkeys("\u00a0\u2002\u2003\u2007\u2009\u200a\u202f\u3000", " ")
@@ -31,16 +32,16 @@ class Cell:
     where: str
 
     def number(self) -> float:
-        text = folded(self.text).strip()
+        text = plain_signs(self.text).strip()
         if _NUMBER.fullmatch(text) and math.isfinite(float(text)):
             return float(text)
         fix = "Write decimals with a point" if "," in text else "Correct it"
         raise InputError(f"{self.where}: {self.text[:40]!r} is not a finite number. {fix}.")
 
 
-def folded(text: str) -> str:
+def plain_signs(text: str) -> str:
     """With plain minus signs, spaces and digits. Not for text that may hold file names."""
-    return text.translate(_FOLDED)
+    return text.translate(_PLAIN_SIGNS)
 
 
 def lines(path: Path, text: str) -> Iterator[tuple[str, str]]:
@@ -50,6 +51,22 @@ def lines(path: Path, text: str) -> Iterator[tuple[str, str]]:
             raise past_limit(f"{path}, line {number}", f"{MAX_LINE_LENGTH:,} characters")
         if stripped := line.strip():
             yield stripped, f"{path}, line {number}"
+
+
+def number_rows(path: Path, text: str) -> list[list[Cell]]:
+    """A table with a line for each tilt, and spaces between its values. `#` starts a comment."""
+    rows = []
+    for line, where in lines(path, plain_signs(text)):
+        if words := line.partition("#")[0].split(maxsplit=MAX_COLUMNS):
+            rows.append([Cell(word, where) for word in words])
+            check_tilt_count(path, len(rows))
+    return rows
+
+
+def check_columns(rows: list[list[Cell]], count: int, fix: str) -> None:
+    for row in rows:
+        if len(row) != count:
+            raise InputError(f"{row[0].where}: {len(row)} values for {count} columns. {fix}")
 
 
 def check_tilt_count(path: Path, count: int) -> None:

@@ -5,17 +5,20 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
+from typing import TypeVar
 
 from ddw.errors import InputError
-from ddw.formats.aretomo import Session, parse_ctf_rows
+from ddw.formats.aretomo import SESSION, parse_session, session_beside
 from ddw.formats.etomo import ctf_commands, parse_defocus
 from ddw.formats.kinds import kind_of
-from ddw.formats.numbers import Cell
+from ddw.formats.numbers import Cell, check_columns, number_rows
 from ddw.formats.star import Row, Table, parse_star
 from ddw.formats.text import read_text
 from ddw.formats.tomogram_list import SERIES, TomogramList, angle_label, tilt_table
 from ddw.formats.warp import WarpSeries
 from ddw.settings.groups import OPTICS_LIMITS
+
+T = TypeVar("T")
 
 MICROSCOPE = ("voltage_kv", "cs_mm", "amplitude_contrast", "phase_flipped")
 CENTRAL_TILTS = 5
@@ -50,7 +53,7 @@ def read_optics(path: Path, name: str | None = None) -> Optics:
         case "numbers":
             optics = _aretomo_optics(path, text)
         case "session":
-            optics = _session_optics(Session.parse(path, text))
+            optics = _session_optics(path, parse_session(path, text))
         case "defocus":
             optics = _imod_optics(path, text)
         case "mdoc":
@@ -77,26 +80,29 @@ def _warp_optics(series: WarpSeries) -> Optics:
 
 
 def _aretomo_optics(path: Path, text: str) -> Optics:
-    rows = parse_ctf_rows(path, text)
+    """For each tilt: its number, two defoci in Å, their azimuth, the phase shift in radians, …"""
+    rows = _some(path, number_rows(path, text))
+    check_columns(rows, 8 if len(rows[0]) == 8 else 7, _FIX)  # later versions add the handedness
     _check_phase(path, [math.degrees(row[4].number()) for row in rows])
     defocus = median(_mean_um(row[1], row[2]) for row in rows)
     if "ctffind" in text.lower():  # it writes the same columns, but reconstructs nothing
         return Optics(defocus)
-    if session := Session.beside(path):
-        return _session_optics(session, defocus)
+    if (session := session_beside(path)) is not None:
+        return _session_optics(path.with_name(SESSION), session, defocus)
     return Optics(defocus, phase_flipped=True, sources={"phase_flipped": "AreTomo3's default"})
 
 
-def _session_optics(session: Session, defocus: float | None = None) -> Optics:
-    values = session.voltage_kv, session.cs_mm, session.amplitude_contrast, session.phase_flipped
-    return Optics(defocus, *values, dict.fromkeys(MICROSCOPE, str(session.path)))
+def _session_optics(path: Path, options: dict[str, float], defocus: float | None = None) -> Optics:
+    voltage = options.get("kv") or None  # it is 0 unless it was given
+    values = voltage, options.get("cs"), options.get("ampcontrast"), options.get("corrctf") != 0
+    return Optics(defocus, *values, dict.fromkeys(MICROSCOPE, str(path)))
 
 
 def _imod_optics(path: Path, text: str) -> Optics:
     """Only the tomogram's header tells whether the phases were then flipped."""
-    fits = parse_defocus(path, text)
-    _check_phase(path, [fit.phase_degrees for fit in fits])
-    defocus = _central([fit.defocus_nm / _NM_PER_UM for fit in fits], [fit.tilt for fit in fits])
+    tilts, defoci, phases = zip(*_some(path, parse_defocus(path, text)), strict=True)
+    _check_phase(path, phases)
+    defocus = _central(defoci, tilts) / _NM_PER_UM
     if (commands := ctf_commands(path)) is None:
         return Optics(defocus)
     keywords = "VOLTAGE", "SPHERICALABERRATION", "AMPLITUDECONTRAST"
@@ -124,8 +130,8 @@ def _star_optics(path: Path, text: str, name: str | None) -> Optics:
 
 def _own_defocus(row: Row) -> float | None:
     """IsoNet2's default is no estimate."""
-    defocus = _number(row.get("rlnDefocus"))
-    return None if defocus in (None, _ISONET_DEFAULT_DEFOCUS) else (defocus or 0) / _ANGSTROM_PER_UM
+    defocus = row["rlnDefocus"].number() if "rlnDefocus" in row else _ISONET_DEFAULT_DEFOCUS
+    return None if defocus == _ISONET_DEFAULT_DEFOCUS else defocus / _ANGSTROM_PER_UM
 
 
 def _series_defocus(path: Path, table: Table) -> float | None:
@@ -135,6 +141,12 @@ def _series_defocus(path: Path, table: Table) -> float | None:
         return None
     defoci = list(map(_mean_um, first, table.column("rlnDefocusV") or first))
     return _central(defoci, map(Cell.number, table.column(angle_label(table) or "")))
+
+
+def _some(path: Path, fits: list[T]) -> list[T]:
+    if not fits:
+        raise InputError(f"{path} holds no CTF fits. Estimate the CTF again.")
+    return fits
 
 
 def _central(defoci: Sequence[float], angles: Iterable[float]) -> float:

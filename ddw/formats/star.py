@@ -11,10 +11,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ddw.errors import InputError
-from ddw.formats.numbers import Cell, lines
-from ddw.formats.text import past_limit
+from ddw.formats.numbers import MAX_COLUMNS, Cell, lines
+from ddw.formats.text import past_limit, read_text
 
-MAX_LABELS = 1000  # in one table
 MAX_WORDS = 500_000
 
 Row = dict[str, Cell]
@@ -37,9 +36,12 @@ class Table:
             return []
         for row in self.rows:
             if label not in row:
-                where = next(iter(row.values())).where
-                raise InputError(f"{where}: {label} is empty. Fill it in, or remove the line.")
+                raise InputError(f"{where_of(row)}: {label} is empty. Fill it in, or remove it.")
         return [row[label] for row in self.rows]
+
+
+def read_star(path: Path) -> list[Table]:
+    return parse_star(path, read_text(path))
 
 
 def parse_star(path: Path, text: str) -> list[Table]:
@@ -78,8 +80,8 @@ def _add_labels(table: Table, words: list[str], where: str) -> None:
     for label in (word[1:] for word in words if word.startswith("_")):
         if label in table.labels:
             raise InputError(f"{where}: {label[:80]} names two columns. Remove one.")
-        if len(table.labels) == MAX_LABELS:
-            raise past_limit(where, f"{MAX_LABELS:,} columns")
+        if len(table.labels) == MAX_COLUMNS:
+            raise past_limit(where, f"{MAX_COLUMNS:,} columns")
         table.labels.append(label)
 
 
@@ -91,6 +93,10 @@ def _cells(labels: list[str], words: list[str], where: str) -> Row:
         )
     cells = zip(labels, map(unquoted, words), strict=True)
     return {label: Cell(text, where) for label, text in cells if text not in _EMPTY}
+
+
+def where_of(row: Row) -> str:
+    return next(iter(row.values())).where
 
 
 def unquoted(word: str) -> str:

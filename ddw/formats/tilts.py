@@ -9,7 +9,7 @@ from ddw.formats.angle_list import parse_angle_list
 from ddw.formats.aretomo import parse_aln_angles
 from ddw.formats.etomo import angles_in_use, x_axis_tilt
 from ddw.formats.kinds import kind_of
-from ddw.formats.numbers import Cell, check_tilt_count, folded, lines
+from ddw.formats.numbers import Cell, check_tilt_count, lines, plain_signs
 from ddw.formats.star import Table, parse_star
 from ddw.formats.text import read_text
 from ddw.formats.tomogram_list import LIMITS, TomogramList, angle_label, tilt_table
@@ -89,7 +89,7 @@ def _star_angles(path: Path, text: str, name: str | None) -> list[Cell]:
 def _mdoc_angles(path: Path, text: str) -> list[Cell]:
     """mdocfile (0.2.3) is not used: it fails on a title such as "Müller" in Windows' encoding."""
     angles, waiting = [], None
-    for line, where in lines(path, folded(text)):
+    for line, where in lines(path, plain_signs(text)):
         key, _, value = line.partition("=")
         key = "".join(key.lower().split())
         if key == "tiltangle":

@@ -10,8 +10,8 @@ from typing import Self
 
 from ddw.errors import InputError
 from ddw.formats.names import is_volume, stem_of, tomogram_of
-from ddw.formats.star import Row, Table, parse_star
-from ddw.formats.text import past_limit, read_text
+from ddw.formats.star import Row, Table, read_star, where_of
+from ddw.formats.text import past_limit
 
 MAX_TOMOGRAMS = 10_000
 
@@ -42,7 +42,7 @@ class TomogramList:
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        if listing := cls.among(path, parse_star(path, read_text(path))):
+        if listing := cls.among(path, read_star(path)):
             return listing
         raise InputError(
             f"{path} does not list tomograms. Give the tomograms.star of RELION 5's "
@@ -69,7 +69,7 @@ class TomogramList:
                 f"{where_of(row)}: {row[SERIES].text} was not found in or above the STAR file's "
                 "folder. Keep the STAR file inside its RELION project."
             )
-        return tilt_table(path, parse_star(path, read_text(path)))
+        return tilt_table(path, read_star(path))
 
     def row(self, name: str | None) -> Row:
         """The row of a tomogram, given its name, or the file name or path of a volume of it."""
@@ -130,10 +130,6 @@ def voxel_size_in(row: Row) -> float | None:
         with suppress(KeyError, InputError):
             return math.prod(row[label].number() for label in labels)
     return None
-
-
-def where_of(row: Row) -> str:
-    return next(iter(row.values())).where
 
 
 def angle_label(table: Table) -> str | None:

@@ -38,7 +38,7 @@ from ddw.storage.lease import leased
 from ddw.storage.remote import Destination, absolute, fetched
 from ddw.surveying.inventory import Inventory, take_inventory
 from ddw.tomograms.tomogram import Tomogram
-from ddw.volumes.sink import check_precision
+from ddw.volumes.mrc_sink import check_precision
 from ddw.volumes.volume import sample_boxes
 
 _REPORT_SPACING = 5  # while watching, reports take at most a sixth of the time

@@ -16,18 +16,10 @@ from typing import Any, Self
 import numpy as np
 
 from ddw.errors import InputError
-from ddw.formats.mrc import (
-    HEADER_BYTES,
-    MAX_EDGE,
-    MAX_VOXELS,
-    Moments,
-    MrcFile,
-    Placement,
-    header_bytes,
-)
+from ddw.formats.mrc import MrcFile, Placement, check_shape, write_volume
 from ddw.settings.config import checked
 from ddw.settings.groups import Settings
-from ddw.storage.atomic import Draft, check_space, make_folder
+from ddw.storage.atomic import check_space, make_folder
 
 VOLUME_OPTIONS = ("even", "odd", "tomo0_files", "tomo1_files", "mask_files")
 
@@ -53,11 +45,7 @@ class ArraySource:
                 f"{name} is an array of {array.dtype} with shape {shape}. Give real numbers with "
                 "the three axes z, y and x, and a list for several such arrays."
             )
-        if max(shape) > MAX_EDGE or math.prod(shape) > MAX_VOXELS:
-            raise InputError(
-                f"{name} has shape {shape}, past the limit of {MAX_EDGE} an edge and "
-                f"{MAX_VOXELS:,} voxels in all. Bin or crop it."
-            )
+        check_shape(name, shape)
         if not all(np.isfinite(section).all() for section in _sections(array)):
             raise InputError(f"{name} holds NaN or infinite voxels. Replace them with its mean.")
         return cls(array, Path(name))
@@ -111,27 +99,15 @@ def _is_array(value: Any) -> bool:
 
 
 def _saved(source: ArraySource, voxel_size: float, folder: Path) -> Path:
-    array, name, shape = source.array, str(source.path), source.shape
-    digest, values = hashlib.sha256(repr(shape).encode()), Moments()
-    for section in _sections(array):
+    digest = hashlib.sha256(repr(source.shape).encode())
+    for section in _sections(source.array):
         digest.update(section.data)
-        values += Moments.of(section)
     path = folder / f"array_{digest.hexdigest()[:12]}.mrc"
     with suppress(InputError):
         if math.isclose(MrcFile.open(path).voxel_size, voxel_size, rel_tol=1e-6):
             return path
-    check_space(folder, 4 * math.prod(shape), f"a copy of {name}")
-    header = header_bytes(shape, np.dtype(np.float32), Placement((voxel_size,) * 3), values, [])
-    draft = Draft.begin(path)
-    try:
-        draft.write([(0, header)])
-        draft.write(
-            (HEADER_BYTES + index * section.nbytes, section.data)
-            for index, section in enumerate(_sections(array))
-        )
-        draft.commit()
-    finally:
-        draft.discard()
+    check_space(folder, 4 * math.prod(source.shape), f"a copy of {source.path}")
+    write_volume(path, _sections(source.array), Placement((voxel_size,) * 3))
     return path
 
 

@@ -5,33 +5,18 @@ A new output format is a `VoxelSink`, and a line in `sink_at`.
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Protocol
 
 import numpy as np
 
 from ddw.distributed.world import World
 from ddw.formats.mrc import Placement
 from ddw.formats.names import is_zarr
-from ddw.volumes.mrc_sink import MrcSink, Slabs, check_precision
+from ddw.volumes.mrc_sink import MrcSink, Slabs
 from ddw.volumes.volume import Axes
 from ddw.volumes.zarr_sink import ZarrSink
 
-__all__ = ["Slabs", "VoxelSink", "Written", "check_precision", "gathered", "sink_at"]
-
-
-class Written(Protocol):
-    """A whole volume under a temporary name."""
-
-    def commit(self, keep_old: bool = False, name: str | None = None) -> None: ...
-
-
-class VoxelSink(Protocol):
-    @property
-    def size(self) -> int:
-        """In bytes, at most."""
-
-    def write(self, slabs: Slabs, world: World, workspace: Path | None = None) -> Written:
-        """Each rank gives its own slabs. Rank 0 then commits."""
+# Each has a `size` in bytes. Every rank gives `write` its slabs, and rank 0 commits the draft.
+VoxelSink = MrcSink | ZarrSink
 
 
 def sink_at(

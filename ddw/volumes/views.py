@@ -23,7 +23,7 @@ from ddw.volumes.mrc_sink import MrcSink
 from ddw.volumes.source import VoxelSource
 from ddw.volumes.volume import SLAB_VOXELS, Axes, cut, slabs
 
-_COPY_FORMAT = 2  # part of each copy's name
+_COPY_FORMAT = 2  # in each copy's name, so that a copy of another layout is made again
 _WHOLE = (slice(None),) * 3
 
 

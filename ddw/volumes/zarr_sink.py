@@ -23,8 +23,6 @@ from ddw.volumes.zarr_source import LABELS_KEY
 CHUNK_EDGE = 256
 LEVELS = 3
 
-_LABELS_FORMAT = 1
-
 Read = Callable[[tuple[slice, ...]], np.ndarray]
 
 
@@ -60,7 +58,7 @@ def _pyramid(
     draft = FolderDraft.begin(like.path, workspace)
     attributes = {
         "multiscales": [_image(like.placement)],
-        LABELS_KEY: {"format": _LABELS_FORMAT, "labels": like.labels},
+        LABELS_KEY: {"labels": like.labels},
     }
     try:
         with writing(like.path):

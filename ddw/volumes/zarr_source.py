@@ -15,7 +15,7 @@ import numpy as np
 from ddw import heartbeat
 from ddw.errors import InputError, reading
 from ddw.events import warn
-from ddw.formats.mrc import MAX_EDGE, MAX_VOXELS, Placement
+from ddw.formats.mrc import MAX_EDGE, Placement, check_shape
 from ddw.formatting import shape_text
 from ddw.storage.extras import require_extra
 
@@ -118,11 +118,7 @@ class ZarrSource:
             )
         if array.dtype.kind not in "biuf":
             raise InputError(f"{self.path} holds {array.dtype}, not densities. Save it as float32.")
-        if max(self.shape) > MAX_EDGE or math.prod(self.shape) > MAX_VOXELS:
-            raise InputError(
-                f"{self.path} is {size} voxels, past the limit of {MAX_EDGE} an edge and "
-                f"{MAX_VOXELS:,} in all. Bin or crop it."
-            )
+        check_shape(self.path, self.shape)
         self._check_chunks()
 
     def _check_chunks(self) -> None:

@@ -24,6 +24,7 @@ def optics(folder, text, name="a.defocus"):
         ("TiltFile\t./a.tlt\nEXCLUDELIST 1\nexclude 3 5\n#EXCLUDE 2", [-30, 30]),
         ("TILTFILE a.tlt\nINCLUDE 3-2\nINCLUDE 2-4", [-30, 0, 30]),
         ("TILTFILE a.tlt\nOFFSET -8,1.5\nEXCLUDELIST2 1", [-38, -8, 22, 52]),
+        ("TILTFILE a.tlt # refined\nEXCLUDELIST 1 # dark\nOFFSET # none", [-30, 0, 30, 60]),
         ("TILTFILE b.tlt\nEXCLUDELIST2 1-2", [-60, -30, 0, 30, 60]),
     ],
 )

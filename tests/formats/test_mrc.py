@@ -1,7 +1,6 @@
 import gzip
 import io
 import struct
-from dataclasses import replace
 
 import mrcfile
 import numpy as np
@@ -50,9 +49,7 @@ def test_imods_unsigned_bytes_do_not_wrap(tmp_path):
     path = tmp_path / "a.rec"
     mrcfile.write(path, (VALUES + 100).astype("u1").view("i1"))
     patched(path, 152, struct.pack("<ii", 1146047817, 0))
-    file = MrcFile.open(path)
-    assert np.array_equal(file.read(), VALUES + 100)
-    assert file.fingerprint() != replace(file, dtype=np.dtype("i1")).fingerprint()
+    assert np.array_equal(MrcFile.open(path).read(), VALUES + 100)
 
 
 @pytest.mark.parametrize(
