@@ -1,38 +1,39 @@
 """The Python functions. Editors and mypy read their signatures in api.pyi."""
 
-import inspect as introspection
 from collections.abc import Callable
+from inspect import Parameter, Signature
 from typing import Any
 
 from ddw.commands import COMMANDS, Command
 
+_RESTORE = "\nFor two arrays and no fit: ddw.restore((even, odd), voxel_size_angstrom=10)"
 
-def signature_of(command: Command) -> introspection.Signature:
-    kinds, positional = introspection.Parameter, command.settings.arguments
-    defaults = {
-        name: kinds.empty if field.is_required() else field.default
-        for name, field in command.settings.options().items()
-    }
-    defaults |= {"config": None} if command.takes_config else {}
+
+def _signature(command: Command) -> Signature:
     parameters = [
-        kinds(name, kinds.POSITIONAL_OR_KEYWORD, default=defaults.pop(name)) for name in positional
+        Parameter(
+            name,
+            Parameter.POSITIONAL_OR_KEYWORD
+            if name in command.settings.arguments
+            else Parameter.KEYWORD_ONLY,
+            default=Parameter.empty if field.is_required() else field.default,
+        )
+        for name, field in command.options.items()
     ]
-    parameters += [
-        kinds(name, kinds.KEYWORD_ONLY, default=value) for name, value in defaults.items()
-    ]
-    return introspection.Signature(parameters)
+    return Signature(parameters)
 
 
 def _function(name: str) -> Callable[..., Any]:
     command = COMMANDS[name]
-    fields, positional = command.settings.options(), command.settings.arguments
+    fields, positional = command.options, command.settings.arguments
 
     def function(*arguments: Any, **options: Any) -> Any:
         if len(arguments) > len(positional) or options.keys() & positional[: len(arguments)]:
-            raise TypeError(f"Give the options by name, once each, as in {command.example_call}")
+            hint = _RESTORE if name == "refine-tomogram" else ""
+            raise TypeError(f"Give each option once, by name: {command.example_call}{hint}")
         return command(dict(zip(positional, arguments, strict=False)) | options)
 
-    function.__signature__ = signature_of(command)  # type: ignore[attr-defined]
+    function.__signature__ = _signature(command)  # type: ignore[attr-defined]
     function.__name__ = function.__qualname__ = name.replace("-", "_")
     function.__module__ = "ddw"
     described = "".join(f"\n{option}: {field.description}" for option, field in fields.items())

@@ -1,7 +1,9 @@
 """The command line: one typer command for each of `COMMANDS`, with flags made from its settings."""
 
 import inspect
-from textwrap import fill
+import sys
+from io import TextIOWrapper
+from textwrap import wrap
 from typing import Annotated, Any
 
 import typer
@@ -10,7 +12,7 @@ from typer.core import TyperCommand
 
 from ddw import console
 from ddw.arguments import with_repeated_flags
-from ddw.commands import COMMANDS, CONFIG_HELP, Command
+from ddw.commands import COMMANDS, Command
 from ddw.errors import DdwError
 from ddw.settings.describing import COMMON, grouped, is_list, is_switch, meaning, usage
 from ddw.settings.groups import flag
@@ -50,38 +52,18 @@ class _Command(TyperCommand):
         self.format_usage(ctx, page)
         page.write(f"  e.g. {command.example_line}\n")
         self.format_help_text(ctx, page)
-        for title, options in grouped(_options(command)).items():
+        for title, options in grouped(command.options).items():
+            usages = [usage(*option, command.settings) for option in options.items()]
             with page.section(title):
                 if whole or title == COMMON:
-                    page.write_dl(
-                        (
-                            name.upper()
-                            if name in command.settings.arguments
-                            else usage(name, one),
-                            meaning(one),
-                        )
-                        for name, one in options.items()
-                    )
+                    page.write_dl(zip(usages, map(meaning, options.values()), strict=True))
                 else:
-                    flags = ", ".join(usage(*one).split()[0] for one in options.items())
-                    page.write(
-                        fill(
-                            flags,
-                            page.width,
-                            initial_indent="  ",
-                            subsequent_indent="  ",
-                            break_on_hyphens=False,
-                        )
-                        + "\n"
-                    )
+                    flags = ", ".join(one.split()[0] for one in usages)
+                    lines = wrap(flags, page.width - 2, break_on_hyphens=False)
+                    page.write("".join(f"  {line}\n" for line in lines))
         if not whole:
             page.write(f"\n`ddw {self.name} --help-all` explains every option.")
         return str(page.getvalue().rstrip())
-
-
-def _options(command: Command) -> dict[str, FieldInfo]:
-    config = FieldInfo(annotation=str, default=None, description=CONFIG_HELP)
-    return command.settings.options() | ({"config": config} if command.takes_config else {})
 
 
 def _parameter(name: str, field: FieldInfo, positional: bool) -> inspect.Parameter:
@@ -106,7 +88,7 @@ def _register(command: Command) -> None:
 
     parameters = [
         _parameter(name, field, name in command.settings.arguments)
-        for name, field in _options(command).items()
+        for name, field in command.options.items()
     ]
     invoke.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     invoke.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
@@ -135,6 +117,8 @@ for _command in COMMANDS.values():
 
 
 def main() -> None:
+    if isinstance(sys.stdout, TextIOWrapper):  # the locale's encoding may lack Å or ×
+        sys.stdout.reconfigure(errors="backslashreplace")
     app(prog_name="ddw")
 
 

@@ -7,6 +7,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from pydantic.fields import FieldInfo
+
 from ddw.console import Console, show_error
 from ddw.distributed.job import Job
 from ddw.distributed.launch import launch
@@ -27,7 +29,7 @@ from ddw.settings.workflows import (
     ViewSettings,
 )
 
-CONFIG_HELP = "A YAML file of options. A flag beats the command's section, which beats `shared`."
+_CONFIG_HELP = "A YAML file of options. A flag beats the command's section, which beats `shared`."
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,11 @@ class Command:
     @property
     def takes_config(self) -> bool:
         return self.settings in SECTIONS.values()
+
+    @property
+    def options(self) -> dict[str, FieldInfo]:
+        config = FieldInfo(annotation=str, default=None, description=_CONFIG_HELP)
+        return self.settings.options() | ({"config": config} if self.takes_config else {})
 
     @property
     def example_line(self) -> str:
@@ -62,19 +69,18 @@ class Command:
 
     def __call__(self, options: dict[str, Any], owns_process: bool = False) -> Any:
         given = {name: value for name, value in options.items() if value is not None}
-        config = given.pop("config", None) if self.takes_config else None
-        if path := config and Path(config).expanduser():
+        if self.takes_config and (config := given.pop("config", None)):
+            path = Path(config).expanduser()
             with listening(Console()):
                 given = options_in(read_text(path), path, self.settings) | given
         if owns_process:  # the command line has no arrays, and starts sooner without NumPy
-            return self._run(checked(self.settings, given), path, owns_process)
+            return self._run(checked(self.settings, given), owns_process)
         from ddw.volumes.arrays import arrays_as_files
 
         with arrays_as_files(self.settings, given) as named:
-            return self._run(checked(self.settings, named), path, owns_process)
+            return self._run(checked(self.settings, named), owns_process)
 
-    def _run(self, settings: Settings, path: Path | None, owns_process: bool) -> Any:
-        """`path` is the config's."""
+    def _run(self, settings: Settings, owns_process: bool) -> Any:
         if isinstance(settings, RunSettings):
             settings = with_visible_gpus(settings)
         if isinstance(settings, Devices):

@@ -49,7 +49,7 @@ def reference() -> str:
 
 
 def _row(name: str, field: FieldInfo, command: Command) -> str:
-    shown = name.upper() if name in command.settings.arguments else usage(name, field)
+    shown = usage(name, field, command.settings)
     return "| `" + shown.replace("|", "\\|") + f"` | {meaning(field)} |"
 
 

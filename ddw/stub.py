@@ -40,9 +40,8 @@ def stub() -> str:
 
 def _function(command: Command) -> str:
     settings = command.settings
-    lines = [_parameter(name, field, command) for name, field in settings.options().items()]
+    lines = [_parameter(name, field, command) for name, field in command.options.items()]
     lines.insert(len(settings.arguments), "*")
-    lines += ["config: _Path | None = None"] * command.takes_config
     parameters = "".join(f"    {line},\n" for line in lines)
     name = command.name.replace("-", "_")
     return f'def {name}(\n{parameters}) -> {command.returns}:\n    """{settings.__doc__}"""\n'

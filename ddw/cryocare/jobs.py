@@ -24,7 +24,7 @@ from ddw.layout import Project
 from ddw.project.results import Result, read_results
 from ddw.settings.config import checked
 from ddw.settings.cryocare import ListedRun
-from ddw.settings.stages import Budget
+from ddw.settings.stages import Fitting
 from ddw.storage.atomic import make_folder, sync_folder
 from ddw.storage.versioned import Record
 from ddw.surveying.listed import discover_listed
@@ -90,7 +90,7 @@ def predict(file: Path, defaults: Options) -> None:
     _set_aside([output / name for name in names], conf.overwrite, file)  # those found in folders
     # It outlasts a failure, so that the next attempt keeps the results that are finished.
     work = output.parent / f".{output.name}.ddw"
-    options = {name: value for name, value in defaults.items() if name not in Budget.model_fields}
+    options = {name: value for name, value in defaults.items() if name not in Fitting.model_fields}
     options |= {"model": checkpoint_in(Path(conf.path), work), "report": False}
     options |= {"output_format": "mrc", "subtomo_size": None}
     _hand_over(_run(pairs, work, options, conf.gpu_id), make_folder(output))

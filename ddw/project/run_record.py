@@ -9,7 +9,7 @@ from ddw.events import warn
 from ddw.layout import Project
 from ddw.project.config_file import config_file
 from ddw.settings.groups import Acquisition
-from ddw.settings.stages import Budget
+from ddw.settings.stages import Fitting
 from ddw.settings.workflows import RunSettings
 from ddw.storage.migrations import run_from_its_neighbours
 from ddw.storage.remote import absolute
@@ -19,7 +19,7 @@ from ddw.tomograms.record import TomogramRecord
 
 Options = dict[str, Any]
 
-FIT_OPTIONS = set(Budget.model_fields) - {"verbose"}
+FIT_OPTIONS = set(Fitting.model_fields) - {"verbose"}
 
 
 def stated_options(settings: RunSettings) -> Options:
@@ -47,7 +47,7 @@ class RunRecord(Record):
     @field_validator("fitting")
     @classmethod
     def _of_a_fit(cls, options: Options) -> Options:
-        return Budget.model_validate(options).model_dump(exclude_unset=True)
+        return Fitting.model_validate(options).model_dump(exclude_unset=True)
 
     @classmethod
     def of(cls, project: Project) -> Self | None:

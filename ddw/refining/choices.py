@@ -39,7 +39,7 @@ def check_choices(tomogram: Tomogram, settings: Output) -> None:
         )
 
 
-def suited_to(tomogram: Tomogram, model: Model) -> Tomogram:
+def matched_to_model(tomogram: Tomogram, model: Model) -> Tomogram:
     """With a wedge if the model needs one. Refuses what `adapt` cannot make right."""
     name, ctf, card = tomogram.name, tomogram.ctf, model.card
     resampling_factor(tomogram, model)

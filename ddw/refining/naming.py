@@ -26,17 +26,14 @@ _ENDINGS: dict[Part, str] = {
 
 def output_names(pairs: Sequence[Sequence[str]]) -> list[str]:
     """<stem0>+<stem1>_refined<ext>, led by as many folder names as tell the pairs apart."""
-    tomo0_files = [pair[0] for pair in pairs]
     names = [_name(pair) for pair in pairs]
-    folders = [list(Path(os.path.abspath(file)).parts[1:-1]) for file in tomo0_files]
+    folders = [list(Path(os.path.abspath(pair[0])).parts[1:-1]) for pair in pairs]
     while clashes := _repeated(names):
         if not any(folders[index] for index in clashes):
-            raise SettingsError(f"{tomo0_files[clashes[0]]} is given twice. Name each pair once.")
+            raise SettingsError(f"{pairs[clashes[0]][0]} is given twice. Name each pair once.")
         for index in clashes:
             if folders[index]:
                 names[index] = f"{folders[index].pop()}_{names[index]}"
-    for name, file in zip(names, tomo0_files, strict=True):
-        check_name(name, file)
     return names
 
 

@@ -17,7 +17,7 @@ from ddw.inference.restorer import Restorer
 from ddw.models.model import TileOptions, memory_advice
 from ddw.project.reports import warn_if_outdated
 from ddw.project.stamps import Stamp
-from ddw.refining.choices import load_checkpoint, suited_to
+from ddw.refining.choices import load_checkpoint, matched_to_model
 from ddw.refining.naming import output_names, result_name
 from ddw.refining.refinement import CLAIMS, Outcome, Refiner
 from ddw.settings.stages import RefineSettings, Refining
@@ -75,7 +75,7 @@ def refine_all(
     def opened(index: int) -> Tomogram | DdwError:
         """On a thread, the next tomogram is measured too, unless its result may be up to date."""
         try:
-            tomogram = suited_to(tomogram_at(index), model)
+            tomogram = matched_to_model(tomogram_at(index), model)
             file = folder and folder / result_name(names[index], tomogram, settings)
             if (
                 threads

@@ -1,6 +1,7 @@
 """From a YAML file and the options given to one command's checked settings."""
 
 import difflib
+import re
 import reprlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -49,14 +50,13 @@ def checked(kind: type[S], options: Mapping[str, Any]) -> S:
 def options_in(text: str, source: Path, kind: type[Settings]) -> dict[str, Any]:
     """What a config holds for one command: its own section over `shared`."""
     document = _keyed(_parse(text, source), source, "the file")
+    version = str(document.get(CONFIG.key, CONFIG.unnamed))
+    if not re.fullmatch("[0-9]{1,9}", version):
+        raise SettingsError(f"{source}: `{CONFIG.key}` must be a number. Remove that line.")
     try:
-        document = CONFIG.upgraded(document, source)
+        document = CONFIG.upgraded(document | {CONFIG.key: int(version)}, source)
     except NewerFile as error:
         raise SettingsError(str(error)) from None
-    except TypeError:
-        raise SettingsError(
-            f"{source}: `{CONFIG.key}` must be a number. Remove that line."
-        ) from None
     every_name = {name for section in SECTIONS.values() for name in section.options()}
     for key in document.keys() - {CONFIG.key, "shared", *SECTIONS}:
         fix = (
@@ -83,7 +83,7 @@ def config_text(sections: Mapping[str, Mapping[str, Any]]) -> str:
 
 
 class _Loader(_Base):
-    """Refuses repeated keys, and leaves 010 and 1:30 as typed instead of reading them as octal."""
+    """Refuses repeated keys. Values stay text, as on the command line: YAML reads 010 as 8."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -96,16 +96,9 @@ class _Loader(_Base):
             seen.add(name)
         return dict(super().construct_mapping(node, deep))
 
-    def text_as_typed(self, node: yaml.ScalarNode) -> str:
-        return str(node.value)
 
-    def number_as_typed(self, node: yaml.ScalarNode) -> int | str:
-        text = str(node.value)
-        return int(text) if text.isdecimal() and str(int(text)) == text else text
-
-
-_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.number_as_typed)
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.text_as_typed)
+for _tag in ("int", "float", "bool", "timestamp"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.construct_yaml_str)
 
 
 def _parse(text: str, source: Path) -> Any:
@@ -122,7 +115,7 @@ def _parse(text: str, source: Path) -> Any:
         tabs = "\t" in "".join(lines[line_number - 1 : line_number])
         fix = "Indent with spaces, not tabs" if tabs else "Mend the YAML"
         raise SettingsError(f"{source}, line {line_number}: {error.problem}. {fix}.") from None
-    except (yaml.YAMLError, ValueError, LookupError, TypeError):  # the last three: `!!float x`
+    except (yaml.YAMLError, ValueError, TypeError):
         raise SettingsError(f"{source} is not a YAML file. Check --config.") from None
 
 

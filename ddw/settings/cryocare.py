@@ -6,7 +6,7 @@ from pydantic import create_model, model_validator
 
 from ddw.settings.config import checked
 from ddw.settings.groups import Acquisition, Computing, Settings, Viewing, option
-from ddw.settings.stages import Budget
+from ddw.settings.stages import Fitting
 from ddw.settings.values import LocalPath
 from ddw.settings.workflows import RunSettings
 
@@ -19,7 +19,7 @@ class ListedRun(RunSettings):
 
 # The calling program expects one MRC file of the input's size for each pair, and nothing else.
 RUN_DEFAULTS = (
-    {*Computing.model_fields, *Budget.model_fields, *Acquisition.model_fields}
+    {*Computing.model_fields, *Fitting.model_fields, *Acquisition.model_fields}
     - set(Viewing.model_fields)
 ) | {
     "fit_on",

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from ddw.settings.groups import flag
+from ddw.settings.groups import Settings, flag
 
 COMMON = "Common options"  # those that no group names
 _GROUPS = {
@@ -40,15 +40,25 @@ def grouped(options: dict[str, FieldInfo]) -> dict[str, dict[str, FieldInfo]]:
     return {title: group for title, group in groups.items() if group}
 
 
-def usage(name: str, field: FieldInfo) -> str:
-    """Such as `--seed N`, `--watch`, or `--mask/--no-mask` if it is not off by default."""
+def usage(name: str, field: FieldInfo, kind: type[Settings]) -> str:
+    """Such as `EVEN`, `--seed N`, `--watch`, or `--mask/--no-mask` if it is not off by default."""
+    if name in kind.arguments:
+        return name.upper()
     if not is_switch(field):
         return f"{flag(name)} {value_name(name, field)}"
     return flag(name) if field.default is False else f"{flag(name)}/{flag('no_' + name)}"
 
 
 def meaning(field: FieldInfo) -> str:
-    return f"{field.description} {_default_text(field)}".strip()
+    """The help, and then the default unless that is nothing."""
+    default = field.default
+    if field.is_required():
+        return f"{field.description} Required."
+    if default is None or default is False or default == []:
+        return str(field.description)
+    values = default if isinstance(default, list) else ["on" if default is True else default]
+    shown = ",".join(f"{one:g}" if isinstance(one, float) else str(one) for one in values)
+    return f"{field.description} Default: {shown}."
 
 
 def _parts(annotation: Any) -> Iterator[Any]:
@@ -79,16 +89,3 @@ def value_name(name: str, field: FieldInfo) -> str:
         "N" if int in parts else "NUMBER" if float in parts else "PATH" if str in parts else "DICT"
     )
     return {"shard": "I/N", "region": "RANGES"}.get(name, word + "..." * is_list(field))
-
-
-def _default_text(field: FieldInfo) -> str:
-    default = field.default
-    if field.is_required():
-        return "Required."
-    if default is None or default is False or default == []:
-        return ""
-    if isinstance(default, list):
-        default = ",".join(map(str, default))
-    if isinstance(default, float):
-        default = f"{default:g}"
-    return f"Default: {'on' if default is True else default}."

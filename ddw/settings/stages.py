@@ -120,8 +120,8 @@ def enlarged(subtomo_size: int) -> int:
 
 
 class UnetParams(Checked):
-    in_chans: Literal[1] = 1
-    out_chans: Literal[1] = 1
+    in_chans: Positive = Field(1, le=1)
+    out_chans: Positive = Field(1, le=1)
     chans: Positive = Field(32, le=1024)
     num_downsample_layers: Positive = Field(3, le=7)
     drop_prob: Fraction = 0.0
@@ -148,7 +148,7 @@ class AdamParams(Checked):
     differentiable: bool | None = None
 
 
-class Budget(Seeded):
+class Fitting(Seeded):
     """The options of a fit that `ddw run` takes too."""
 
     time_limit: Duration | None = option(
@@ -181,7 +181,7 @@ class Budget(Seeded):
         return name
 
 
-class FitSettings(Computing, Wedges, Budget, Logs, Subtomos):
+class FitSettings(Computing, Wedges, Fitting, Logs, Subtomos):
     """Fit a network that denoises the subtomograms and fills their missing wedge."""
 
     unet_params_dict: Annotated[UnetParams, Dict] | None = option(

@@ -33,7 +33,10 @@ def _location(value: Any) -> str:
 
 
 def _nameable(location: str) -> str:
-    encoded = location.encode(errors="replace")
+    try:
+        encoded = os.fsencode(location)
+    except UnicodeError:
+        raise ValueError("this locale lacks some of its letters. Set LC_ALL=C.UTF-8") from None
     if len(encoded) > _MAX_PATH or max(map(len, encoded.split(b"/"))) > _MAX_NAME:
         raise ValueError(f"expected at most {_MAX_NAME} bytes in a name, and {_MAX_PATH} in a path")
     return location

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field, model_validator
 
 from ddw.settings.groups import Acquisition, Computing, Settings, check_optics, flag, option
-from ddw.settings.stages import Budget, Cutting, Edge, FitSettings, Logs, Output, Refining
+from ddw.settings.stages import Cutting, Edge, FitSettings, Fitting, Logs, Output, Refining
 from ddw.settings.values import (
     Count,
     Duration,
@@ -56,7 +56,7 @@ class InspectSettings(Inputs):
     quick: bool = option(False, "Read only samples: no SNR, thickness, slope or beads.")
 
 
-class RunSettings(Computing, Budget, Output, Logs, Inputs):
+class RunSettings(Computing, Fitting, Output, Logs, Inputs):
     """Restore tomograms in one go: inspect, mask, prepare, fit, refine and report."""
 
     project_dir: LocalPath = option(..., "Folder for everything that the run writes.")

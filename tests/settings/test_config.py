@@ -12,6 +12,7 @@ from ddw.app import app
 from ddw.errors import SettingsError
 from ddw.recipes.registry import asked_recipe
 from ddw.settings.config import checked
+from tests.support import run_command
 
 DEEPDEWEDGE = """\
 shared:
@@ -124,10 +125,13 @@ def test_a_config_saved_on_windows_is_the_same(parse, encoding):
     assert parse("fit-model", config=saved) == parse("fit-model")
 
 
-def test_numbers_and_names_stay_as_typed(parse):
-    config = DEEPDEWEDGE.replace(": project", ": 2026-01-02").replace(": 64\n", ": 064\n")
+@pytest.mark.parametrize("name", ["2026-01-02", "2026.10", "007", "no"])
+def test_numbers_and_names_stay_as_typed(parse, name):
+    config = DEEPDEWEDGE.replace(": project", f": {name}").replace(": 64\n", ": 064\n")
+    config = config.replace("{chans: 64}", "{in_chans: 1, residual: off, drop_prob: .5}")
     settings = parse("fit-model", config=config)
-    assert (settings.project_dir, settings.subtomo_size) == ("2026-01-02", 64)
+    assert (settings.project_dir, settings.subtomo_size) == (name, 64)
+    assert (settings.unet_params_dict.residual, settings.unet_params_dict.drop_prob) == (False, 0.5)
 
 
 @pytest.mark.parametrize(
@@ -137,6 +141,7 @@ def test_numbers_and_names_stay_as_typed(parse):
         ("  num_workers: 10", "  mw_angle: 60", "given twice"),
         (": project", ": “project”", "curly quotes"),
         ("shared:", "ddw_format: 99\nshared:", "newer ddw"),
+        ("shared:", "ddw_format: new\nshared:", "must be a number"),
     ],
 )
 def test_an_ambiguous_config_is_refused(parse, old, new, message):
@@ -162,6 +167,15 @@ def test_help_and_settings_errors_need_no_torch(words, code):
     assert "Traceback" not in result.stderr
 
 
+def test_an_ascii_locale_gives_no_traceback(tmp_path, cold_start):
+    (tmp_path / "c.yaml").write_text("shared: {project_dir: données}", "utf-8")
+    environ = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    assert run_command("run", {"help_all": True}, environ=environ)[0] == 0
+    code, output = run_command("fit-model", {"config": tmp_path / "c.yaml"}, environ=environ)
+    assert code == 2
+    assert "Set LC_ALL=C.UTF-8" in output
+
+
 ALIASES = "a0: &a0 [x, x, x, x, x, x, x, x, x]\n" + "".join(
     f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)}]\n" for n in range(1, 10)
 )
@@ -175,7 +189,7 @@ ALIASES = "a0: &a0 [x, x, x, x, x, x, x, x, x]\n" + "".join(
         ("shared: {gpu: " + "[" * 3000 + "]" * 3000 + "}", "line 1"),
         ("shared: {gpu: " + "[" * 30 + "]" * 30 + "}", "limit of 20 levels"),
         ("".join(f"k{n}: 1\n" for n in range(600)), "limit of 500 names"),
-        ("shared: {gpu: !!float x}", "not a YAML file"),
+        ("shared: {gpu: \ufffe}", "not a YAML file"),
         ("shared: {project_dir: p, time_limit: " + "1111s" * 40 + "x}", "expected a duration"),
     ],
     ids=range(7),
@@ -239,6 +253,8 @@ def test_a_folder_named_by_a_number_is_no_value_of_a_list(parse, words, even, od
 def test_halves_by_position_get_the_right_call(parse):
     with pytest.raises(TypeError, match=r"ddw.refine_tomogram\(tomo0_files='even.mrc', tomo1_"):
         ddw.refine_tomogram("a.mrc", "b.mrc")
+    with pytest.raises(TypeError, match=r"ddw.restore\(\(even, odd\)"):
+        ddw.refine_tomogram("a.mrc", "b.mrc", project_dir="p")
     assert "refine-tomogram --tomo0-files even.mrc" in parse("refine-tomogram", "a.mrc", "b.mrc")
 
 
