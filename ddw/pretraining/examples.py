@@ -58,9 +58,9 @@ class Slab:
         return cls(torch.stack([shown, truth])[:, :, _SEAM:-_SEAM].half())
 
     def box(self, shape: tuple[int, ...], rng: Generator) -> Tensor:
-        """The fuller of two, since empty boxes teach little."""
-        boxes = [random_box(self.volumes, shape, rng).float() for _ in range(2)]
-        return max(boxes, key=lambda box: float(box[1].var()))
+        """The best of a few. Empty boxes teach little, and layers in the wedge take the longest."""
+        boxes = [random_box(self.volumes, shape, rng).float() for _ in range(rng.integers(1, 6))]
+        return max(boxes, key=lambda box: float(box[1].diff(dim=0).var()))
 
 
 def loss(answers: Tensor, truths: Tensor) -> Tensor:
@@ -74,10 +74,13 @@ def loss(answers: Tensor, truths: Tensor) -> Tensor:
 
 @cache
 def _error_weights(shape: tuple[int, ...], device: torch.device) -> Tensor:
-    """High in the usual wedge. Low for the background and the finest detail, which are guesses."""
+    """High in the usual wedge, and for the detail that whitening has made faint.
+
+    Low for the background and the very finest detail, which are guesses.
+    """
     k, grid = radii(shape, device), frequencies(shape, device)
     in_wedge = grid[..., 0].abs() > 1.4 * grid[..., 2].abs()
-    return (1 + in_wedge) * (0.1 + k**2 / (k**2 + 0.03**2)) / (1 + (k / 0.36) ** 6)
+    return (1 + in_wedge) * (0.3 + 5 * k) / (1 + (k / 0.36) ** 6)
 
 
 def random_box(volumes: Tensor, shape: tuple[int, ...], rng: Generator) -> Tensor:

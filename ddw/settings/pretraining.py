@@ -33,7 +33,7 @@ class PretrainSettings(Computing):
     box_width: Edge = option(64, "Edge of a box along Z and X.", le=96)
     box_height: Edge = option(48, "Edge of a box along the tilt axis.", le=56)
     slabs: Positive = option(48, "Simulated slabs in use at once, for each box of a step.")
-    steps_per_slab: Positive = option(20, "Steps after which a new slab replaces the oldest.")
+    steps_per_slab: Positive = option(30, "Steps after which a new slab replaces the oldest.")
     save_every: Positive = option(250, "Steps between two saves.")
 
     @property
