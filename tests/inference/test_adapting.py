@@ -88,7 +88,8 @@ def test_the_contrast_is_found_without_being_stored(tmp_path, sign, inverted):
     tomogram = opened(tmp_path, sign * (spots + noise(1, (2, *SHAPE)))).measured()
     changes = adapt(tomogram, finding_bright_spots(inverted=inverted)).changes
     assert changes == (["inverted"] if (sign < 0) != inverted else [])
-    deepdewedges = finding_bright_spots(recipe="paper", network={"chans": 2}, subtomo_size=None)
+    network = {"chans": 2, "num_downsample_layers": 2, "drop_prob": 0.0, "residual": True}
+    deepdewedges = finding_bright_spots(recipe="paper", network=network, subtomo_size=None)
     assert not adapt(tomogram, deepdewedges).changes
 
 
