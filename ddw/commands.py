@@ -73,18 +73,19 @@ class Command:
             path = Path(config).expanduser()
             with listening(Console()):
                 given = options_in(read_text(path), path, self.settings) | given
+        again = self._how_to_go_on(owns_process)
         if owns_process:  # the command line has no arrays, and starts sooner without NumPy
-            return self._run(checked(self.settings, given), owns_process)
+            return self.start(checked(self.settings, given), again, owns_process)
         from ddw.volumes.arrays import arrays_as_files
 
         with arrays_as_files(self.settings, given) as named:
-            return self._run(checked(self.settings, named), owns_process)
+            return self.start(checked(self.settings, named), again, owns_process)
 
-    def _run(self, settings: Settings, owns_process: bool) -> Any:
+    def start(self, settings: Settings, again: str, owns_process: bool) -> Any:
+        """`again` is what the user is told if a signal stops the work."""
         if isinstance(settings, RunSettings):
-            settings = with_visible_gpus(settings)
+            settings = _with_visible_gpus(settings)
         if isinstance(settings, Devices):
-            again = self._how_to_go_on(owns_process)
             job = Job(
                 self.stage, settings, Console, show_error, self.computes, self.exclusive, again
             )
@@ -101,7 +102,7 @@ class Command:
         return "To go on, run:\n" + shlex.join(["ddw", *words, *["--resume"] * resumes])
 
 
-def with_visible_gpus(settings: RunSettings) -> RunSettings:
+def _with_visible_gpus(settings: RunSettings) -> RunSettings:
     if settings.num_processes or "gpu" in settings.model_fields_set:
         return settings
     import torch

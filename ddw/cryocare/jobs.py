@@ -11,12 +11,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ddw.commands import with_visible_gpus
-from ddw.console import Console, show_error
+from ddw.commands import COMMANDS
 from ddw.cryocare.archive import checkpoint_in, pack
 from ddw.cryocare.conf import HalvesConf, PredictConf, TrainConf
-from ddw.distributed.job import Job
-from ddw.distributed.launch import launch
 from ddw.errors import InputError, SettingsError, StorageError, writing
 from ddw.events import note, warn
 from ddw.formats.names import is_zarr, stem_of, uncompressed_name
@@ -101,10 +98,9 @@ def predict(file: Path, defaults: Options) -> None:
 def _run(pairs: Pairs, project: Path, options: Options, gpus: list[int]) -> list[Result]:
     """One result for each pair, or an error."""
     places = {"pairs": pairs, "even": pairs[0][0], "odd": pairs[0][1], "project_dir": project}
-    settings = with_visible_gpus(checked(ListedRun, options | places | _devices(options, gpus)))
-    again = "Run the job again to go on."
-    job = Job("ddw.pipeline.run:run", settings, Console, show_error, exclusive=True, again=again)
-    outputs = {Path(output).name for output in launch(job, owns_process=True)}
+    settings = checked(ListedRun, options | places | _devices(options, gpus))
+    written = COMMANDS["run"].start(settings, "Run the job again to go on.", owns_process=True)
+    outputs = {Path(output).name for output in written}
     results = [one for one in read_results(Project(project)) if Path(one.output).name in outputs]
     if missing := {str(one.tomo0) for one in discover_listed(pairs).found}.difference(
         one.tomogram.files[0] for one in results

@@ -19,6 +19,7 @@ from tests.support import RECIPES, halves_in, rewritten, use_thin_slabs
 def refine(models, phantom):
     def run(recipe="matched", **changes):
         options = {"model_checkpoint_file": models[recipe], "precision": "float32", "mw_angle": 60}
+        options["batch_size"] = 16 if recipe == "paper" else None  # one tile at a time is slow
         given = halves_in(phantom) | options | {"return_tomos": True, "check_result": False}
         return ddw.refine_tomogram(**given | changes)
 

@@ -14,6 +14,7 @@ from tests.support import RECIPES, halves_in, rewritten, use_thin_slabs
 def refine(models, phantom):
     def run(recipe="matched", folder=phantom, **changes):
         options = {"model_checkpoint_file": models[recipe], "precision": "float32", "mw_angle": 60}
+        options["batch_size"] = 16 if recipe == "paper" else None  # one tile at a time is slow
         asked = {"return_tomos": True, "check_result": False, "confidence_map": True}
         return ddw.refine_tomogram(**halves_in(folder) | options | asked | changes)
 

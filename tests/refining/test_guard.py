@@ -36,7 +36,7 @@ def test_the_command_fails_and_renames_the_volume(models, phantom, tmp_path):
 def test_a_run_without_a_report_is_guarded_at_any_dose(
     models, phantom, tmp_path, monkeypatch, noise
 ):
-    truth = np.tile(mrcfile.read(phantom / "truth.mrc"), (1, 2, 2))
+    truth = np.tile(mrcfile.read(phantom / "truth.mrc"), (1, 3, 3))  # enough to show signal at 12
     halves = written(tmp_path, recorded(truth, noise, by_tilt=True))
     options = {"project_dir": tmp_path / "p", "model": models["matched"], "report": False}
     monkeypatch.setattr(Model, "forward", lambda _, volumes: -volumes)

@@ -93,6 +93,7 @@ def test_a_volume_smaller_than_a_tile_is_restored(refine, phantom, tmp_path, rec
 
 
 def test_tiles_shrink_when_memory_runs_out(refine, monkeypatch, capsys):
+    monkeypatch.setattr("ddw.inference.adapting._SMALLEST_EDGE", 99)  # so that only tiles are run
     recipe, most = "paper", 2 * 16**3
     expected, forward = refine(recipe=recipe), Model.forward
 
@@ -102,7 +103,6 @@ def test_tiles_shrink_when_memory_runs_out(refine, monkeypatch, capsys):
         return forward(model, tiles)
 
     monkeypatch.setattr(Model, "forward", cramped)
-    monkeypatch.setattr(Model, "takes_either_contrast", True)  # so that only tiles are run
     assert_close(refine(recipe=recipe, batch_size=8), expected)
     assert "Out of memory" in capsys.readouterr().err
     most = 0
