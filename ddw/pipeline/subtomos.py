@@ -14,7 +14,7 @@ from ddw.preparing.stage import Candidates, candidates_in, cut_again, cut_subtom
 from ddw.project.run_record import FIT_OPTIONS, RunRecord
 from ddw.recipes.registry import recipe_named
 from ddw.settings.workflows import RunSettings
-from ddw.storage.atomic import check_space
+from ddw.storage.atomic import check_space, sweep_drafts
 from ddw.storage.remote import absolute
 from ddw.subtomos.ownership import holds_subtomos
 from ddw.surveying.inventory import Inventory
@@ -81,6 +81,7 @@ def new_subtomos(
         return found, absolute(own), mask_digest(mask)
 
     world.require_shared(project.root, "--project-dir")
+    world.on_rank_zero(lambda: sweep_drafts(project.masks))
     used = world.map_partitioned(fitted, masked) if settings.mask else []
     found = [one for one, _, _ in used] or [candidates_in(one, None, cutting) for one in fitted]
     found = [one.validated_on_specimen(cutting.stored_edge) for one in found]

@@ -15,6 +15,7 @@ from ddw.errors import DdwError, SettingsError
 from ddw.layout import Project
 from ddw.preparing import masks
 from ddw.project.run_record import RunRecord
+from ddw.storage.atomic import Draft
 from tests.pipeline.projects import TINY_FIT, Lab, add_pair
 from tests.support import contents, same_weights, tiny_fit
 
@@ -145,6 +146,12 @@ def test_wiped_subtomos_come_back_however_ddw_would_choose_them_now(lab, finishe
     assert_kept(lab, finished)
     mine, theirs = (contents(one.project / "subtomos/fitting_subtomos") for one in (lab, finished))
     assert mine == theirs
+
+
+def test_the_mask_that_a_killed_run_began_is_cleared_away(lab):
+    left = Draft.begin(lab.project / "masks/TS_1.mrc").temporary
+    lab.run(**TINY_FIT)
+    assert not left.exists()
 
 
 def test_a_damaged_subtomo_is_cut_again_for_a_fit_that_has_not_ended(lab, finished):
