@@ -68,7 +68,7 @@ def test_a_project_skips_the_bad_and_grows_without_a_new_fit(run, phantom, tmp_p
     add_to_warp_folder(phantom, folder, "mflat", np.zeros_like)
     assert len(run(folder, **few)) == 2
     (folder / "odd/mflat.mrc").unlink()
-    assert os.listdir(project / "masks") == ["n.mrc"]
+    assert os.listdir(project / "masks") == ["m.mrc"]
 
     for name in "abc":
         add_to_warp_folder(phantom, folder, name)
@@ -76,8 +76,8 @@ def test_a_project_skips_the_bad_and_grows_without_a_new_fit(run, phantom, tmp_p
     assert fits(project) == ["version_0"]
     assert not list(project.glob("refined_tomograms/*~"))
 
-    add_to_warp_folder(phantom, folder, "n", np.negative)
-    with pytest.raises(DdwError, match=r"the voxels of .*n.mrc changed.*--refit"):
+    add_to_warp_folder(phantom, folder, "m", np.negative)
+    with pytest.raises(DdwError, match=r"the voxels of .*m.mrc changed.*--refit"):
         run(folder, **few)
     run(folder, **few, refit=True)
     run(folder, **few, num_epochs=1)
