@@ -107,8 +107,8 @@ def cores(shape: Shape = LARGE) -> None:
             cost = _run(folder, "--no-fit", "--num-processes", str(ranks), **environ)
             times[ranks, threads] = cost.seconds
             print(
-                f"{ranks} rank(s) of {threads} thread(s): {cost.seconds:.1f} s, {cost.gib:.2f} GiB, "
-                f"{times[1, 1] / cost.seconds:.2f} times as fast",
+                f"{ranks} rank(s) of {threads} thread(s): {cost.seconds:.1f} s, "
+                f"{cost.gib:.2f} GiB, {times[1, 1] / cost.seconds:.2f} times as fast",
                 flush=True,
             )
 
