@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
@@ -11,10 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ddw import heartbeat
 from ddw.distributed.world import World
 from ddw.events import note
-from ddw.formats.mrc import MrcFile, Placement
+from ddw.formats.mrc import MrcFile, Placement, write_volume
 from ddw.physics.resampling import resampling_matrix
 from ddw.physics.view import View
 from ddw.storage.atomic import check_space
@@ -148,7 +147,7 @@ class Resampled(Nearest):
         blanks: dict[int, np.ndarray] = {}  # by the region's section, a bit for each new voxel
         digest = hashlib.sha256(repr(region.shape).encode())
 
-        def within_sections() -> Iterator[tuple[int, Tensor]]:
+        def within_sections() -> Iterator[np.ndarray]:
             voxels = SLAB_VOXELS * (4 if region.compressed else 1)
             for part in cut(region.shape[0], max(1, voxels // math.prod(region.shape[1:]))):
                 block = region.read((slice(part.start, part.stop), *_WHOLE[1:]))
@@ -158,8 +157,7 @@ class Resampled(Nearest):
                         blank = self.blank.find(section, self.blank.value)
                         section[blank] = mean
                         blanks[at] = np.packbits(blank[np.ix_(*picks[1:])], axis=1)
-                    heartbeat.beat()
-                    yield at, (y @ torch.from_numpy(section - mean) @ x.T)[:, None]
+                    yield (y @ torch.from_numpy(section - mean) @ x.T).numpy()
 
         def across_sections(file: MrcFile) -> Iterator[tuple[int, Tensor]]:
             for rows in slabs((max(between[0], self.shape[0]), *between[1:])):
@@ -172,13 +170,9 @@ class Resampled(Nearest):
                     slab.masked_fill_(torch.from_numpy(blank), self.blank.value)
                 yield rows.start, slab
 
-        # A sink takes slabs of its second axis, so for sections the first two axes are swapped.
-        swapped = between[1], between[0], between[2]
-        first = MrcSink(workspace / "sections.mrc", swapped, Axes(1, 0), self.placement, [])
-        first.write(within_sections(), World()).commit()
-        labels = [digest.hexdigest()[:16]]
-        second = replace(first, path=path, shape=self.shape, axes=Axes(), labels=labels)
-        second.write(across_sections(MrcFile.open(first.path)), World(), workspace).commit()
+        write_volume(sections := workspace / "sections.mrc", within_sections(), self.placement)
+        sink = MrcSink(path, self.shape, Axes(), self.placement, [digest.hexdigest()[:16]])
+        sink.write(across_sections(MrcFile.open(sections)), World(), workspace).commit()
 
     def _mean(self, region: Nearest) -> float:
         """Near enough: it only keeps the sums small, and fills the blank regions."""
