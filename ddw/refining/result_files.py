@@ -37,7 +37,7 @@ class ResultFiles:
         return stamp is not None and stamp.made_from == hashed(self.made_from)
 
     def earlier_result(self) -> Result | None:
-        return self.project and result_at(self.project, self.file().local)
+        return result_at(self.project, self.file().local) if self.project else None
 
     def belong_to_another(self) -> bool:
         """Whether the name is taken by a tomogram with other voxels and in another place."""
