@@ -7,6 +7,9 @@ pairs are crops of those, split by tilt, at any depth. The others are simulated,
 ranges, doses and filters, and are split by frame or by tilt. Some are also tried with one half
 shifted, and with one half mirrored and moved, which makes it unrelated. Each pair is opened
 as `ddw run` opens it, with no option and no angle file.
+
+A crop of empty ice has no signal to share. So those with less than a quarter in the specimen mask
+of their whole tomogram are counted apart, and further crops are drawn in their place.
 """
 
 import argparse
@@ -25,15 +28,19 @@ from ddw.errors import InputError
 from ddw.physics.projection import detector_width, project, reconstruct
 from ddw.settings.groups import Halves
 from ddw.simulating.specimen import specimen
+from ddw.tomograms.mask import SpecimenMask
 from ddw.tomograms.opening import open_tomogram
 from ddw.volumes.arrays import ArraySource
 from ddw.volumes.volume import Axes
 
 SERIES = {"cell": ("tilt_series_10A.mrc", 208), "lysosome": ("tilt_series.mrc", 288)}  # and depth
 _EDGES = (48, 64, 96, 128)
+_LEAST_SPECIMEN = 0.25
+_CELL = 4  # voxels
 
 
-def real_pairs(folder: Path, rng: np.random.Generator) -> Iterator[Tensor]:
+def real_pairs(folder: Path, rng: np.random.Generator) -> Iterator[tuple[Tensor, bool]]:
+    """Each with whether it holds some of the specimen."""
     name, depth = SERIES[folder.name]
     images = torch.from_numpy(mrcfile.read(folder / name).astype(np.float32))
     tilts, width = np.loadtxt(folder / "angles.tlt"), images.shape[-1]
@@ -44,14 +51,17 @@ def real_pairs(folder: Path, rng: np.random.Generator) -> Iterator[Tensor]:
         used = np.flatnonzero(abs(tilts) <= limit + 0.5)
         parts = used[::2], used[1::2]
         volumes.append([reconstruct(images[own], tilts[own], depth, width) for own in parts])
+    cells = [functional.avg_pool3d(half[None], _CELL)[0] for half in volumes[0]]
+    mask = SpecimenMask.found_in(cells, _CELL, 10)
     for halves in itertools.cycle(volumes):
         size = rng.choice(_EDGES, 3) * (1, 1, rng.integers(1, 3))
         corner = rng.integers(0, halves[0].shape - size + 1)
         box = tuple(map(slice, corner, corner + size))
-        yield torch.stack([half[box] for half in halves])
+        share = mask.read(list(map(range, corner, corner + size))).mean()
+        yield torch.stack([half[box] for half in halves]), bool(share >= _LEAST_SPECIMEN)
 
 
-def simulated_pairs(rng: np.random.Generator) -> Iterator[Tensor]:
+def simulated_pairs(rng: np.random.Generator) -> Iterator[tuple[Tensor, bool]]:
     while True:
         depth, height, width = shape = (int(rng.choice((32, 48, 64))), *rng.choice(_EDGES[:3], 2))
         truth, step = torch.from_numpy(specimen(shape, rng)), rng.choice((2, 3))
@@ -65,7 +75,8 @@ def simulated_pairs(rng: np.random.Generator) -> Iterator[Tensor]:
         stacks = torch.fft.ifft2(torch.fft.fft2(stacks) * (-dose * k**2 / 8).exp() * low_pass).real
         parts = (slice(0, None, 2), slice(1, None, 2)) if rng.random() < 0.5 else (slice(None),) * 2
         pairs = zip(stacks, parts, strict=True)
-        yield torch.stack([reconstruct(one[own], tilts[own], depth, width) for one, own in pairs])
+        halves = [reconstruct(one[own], tilts[own], depth, width) for one, own in pairs]
+        yield torch.stack(halves), True
 
 
 def outcome_of(halves: Tensor) -> tuple[str, str]:
@@ -94,7 +105,11 @@ def main() -> None:
     kinds["simulated"] = simulated_pairs(rng)
     counts = defaultdict[tuple[str, str], Counter[str]](Counter)
     for kind, pairs in kinds.items():
-        for index, halves in enumerate(itertools.islice(pairs, args.pairs // len(kinds))):
+        while (index := counts[kind, "clean"].total()) < args.pairs // len(kinds):
+            halves, holds_specimen = next(pairs)
+            if not holds_specimen:
+                counts[kind, "mostly ice"][outcome_of(halves)[0]] += 1
+                continue
             cases = {"clean": halves}
             if index % args.spoil_every == 0:
                 moved = halves[1].roll(int(rng.choice((-6, -3, 2, 4))), int(rng.integers(3)))

@@ -25,6 +25,7 @@ _RINGS, _LEVELS = 6, 4  # of bands: around the tilt axis, and along it
 # Of the mean power, and of a band's. What lies below is leakage and rounding, and all counts alike.
 _DEAD, _FLOOR = 5e-4, 3e-3
 _FAINT = 0.03  # of the mean power: such bands show more of a filter's shape than of the tilt axis
+_ABOVE_ALIASES = 4.0  # a ring with less than so many times their power shows no tilts
 _MAX_DEPTH = 0.25  # a wedge or a gap holds at most this share of the power beside it
 _EDGE_LEVEL = 0.75  # of the power inside an edge, at the last tilt
 _WEDGE_WIDTHS = 10, 140  # degrees
@@ -146,7 +147,11 @@ def _sampled(power: Tensor, frame: np.ndarray, height: float, counts: tuple[int,
 def _bands(power: Tensor, frame: np.ndarray, height: float) -> Tensor:
     """(levels, rings, 180): the power at each degree of tilt, with a mean of 1 in each band."""
     rings = _sampled(power, frame, height, (2 * _LEVELS * math.ceil(15 * height), _RINGS * 5, 180))
-    rings += _DEAD * rings.mean() + 1e-30
+    # Linear back-projection leaves copies of coarse detail at other angles, such as 40° at 55°.
+    # Past the cut-off of a low-pass filter, they are all that there is.
+    means, radius = rings.mean(2, keepdim=True), torch.linspace(*_RADII, _RINGS * 5)[:, None]
+    aliases = (means * (radius / (1 - radius)) ** 4).mean(1, keepdim=True)
+    rings = rings.where(means > _ABOVE_ALIASES * aliases, means) + _DEAD * rings.mean() + 1e-30
     rings /= rings.mean(2, keepdim=True)
     below, above = rings.chunk(2)
     return (below.flip(0) + above).view(_LEVELS, -1, _RINGS, 5, 180).mean((1, 3)) / 2

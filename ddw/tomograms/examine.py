@@ -18,6 +18,7 @@ from ddw.volumes.source import VoxelSource
 from ddw.volumes.volume import AXIS_NAMES, SAMPLE_EDGE, Axes, Volume, read_together, sample_ranges
 
 SIGNIFICANT = 4.5  # standard errors, for the best of two dozen bands
+_NEARLY_NOISELESS = 0.95  # the correlation of the halves
 
 
 @dataclass(frozen=True)
@@ -84,11 +85,16 @@ def _coverage(blocks: Sequence[Tensor]) -> Coverage | None:
 
     With little noise, that of halves split by tilt is only streaks; their mean then shows it.
     """
-    if len(blocks[0]) == 2 and (
-        found := find_coverage(mean_power_spectrum(block[0] - block[1] for block in blocks))
-    ):
-        return found
-    return find_coverage(mean_power_spectrum(block.mean(0) for block in blocks))
+    mixtures = [[1.0]] if len(blocks[0]) == 1 else [[1.0, -1.0], [1.0, 1.0]]
+    for weights in mixtures[:: -1 if _correlation(blocks) > _NEARLY_NOISELESS else 1]:
+        mixed = (torch.tensordot(torch.tensor(weights), block, 1) for block in blocks)
+        if found := find_coverage(mean_power_spectrum(mixed)):
+            return found
+    return None
+
+
+def _correlation(blocks: Sequence[Tensor]) -> float:
+    return sum(float((block[0] * block[-1]).mean()) for block in blocks) / len(blocks)
 
 
 def _compared(
@@ -100,13 +106,8 @@ def _compared(
             f"{files[whole].path} seems to be the whole tomogram and not a half: it holds the "
             f"noise of {files[1 - whole].path}. Give the other half, or the whole tomogram alone."
         )
-    return Findings(
-        coverage,
-        sum(float((block[0] * block[1]).mean()) for block in blocks) / len(blocks),
-        agreement.significance,
-        agreement.limit,
-        agreement.shift(blocks),
-    )
+    limit, shift = agreement.limit, agreement.shift(blocks)
+    return Findings(coverage, _correlation(blocks), agreement.significance, limit, shift)
 
 
 def require_same_shape(first: VoxelSource, second: VoxelSource) -> None:

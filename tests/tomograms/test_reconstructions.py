@@ -78,6 +78,17 @@ def test_a_weak_tilt_is_not_a_missing_one(tmp_path, capsys, kind, order):
     assert not capsys.readouterr().err
 
 
+@pytest.mark.parametrize(("cutoff", "step", "sigma"), [(0.18, 1, 1.5), (0.3, 1, 3), (0.22, 2, 0.1)])
+def test_the_aliases_of_a_low_passed_narrow_series_are_no_tilts(tmp_path, cutoff, step, sigma):
+    """With a `step` of 2, the halves are split by tilt."""
+    tilts, gain = torch.arange(-38.0, 43, 2), 1 / (1 + (K / cutoff) ** 16)
+    images, parts = stacks(tilts=tilts, sigma=sigma), [np.s_[i % step :: step] for i in (0, 1)]
+    halves = [halves_of(images[None, i, own], tilts[own], gain)[0] for i, own in enumerate(parts)]
+    tomogram = opened(tmp_path, halves, (1, 0, 2))
+    assert tomogram.axes.inverse == (1, 0, 2)
+    assert tomogram.wedge.distance(Wedge(-38, 42)) <= 4
+
+
 def test_the_wedge_of_an_iterative_reconstruction_is_found(tmp_path):
     images, tilts = stacks(), TILTS.tolist()
     lengths = project(torch.ones(DEPTH, 1, WIDTH), tilts, images.shape[-1]).clamp(min=4)
@@ -189,7 +200,7 @@ def test_one_missing_chunk_of_a_wide_half_is_refused(tmp_path):
 def test_halves_split_by_tilt_are_refused_only_if_they_are_shifted(tmp_path, kind, order):
     images, gain = stacks()[0], GAINS[kind].expand(len(TILTS), -1, -1)
     even, odd = (halves_of(images[None, i::2], TILTS[i::2], gain[i::2])[0] for i in (0, 1))
-    assert opened(tmp_path, [even, odd], order).wedge.distance(Wedge(-50, 64)) <= 5
+    assert opened(tmp_path, [even, odd], order).wedge.distance(Wedge(-50, 64)) <= 4
     with pytest.raises(InputError, match=rf"shifted .* -3 along {'zyx'[order.index(2)]}"):
         opened(tmp_path, [even, odd.roll(-3, 2)], order)
 
