@@ -12,9 +12,7 @@ def view(settings: ViewSettings) -> None:
     try:
         from ddw.napari_plugin.window import show
     except ImportError as error:  # of napari, of Qt, or of a system library that Qt needs
-        install = shlex.join(
-            [sys.executable, "-m", "pip", "install", "napari", "PySide6-Essentials"]
-        )
+        install = f"{shlex.quote(sys.executable)} -m pip install napari PySide6-Essentials"
         raise SettingsError(
             f"`ddw view` needs the extra ddw[napari] ({error}). To install it, run:\n{install}"
         ) from None

@@ -24,7 +24,7 @@ from ddw.settings.cryocare import ListedRun
 from ddw.settings.stages import Fitting
 from ddw.storage.atomic import make_folder, sync_folder
 from ddw.storage.versioned import Record
-from ddw.surveying.listed import discover_listed
+from ddw.surveying.discovery import discover_listed
 
 Options = dict[str, Any]
 Pairs = list[tuple[str, str]]

@@ -8,7 +8,6 @@ from ddw.errors import InputError, SettingsError, StorageError
 from ddw.events import warn
 from ddw.exporting.layout import Copy, Layout, series_name
 from ddw.exporting.star_column import quoted, with_column
-from ddw.formats.star import Row
 from ddw.formats.text import read_text
 from ddw.formats.tomogram_list import HALVES, NAME, SERIES, WHOLE, TomogramList, name_of
 from ddw.project.results import Result
@@ -52,13 +51,10 @@ def _added(results: Sequence[Result], source: Path, root: Path) -> tuple[list[Co
         # RELION's paths start at its project, so that the project can be moved.
         inside = copy.path.is_relative_to(listing.root) and _is_relative(listing)
         cells[row[NAME].text] = str(copy.path.relative_to(listing.root) if inside else copy.path)
-    if copies and (others := [name_of(r) for r in listing.rows if _key(r) not in cells]):
+    others = [name_of(row) for row in listing.rows if NAME in row and row[NAME].text not in cells]
+    if copies and others:
         warn(f"{len(others)} tomogram(s) of {source} have no result here, such as {others[0]}.")
     return copies, with_column(source, read_text(source), NAME, DENOISED, cells)
-
-
-def _key(row: Row) -> str | None:
-    return row[NAME].text if NAME in row else None
 
 
 def _is_relative(listing: TomogramList) -> bool:

@@ -1,7 +1,5 @@
 """The panel, which steps through a project's tomograms, and the window of `ddw view`."""
 
-from typing import Any
-
 import napari
 from magicgui.widgets import ComboBox, Container, PushButton
 from napari.layers import Layer
@@ -26,15 +24,12 @@ class Panel(Container):
         self.tomogram.changed.connect(self._show)
         self.previous.clicked.connect(lambda: self._step(-1))
         self.next.clicked.connect(lambda: self._step(1))
-        viewer.layers.events.inserted.connect(self._on_inserted)
+        viewer.layers.events.inserted.connect(lambda event: self._follow(event.value))
         for layer in viewer.layers:
             self._follow(layer)
 
     def _choices(self, _: ComboBox) -> list[tuple[str, int]]:
         return [(f"{index + 1}: {one.name}", index) for index, one in enumerate(self._tomograms)]
-
-    def _on_inserted(self, event: Any) -> None:
-        self._follow(event.value)
 
     def _follow(self, layer: Layer) -> None:
         if tomograms := _opened_with(layer):

@@ -120,15 +120,13 @@ def _names_skipped(what: str, words: Sequence[str]) -> bool:
 def _require_known(
     option: str, words: Sequence[str], inventory: Inventory, settings: RunSettings
 ) -> None:
-    names = [one.short_name for one in inventory.tomograms]
     for word in words:
-        if named(inventory.tomograms, [word]):
+        skipped = any(_names_skipped(what, [word]) for what, _ in inventory.skipped)
+        if skipped or named(inventory.tomograms, [word]):
             continue
-        if any(_names_skipped(what, [word]) for what, _ in inventory.skipped):
-            continue
-        if settings.watch:
-            warn(f"{option}: no tomogram named {word} has come, so the fit goes without it.")
-            continue
-        raise SettingsError(
-            f"{option}: no tomogram is named {word}. Use one of these: {some_of(names)}."
-        )
+        if not settings.watch:
+            known = some_of([one.short_name for one in inventory.tomograms])
+            raise SettingsError(
+                f"{option}: no tomogram is named {word}. Use one of these: {known}."
+            )
+        warn(f"{option}: no tomogram named {word} has come, so the fit goes without it.")

@@ -23,6 +23,7 @@ class Assessment:
     denoising: Evidence | None = None
     filling: Evidence | None = None
     why_not: str = ""  # a test is missing
+    only_noise: bool = False
     unseen: bool = False  # whether the fit is known not to have seen the blocks of the tests
     fitted_on: bool | None = None  # None: not known
     split_by_tilt: bool = False
@@ -58,11 +59,11 @@ def assess(tomogram: Tomogram, model: Model, fitted: Fitted) -> Assessment:
             held_out = replace(source.blocks(model, boxes), reach=reach)
             if (tried := measure_denoising(model, held_out)).has_signal:
                 blocks, denoising, unseen = held_out, tried, True
-    return replace(
-        found,
-        denoising=denoising or measure_denoising(model, blocks),
-        filling=measure_filling(model, blocks) if blocks.wedge else None,
-        why_not="" if blocks.wedge else "its tilts are not known. Give --tilt-range when refining",
-        unseen=unseen,
-        split_by_tilt=reach < math.inf,
-    )
+    denoising = denoising or measure_denoising(model, blocks)
+    found = replace(found, unseen=unseen, split_by_tilt=reach < math.inf)
+    if not denoising.has_signal:
+        return replace(found, why_not="the halves share no signal", only_noise=True)
+    if not blocks.wedge:
+        why_not = "its tilts are not known. Give --tilt-range when refining"
+        return replace(found, denoising=denoising, why_not=why_not)
+    return replace(found, denoising=denoising, filling=measure_filling(model, blocks))

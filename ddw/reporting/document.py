@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from importlib import metadata
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -49,13 +50,12 @@ class Section:
     @property
     def row(self) -> Row:
         found, verdict = self.assessment, self.verdict
-        status = _STATUSES[verdict.kind] if found.denoising else "not tested"
-        tests = {"denoising_score": found.denoising, "wedge_score": found.filling}
-        shares = found.denoising and found.denoising.has_signal
+        status = _STATUSES[verdict.kind] if found.denoising or found.only_noise else "not tested"
         return Row.of(
             self.tomogram,
             status,
-            **{name: round(test.correlation, 3) for name, test in tests.items() if test and shares},
+            denoising_score=found.denoising and round(found.denoising.correlation, 3),
+            wedge_score=found.filling and round(found.filling.correlation, 3),
             fitted_on=False if found.fitted_on is None and found.unseen else found.fitted_on,
             note="" if status == "supported" else verdict.reason,
         )
@@ -65,10 +65,7 @@ def compose(
     fitted: Fitted, sections: Sequence[Section], others: Sequence[Result], seconds: float
 ) -> Report:
     """`others` are the project's results from other models."""
-    verdicts = {section.tomogram.short_name: section.verdict for section in sections}
-    if len(verdicts) < len(sections):
-        verdicts = {section.name: section.verdict for section in sections}
-    verdict = judge_all(verdicts)
+    verdict = judge_all([(section.tomogram.short_name, section.verdict) for section in sections])
     results = [section.result for section in sections if section.result]
     changes = [section.assessment.changes for section in sections]
     paragraph = methods(fitted, [section.tomogram for section in sections], results, changes)
@@ -112,7 +109,6 @@ def _notes(fitted: Fitted, results: Sequence[Result], others: Sequence[Result]) 
 
 def _tomogram(section: Section) -> Json:
     record, result, found = section.tomogram, section.result, section.assessment
-    filling = found.filling if found.denoising and found.denoising.has_signal else None
     return {
         "name": section.name,
         "files": record.files,
@@ -134,21 +130,16 @@ def _tomogram(section: Section) -> Json:
         "tested_voxel_size_angstrom": found.voxel_size or None,
         "shell_frequencies": shell_frequencies(found.voxel_size),
         "denoising": _test(found.denoising, found, denoising_sentence(found)),
-        "wedge": _test(filling, found, wedge_sentence(found)),
+        "wedge": _test(found.filling, found, wedge_sentence(found)),
     }
 
 
 def _test(test: Evidence | None, found: Assessment, summary: str) -> Json:
-    if not (test and found.denoising and found.denoising.has_signal):
+    if not test:
         return {"measured": False, "summary": summary}
-    finest = None  # the last shell of the first run that agrees
-    for frequency, value in zip(
-        shell_frequencies(found.voxel_size), test.correlations, strict=True
-    ):
-        if (value or 0) >= AGREEING:
-            finest = frequency
-        elif finest:
-            break
+    shells = zip(shell_frequencies(found.voxel_size), test.correlations, strict=True)
+    runs = groupby(shells, lambda shell: (shell[1] or 0) >= AGREEING)
+    finest = next(([*run][-1][0] for agrees, run in runs if agrees), None)
     return {
         "measured": True,
         "summary": summary,

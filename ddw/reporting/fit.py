@@ -63,21 +63,17 @@ def find_fit(settings: ReportSettings, results: list[Result]) -> Fitted:
     logdir = settings.logdir or _configured_logdir(settings) or settings.logs_folder
     logs = Destination.at(logdir, settings.staging_dir)
     fits = list(versions(logs).values())
-    newest = next(((v, file) for v in fits if (file := _newest_state(v))), None)
-    version: Version | None
-    running = newest is not None and newest[1].local.name == RESUME_STATE
-    if given := settings.model_checkpoint_file or (None if running else _used(settings, results)):
-        path = fetched(given, settings.staging_dir)
-        location, checkpoint = given, load(path)
-        version = next((v for v in fits if _made(v, given, checkpoint)), None)
-    elif newest:
-        version, file = newest
-        location, path, checkpoint = str(file), file.local, load(file.local)
-    else:
+    newest = next(filter(None, map(_newest_state, fits)), None)
+    running = newest is not None and newest.local.name == RESUME_STATE
+    given = settings.model_checkpoint_file or (None if running else _used(settings, results))
+    if not (location := given or (newest and str(newest))):
         raise InputError(
             f"{logs} holds no checkpoint yet. Wait for the fit's first, check --project-dir and "
             "--logdir, or give --model-checkpoint-file."
         )
+    path = newest.local if newest and not given else fetched(location, settings.staging_dir)
+    checkpoint = read_checkpoint(path).for_inference()
+    version = next((one for one in fits if _made(one, location, checkpoint)), None)
     record = version.record() if version else None
     return Fitted(
         location,
@@ -87,10 +83,6 @@ def find_fit(settings: ReportSettings, results: list[Result]) -> Fitted:
         checkpoint.fit.state.history if checkpoint.fit else _logged_history(version),
         record is None or record.final_checkpoint is not None,
     )
-
-
-def load(path: Path) -> Checkpoint:
-    return read_checkpoint(path).for_inference()
 
 
 def _configured_logdir(settings: ReportSettings) -> str | None:
@@ -107,10 +99,8 @@ def _used(settings: ReportSettings, results: list[Result]) -> str | None:
         return None
     result = max(results, key=lambda one: (one.recorded, Path(one.output).stat().st_mtime))
     with suppress(InputError):
-        if (
-            load(fetched(result.checkpoint, settings.staging_dir)).digest
-            == result.checkpoint_digest
-        ):
+        path = fetched(result.checkpoint, settings.staging_dir)
+        if read_checkpoint(path).digest == result.checkpoint_digest:
             return result.checkpoint
     return None
 
@@ -130,8 +120,8 @@ def _made(version: Version, location: str, checkpoint: Checkpoint) -> bool:
     if Path(location).resolve().is_relative_to(version.folder.local.resolve()):
         return True
     with suppress(InputError):
-        final = version.final_checkpoint()
-        return bool(final and final.retrieve() and load(final.local).digest == checkpoint.digest)
+        if (final := version.final_checkpoint()) and final.retrieve():
+            return read_checkpoint(final.local).digest == checkpoint.digest
     return False
 
 
@@ -145,28 +135,23 @@ def _subtomos_of(
 ) -> SubtomoFolder | None:
     """DeepDeWedge's checkpoints do not name their subtomograms, so the project's are taken."""
 
-    def are_its_own(subtomos: SubtomoFolder) -> bool:
-        return not checkpoint.fit or checkpoint.fit.subtomos == subtomos.identity
+    def opened(root: str | Path) -> SubtomoFolder:
+        subtomos = SubtomoFolder.open(Path(root))
+        if checkpoint.fit and checkpoint.fit.subtomos != subtomos.identity:
+            raise InputError(
+                f"The model was not fitted on the subtomograms in {root}. Leave out --subtomo-dir."
+            )
+        return subtomos
 
     if checkpoint.card.recipe == "general":
         return None
     if settings.subtomo_dir:
-        subtomos = SubtomoFolder.open(Path(settings.subtomo_dir))
-        if are_its_own(subtomos):
-            return subtomos
-        raise InputError(
-            f"The model was not fitted on the subtomograms in {subtomos.root}. "
-            "Leave out --subtomo-dir."
-        )
+        return opened(settings.subtomo_dir)
+    with suppress(InputError):
+        return opened(Project(Path(settings.project_dir)).subtomos)
     record = version.record() if version else None
-    roots = [
-        Project(Path(settings.project_dir)).subtomos,
-        *([Path(record.subtomo_dir)] if record else []),
-    ]
-    for root in roots:
-        with suppress(InputError):
-            if are_its_own(subtomos := SubtomoFolder.open(root)):
-                return subtomos
+    with suppress(InputError):
+        return opened(record.subtomo_dir) if record else None
     return None
 
 

@@ -58,13 +58,13 @@ class Detail:
 
 def draw(tomogram: Tomogram, result: Result | None, model: Model, detail: Detail) -> dict[str, Any]:
     """Of the result; until there is one, of the tomogram's middle as the model restores it now."""
+    box: Box = tuple(map(range, tomogram.shape))
     if result:
         output = Volume(open_source(result.output), tomogram.axes)
         require_same_shape(tomogram.volumes[0].source, output.source)
-        box: Box = tuple(map(range, tomogram.shape))
         after: Reader = output.read
     else:
-        box = _central_box(tomogram.shape, [model.test_edge(_PREVIEW_EDGE)] * 3)
+        box = _middle(box, [model.test_edge(_PREVIEW_EDGE)] * 3)
         after = _preview(tomogram, model, box)
     overlays = {"mask": (tomogram.statistics.mask.read, outline)}
     confidence = result and result.confidence and Path(result.output).parent / result.confidence
@@ -95,9 +95,7 @@ def draw(tomogram: Tomogram, result: Result | None, model: Model, detail: Detail
         "places": [_place(tomogram, after, cube, sign) for cube in cubes],
         "binning": binning,
         "whole": result is not None,
-        "spectra": _spectra(
-            lambda part: tomogram.halves(part).mean(0), after, box, detail.edge // 2
-        ),
+        "spectra": _spectra(tomogram, after, box, detail.edge // 2),
     }
 
 
@@ -143,9 +141,9 @@ def _preview(tomogram: Tomogram, model: Model, box: Box) -> Reader:
     return lambda part: restored[slices(part, box)]
 
 
-def _central_box(shape: Sequence[int], edges: Sequence[int]) -> Box:
-    spans = zip(shape, edges, strict=True)
-    return tuple(range(max(n - edge, 0) // 2, min((n + edge) // 2, n)) for n, edge in spans)
+def _middle(box: Box, edges: Sequence[int]) -> Box:
+    spans = zip(box, edges, strict=True)
+    return tuple(span[max(len(span) - edge, 0) // 2 :][:edge] for span, edge in spans)
 
 
 def _slices(read: Reader, box: Box, ats: Sequence[Sequence[int]], binning: int) -> list[Tensor]:
@@ -175,15 +173,13 @@ def _contrasted(stacks: Sequence[Tensor]) -> list[Tensor]:
     return [(stack - low) / (high - low).clamp(min=1e-37) for stack in stacks]
 
 
-def _spectra(before: Reader, after: Reader, box: Box, pixels: int) -> dict[str, str]:
+def _spectra(tomogram: Tomogram, after: Reader, box: Box, pixels: int) -> dict[str, str]:
     """Log power by kz and kx up to Nyquist, on one scale."""
-    inner = _central_box([len(span) for span in box], _SPECTRUM_BOX)
-    part = tuple(span[own.start : own.stop] for span, own in zip(box, inner, strict=True))
+    part = _middle(box, _SPECTRUM_BOX)
     z, _, x = (torch.hann_window(len(span) + 2, periodic=False)[1:-1] for span in part)
     levels = {}
-    for name, read in (("before", before), ("after", after)):
-        block = read(part).double()
-        tapered = (block - block.mean()) * z[:, None, None] * x
+    for name, block in (("before", tomogram.halves(part).mean(0)), ("after", after(part))):
+        tapered = (block.double() - block.double().mean()) * z[:, None, None] * x
         size = (_SPECTRUM_PIXELS,) * 2
         power = torch.fft.fft2(tapered, s=size, dim=(0, 2)).abs().square().mean(1)
         levels[name] = torch.fft.fftshift(power).clamp(min=1e-300).log10()

@@ -1,6 +1,5 @@
 """report.html: one file, with its style, script and pictures inside."""
 
-import math
 import re
 from collections.abc import Sequence
 from functools import partial
@@ -38,20 +37,4 @@ def render(
         config=config,
         settings=yaml.safe_dump(document["fit"]["settings"], sort_keys=False),
         charts=charts,
-        duration=_duration,
-        tilt_line=_tilt_line,
     )
-
-
-def _duration(seconds: float | None) -> str:
-    if seconds is None:
-        return "not recorded"
-    if seconds < 120:
-        return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
-
-
-def _tilt_line(tilt: float) -> str:
-    """The SVG path of a tilt's plane across a spectrum from -1 to 1, with kz upwards."""
-    x, z = 2 * math.cos(math.radians(tilt)), 2 * math.sin(math.radians(tilt))
-    return f"M{-x:.3f} {z:.3f}L{x:.3f} {-z:.3f}"

@@ -1,6 +1,6 @@
 """The one rule: a test is passed if the data confirms at least half of what the model shows."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ddw.inference.evidence import Evidence
@@ -44,15 +44,15 @@ def passes(test: Evidence | None) -> bool:
 
 def judge(found: Assessment, fitted: Fitted, fills_wedge: bool = True) -> Verdict:
     """Of one tomogram. A wedge that neither passes nor clearly fails is left open."""
-    if found.denoising is None:
-        reason = f"Nothing could be measured: {found.why_not}."
-        return Verdict("unsupported", "Not checked against the data", reason, checked=False)
-    if not found.denoising.has_signal:
+    if found.only_noise:
         return Verdict("unsupported", _HEADLINES["unsupported"], _NO_SIGNAL, checked=True)
+    if found.denoising is None:
+        return _not_checked(found.why_not)
     wedge, sentences = found.filling, [denoising_sentence(found)]
     kind: VerdictKind = "fine" if _denoises(found) else "unsupported"
     if fills_wedge:
-        sentences.append(wedge_sentence(found))
+        # What falls short is said first.
+        sentences.insert(kind != "fine" or passes(wedge), wedge_sentence(found))
         if wedge and wedge.support + _CLEAR * wedge.error < LEAST_SUPPORT:
             kind = "unsupported"
         elif kind == "fine" and not passes(wedge):
@@ -64,24 +64,22 @@ def judge(found: Assessment, fitted: Fitted, fills_wedge: bool = True) -> Verdic
     return Verdict(kind, headline, " ".join(sentences), found.unseen or kind == "unsupported")
 
 
-def judge_all(verdicts: Mapping[str, Verdict]) -> Verdict:
-    """Of tomograms by their names: that of the worst."""
+def judge_all(verdicts: Sequence[tuple[str, Verdict]]) -> Verdict:
+    """Of tomograms with their names: that of the worst."""
     if not verdicts:
-        reason = "Nothing could be measured: nothing is refined yet."
-        return Verdict("unsupported", "Not checked against the data", reason, checked=False)
-    name = min(verdicts, key=lambda name: verdicts[name].rank)
-    worst = verdicts[name]
+        return _not_checked("nothing is refined yet")
+    name, worst = min(verdicts, key=lambda named: named[1].rank)
     if len(verdicts) == 1:
         return worst
-    same = [name for name, one in verdicts.items() if one.headline == worst.headline]
+    same = [name for name, one in verdicts if one.headline == worst.headline]
     names = ", ".join(same[:_NAMED]) + ", …" * (len(same) > _NAMED)
     headline = f"{worst.headline}: {len(same)} of {len(verdicts)} tomograms ({names})"
     return Verdict(worst.kind, headline, f"{name}: {worst.reason}", worst.checked)
 
 
 def denoising_sentence(found: Assessment) -> str:
-    if not (test := found.denoising) or not test.has_signal:
-        return f"Denoising was not tested: {_why_not(found)}."
+    if not (test := found.denoising):
+        return f"Denoising was not tested: {found.why_not}."
     if not passes(test):
         return f"{_confirms(test, found)} of what the result shows, so it is noisy or false."
     if not _denoises(found):
@@ -93,8 +91,8 @@ def denoising_sentence(found: Assessment) -> str:
 
 
 def wedge_sentence(found: Assessment) -> str:
-    if not (found.denoising and found.denoising.has_signal and (test := found.filling)):
-        return f"The filled wedge was not tested: {_why_not(found)}."
+    if not (test := found.filling):
+        return f"The filled wedge was not tested: {found.why_not}."
     ending = f"{_percent(test.recovered)} of the missing signal comes back"
     ending = ending if passes(test) else "take it as a guess"
     return f"{_confirms(test, found)} of what is filled into the wedge; {ending}."
@@ -115,8 +113,9 @@ def _percent(share: float) -> str:
     return f"{int(100 * share + 1e-9)}%" if share >= 0.01 else "under 1%"
 
 
-def _why_not(found: Assessment) -> str:
-    return found.why_not or "the halves share no signal"
+def _not_checked(why: str) -> Verdict:
+    reason = f"Nothing could be measured: {why}."
+    return Verdict("unsupported", "Not checked against the data", reason, checked=False)
 
 
 def _advice(kind: VerdictKind, found: Assessment, fitted: Fitted) -> list[str]:

@@ -3,7 +3,8 @@
 import os
 import stat
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ddw.errors import InputError, reading
@@ -39,7 +40,17 @@ class Discovery:
 
 
 def discover(first: Path, second: Path | None = None) -> Discovery:
-    discovery = _usable(_search_one(first) if second is None else _search_two(first, second))
+    listed = _search_one(first) if second is None else _search_two(first, second)
+    counts, discovery = Counter(found.name for found in listed.found), Discovery([], listed.skipped)
+    for found in sorted(listed.found, key=lambda found: found.name):
+        if counts[found.name] > 1:
+            reason = f"Another tomogram is also named {found.name}."
+            discovery.skipped.append((str(found.tomo0), reason))
+        elif fault := _fault(found, in_folder=_is_folder(first)):
+            discovery.skipped.append((found.name, fault))
+        else:
+            discovery.found.append(found)
+    discovery.skipped.sort()
     if not discovery.found:
         place = first if second is None else f"{first} and {second}"
         reasons = "".join(f"\n  {what}: {why}" for what, why in discovery.skipped[:3])
@@ -51,13 +62,28 @@ def discover(first: Path, second: Path | None = None) -> Discovery:
     return discovery
 
 
+def discover_listed(pairs: Sequence[Sequence[str]]) -> Discovery:
+    """Pairs of halves, or of folders, that another program wants restored: none is skipped."""
+    named: dict[str, Found] = {}
+    for pair in pairs:
+        discovery = discover(*map(Path, pair))
+        if discovery.skipped:
+            raise InputError("\n".join(f"{name}: {why}" for name, why in discovery.skipped))
+        for found in discovery.found:
+            name, number = found.name, 1
+            while name in named:
+                name = f"{found.name}-{(number := number + 1)}"
+            named[name] = replace(found, name=name)
+    return Discovery([named[name] for name in sorted(named)], [])
+
+
 def _search_one(path: Path) -> Discovery:
     if _is_folder(path):
         pairing, star = pair_within(path), path / "tomograms.star"
         if not pairing.volumes and os.path.isfile(star):
             return _listed(star)
         wholes = Pairing() if pairing.volumes else wholes_within(path)
-        return _selected(_paired(wholes if wholes.volumes else pairing))
+        return _paired(wholes if wholes.volumes else pairing)
     if _is_star(path):
         return _listed(path)
     return _paired(Pairing([(short_name_of([path]), [path])]))
@@ -67,7 +93,7 @@ def _search_two(first: Path, second: Path) -> Discovery:
     folders = _is_folder(first), _is_folder(second)
     if all(folders):
         same = first.samefile(second)
-        return _selected(_paired(pair_within(first) if same else pair_folders(first, second)))
+        return _paired(pair_within(first) if same else pair_folders(first, second))
     if any(folders) or _is_star(first) or _is_star(second):
         raise InputError(f"{first} and {second} are not two halves or two folders. {_ACCEPTED}")
     return _paired(Pairing([(short_name_of([first, second]), [first, second])]))
@@ -76,17 +102,6 @@ def _search_two(first: Path, second: Path) -> Discovery:
 def _paired(pairing: Pairing) -> Discovery:
     found = [_found(name, files, sidecars_of(files[0])) for name, files in pairing.volumes]
     return Discovery(found, pairing.skipped)
-
-
-def _selected(discovery: Discovery) -> Discovery:
-    """For folders only: a file that the user names is wanted, whatever Warp says of it."""
-    found, skipped = [], list(discovery.skipped)
-    for one in discovery.found:
-        if is_deselected(one.tilt_file):
-            skipped.append((one.name, f"It is deselected in Warp, as {one.tilt_file} says."))
-        else:
-            found.append(one)
-    return Discovery(found, skipped)
 
 
 def _listed(path: Path) -> Discovery:
@@ -106,20 +121,10 @@ def _found(name: str, volumes: list[Path], sidecars: Sidecars) -> Found:
     return Found(name, volumes[0], volumes[1] if volumes[1:] else None, *sidecars)
 
 
-def _usable(discovery: Discovery) -> Discovery:
-    counts = Counter(found.name for found in discovery.found)
-    usable, skipped = [], list(discovery.skipped)
-    for found in sorted(discovery.found, key=lambda found: found.name):
-        if counts[found.name] > 1:
-            skipped.append((str(found.tomo0), f"Another tomogram is also named {found.name}."))
-        elif fault := _fault(found):
-            skipped.append((found.name, fault))
-        else:
-            usable.append(found)
-    return Discovery(usable, sorted(skipped))
-
-
-def _fault(found: Found) -> str | None:
+def _fault(found: Found, in_folder: bool) -> str | None:
+    """A file that the user names is wanted, whatever Warp says of it."""
+    if in_folder and is_deselected(found.tilt_file):
+        return f"It is deselected in Warp, as {found.tilt_file} says."
     for volume in filter(None, (found.tomo0, found.tomo1)):
         if not (os.path.isdir if is_zarr(volume.name) else os.path.isfile)(volume):
             return f"{volume} is missing, or is not a file."

@@ -16,8 +16,7 @@ from ddw.settings.cryocare import ListedRun
 from ddw.settings.groups import Halves, flag
 from ddw.settings.workflows import Inputs, InspectSettings
 from ddw.storage.remote import is_remote
-from ddw.surveying.discovery import Found, discover
-from ddw.surveying.listed import discover_listed
+from ddw.surveying.discovery import Found, discover, discover_listed
 from ddw.tomograms.opening import open_tomogram
 from ddw.tomograms.tomogram import Tomogram
 

@@ -16,9 +16,7 @@ from ddw.storage.remote import Destination
 _ARETOMO_STACK = re.compile(r"(.+)_(EVN|ODD)\.mrc")
 _ARETOMO_OUTPUTS = (".aln", "_Vol.mrc", "_EVN_Vol.mrc", "_ODD_Vol.mrc")
 _BY_PRODUCT = re.compile(r"^rec_|_(CTF|((2ND|3RD)_)?Vol|EVN|ODD|full|den|seg)$")
-_DERIVED = re.compile(
-    r"_(den|denoised|seg|segmented|mask)$", re.IGNORECASE
-)  # as nextPYP names them
+_DERIVED = re.compile(r"_(den|denoised|seg|segmented|mask)$", re.I)  # as nextPYP names them
 _WHOLE = re.compile(r"^rec_|((?<!_2ND|_3RD)_Vol|_rec|Apx)\.\w+(\.\w+)?$|\.rec$")
 
 

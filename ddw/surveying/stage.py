@@ -17,7 +17,6 @@ from ddw.settings.workflows import InspectSettings
 from ddw.storage.remote import absolute
 from ddw.surveying.choice import good_and_varied
 from ddw.surveying.inventory import take_inventory
-from ddw.surveying.judgement import Judgement
 from ddw.surveying.proposal import disk_bytes, subtomo_options
 from ddw.tomograms.acquisition import warn_of_mixed_voxel_sizes
 from ddw.tomograms.facts import used_facts
@@ -25,6 +24,9 @@ from ddw.tomograms.tomogram import Tomogram
 from ddw.volumes.volume import AXIS_NAMES
 
 _CANNOT_TELL = "the data cannot tell (already filled, or too small)"
+# A network finds detail well beyond where the halves' plain agreement ends.
+_HIDDEN_DETAIL = 2.0
+_COARSEST_BINNED = 15.0  # Å; the leaflets of a membrane merge at larger voxels
 
 
 def inspect(settings: InspectSettings) -> Inspection:
@@ -60,7 +62,7 @@ def inspect(settings: InspectSettings) -> Inspection:
 
 
 def _findings(tomogram: Tomogram) -> InspectedTomogram:
-    judgement = Judgement.of(tomogram)
+    judgement, binning = _judged(tomogram)
     findings, source = tomogram.findings, tomogram.volumes[0].source
     coverage = findings.coverage
     return {
@@ -76,10 +78,26 @@ def _findings(tomogram: Tomogram) -> InspectedTomogram:
         "correlation": findings.correlation and round(findings.correlation, 4),
         "halves_share_signal": None if tomogram.single else findings.shares_signal,
         "signal_down_to_angstrom": tomogram.shared_resolution,
-        "suggested_binning": judgement.binning,
-        "judgement": judgement.text,
+        "suggested_binning": binning,
+        "judgement": judgement,
         "facts": used_facts(tomogram.voxel_size, tomogram.wedge, tomogram.ctf, tomogram.sources),
     }
+
+
+def _judged(tomogram: Tomogram) -> tuple[str, int | None]:
+    """Whether it has signal and how fine, and the binning that would keep it."""
+    if tomogram.single:
+        return "Without halves, signal cannot be told from noise.", None
+    if fault := tomogram.findings.fault:
+        return f"The halves {fault}.", None
+    if (resolution := tomogram.shared_resolution) is None:
+        return "The halves share only a trace of signal. Expect a result with little in it.", None
+    size = tomogram.angstrom_per_voxel
+    binning = max(int(min(resolution / 2 / _HIDDEN_DETAIL, _COARSEST_BINNED) / size), 1)
+    text = f"The halves share signal down to about {resolution:.0f} Å"
+    text += "" if tomogram.voxel_size else f", if the voxels are {size:g} Å"
+    advice = f"Binning by {binning} would lose little of it, and make a fit much faster."
+    return f"{text}. {advice if binning > 1 else 'Binning would not help.'}", binning
 
 
 def _text(result: Inspection, ranking: list[Row]) -> str:

@@ -8,8 +8,8 @@ from ddw.reporting.assessment import Assessment
 from ddw.reporting.verdict import judge, judge_all
 
 
-def evidence(support, error=0.03, has_signal=True, recovered=0.15):
-    return SimpleNamespace(support=support, error=error, recovered=recovered, has_signal=has_signal)
+def evidence(support, error=0.03, recovered=0.15):
+    return SimpleNamespace(support=support, error=error, recovered=recovered)
 
 
 def tomogram(denoising=0.9, wedge=0.8, error=0.03, **more):
@@ -23,7 +23,7 @@ def fit(samples=3000, own=True, finished=True):
     )
 
 
-NOISE = Assessment(evidence(0.9, has_signal=False), evidence(0.9, has_signal=False))
+NOISE = Assessment(only_noise=True)
 
 
 @pytest.mark.parametrize(
@@ -47,6 +47,12 @@ def test_a_result_that_is_nearly_blank_is_unsupported():
     verdict = judge(Assessment(evidence(10, recovered=0.02), evidence(1), unseen=True), fit())
     assert verdict.kind == "unsupported"
     assert verdict.reason.startswith("The result keeps 2% of the signal, so it shows nothing.")
+
+
+def test_what_falls_short_is_said_first():
+    """The table has room for only the first words."""
+    assert judge(tomogram(wedge=0.2), fit()).reason.split(". ")[0].endswith("take it as a guess")
+    assert judge(tomogram(0.2, 0.2), fit()).reason.split(". ")[0].endswith("noisy or false")
 
 
 def test_a_wedge_that_was_left_empty_is_not_judged():
@@ -99,4 +105,7 @@ def test_a_project_gets_the_verdict_of_its_worst_tomogram():
     verdicts = {name: judge(one, fit()) for name, one in found.items()}
     assert sorted(verdicts, key=lambda name: verdicts[name].rank) == ["empty", "b", "whole", "a"]
     assert verdicts["whole"].headline == "Not checked against the data"
-    assert judge_all(verdicts).headline == "Not supported by the data: 1 of 4 tomograms (empty)"
+    assert (
+        judge_all([*verdicts.items()]).headline
+        == "Not supported by the data: 1 of 4 tomograms (empty)"
+    )
