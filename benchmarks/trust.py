@@ -25,6 +25,7 @@ from ddw.returns import Report
 
 PHANTOMS = ((0.5, 60), (0.1, 60), (3.0, 54), (0.5, 45))  # SNR and largest tilt
 STEPS = [500]
+SMALL_SHAPE, SMALL_FIT = [40, 64, 80], {"subtomo_size": 16, "width": 16}
 BLURS = np.arange(0, 4.1, 0.25)  # voxels
 
 app = typer.Typer(help=__doc__)
@@ -101,9 +102,13 @@ def ranking(
 
 
 @app.command()
-def faults(work: Path, seed: int = 21) -> None:
+def faults(
+    work: Path,
+    seed: int = 21,
+    small: Annotated[bool, typer.Option(help="Small fits that take a minute in all.")] = False,
+) -> None:
     """Models and data that the report must flag, and three that it must not."""
-    for name, report in _faulty(work, seed):
+    for name, report in _faulty(work, seed, small):
         score = report["tomograms"][0]["wedge"].get("score")
         score = "none" if score is None else f"{score:.2f}"
         print(f"{name}: {report['verdict']}, wedge score {score}. {report['reason']}", flush=True)
@@ -115,9 +120,13 @@ def _fits(data: Path, work: Path, steps: list[int], seed: int) -> Iterator[Repor
         yield restore(data, work / f"{data.name}-{epochs}", num_epochs=epochs, seed=seed)
 
 
-def _faulty(work: Path, seed: int) -> Iterator[tuple[str, Report]]:
-    data = _phantom(work, 0, seed)
-    *_, good = _fits(data, work, STEPS, seed)
+def _faulty(work: Path, seed: int, small: bool) -> Iterator[tuple[str, Report]]:
+    size, fit = ({"shape": SMALL_SHAPE}, SMALL_FIT) if small else ({}, {})
+    data, other, clean = (_phantom(work, index, seed, **size) for index in range(3))
+    if small:
+        good = restore(data, work / "good", num_epochs=22, seed=seed, **fit)
+    else:
+        *_, good = _fits(data, work, STEPS, seed)
     yield "a good model", good
     # The guard would withhold some of these results, and leave the report nothing to judge.
     anyway = {"allow_uncorrelated": True, "check_result": False, "tilt_range": [-60, 60]}
@@ -126,19 +135,24 @@ def _faulty(work: Path, seed: int) -> Iterator[tuple[str, Report]]:
     untrained = work / "untrained.ckpt"  # with a fitted one's record, to give no hint
     untrained.write_bytes(replace(fitted, weights=weights_of(new_model(fitted.card))).to_bytes())
     yield "an untrained model", restore(data, work / "untrained", model=untrained, **anyway)
+    yield "that model on a clean phantom", restore(clean, clean / "bad", model=untrained, **anyway)
 
     even, odd = _read(data / "even.mrc"), _read(data / "odd.mrc")
-    noise = _written(work / "noise", even - odd, (even - odd).roll(80, 1))
+    noises = even - odd, _read(other / "even.mrc") - _read(other / "odd.mrc")
+    noise = _written(work / "noise", *(one / one.std() for one in noises))
     dark = _written(work / "dark", -even, -odd)
-    on_noise = restore(noise, noise / "fit", num_epochs=4, seed=seed, **anyway)
+    on_noise = restore(
+        noise, noise / "fit", num_epochs=22 if small else 4, seed=seed, **fit, **anyway
+    )
     yield "a fit on pure noise", on_noise
     model = on_noise["fit"]["checkpoint"]
     yield "that model on the phantom", restore(data, noise / "reuse", model=model, **anyway)
     reuse = anyway | {"model": good["fit"]["checkpoint"]}
     yield "the good model on pure noise", restore(noise, noise / "good", **reuse)
     yield "the good model on inverted contrast", restore(dark, dark / "good", **reuse)
-    other = _phantom(work, 1, seed)
     yield "the good model on a noisier phantom", restore(other, other / "good", **reuse)
+    if small:
+        return
 
     few: dict[str, Any] = {"project_dir": work / "few", "verbose": False}
     ddw.prepare_data(
@@ -154,11 +168,12 @@ def _faulty(work: Path, seed: int) -> Iterator[tuple[str, Report]]:
     yield "1,500 epochs on two subtomograms", ddw.report(**few)
 
 
-def _phantom(work: Path, index: int, seed: int) -> Path:
+def _phantom(work: Path, index: int, seed: int, **options: Any) -> Path:
     snr, tilt = PHANTOMS[index]
     data = work / f"snr{snr:g}_tilt{tilt}"
     if not data.exists():
-        ddw.simulate(data, snr=snr, tilts=[-tilt, tilt, 3], seed=seed + index, verbose=False)
+        tilts = [-tilt, tilt, 3]
+        ddw.simulate(data, snr=snr, tilts=tilts, seed=seed + index, verbose=False, **options)
     return data
 
 

@@ -44,6 +44,7 @@ class Evidence:
     power: Tensor  # <p, p>
     signal: Tensor  # <a, b>
     noise: Tensor  # <d, d>
+    echo: Tensor  # the power of what p passes on of d
     scatter: Tensor  # the variance of `match` − `power`
     chance: Tensor  # the variance that `signal` would have from the noise alone
     rings: int  # in so many, both halves hold all of the signal
@@ -57,6 +58,11 @@ class Evidence:
     def error(self) -> float:
         """The standard error of `support` in these blocks. Other places can differ by more."""
         return float(self.scatter.sum().sqrt() / self.power.sum().clamp(min=1e-30))
+
+    @property
+    def noise_kept(self) -> float:
+        """1 for a model that gives back its input."""
+        return float(self.echo.sum() / self.noise.sum().clamp(min=1e-30))
 
     @property
     def has_signal(self) -> bool:
@@ -140,11 +146,12 @@ def _sums(answers: Tensor, halves: Tensor, mix: float, region: Tensor, blocks: B
     window = taper(shape, device, RAMP)
     p, both = (spectrum(filtered(cubes, region) * window) for cubes in (answers, halves))
     a, b, d = _mixed(both, mix), _mixed(both, -1 / mix), both.diff(dim=0) / 2
-    pairs = (p, b), (p, p), (a, b), (d, d)
-    match, power, signal, noise = ((x * y.conj()).real.mean(0).double() for x, y in pairs)
+    passed_on = p.diff(dim=0) / (2 * mix)
+    pairs = (p, b), (p, p), (a, b), (d, d), (passed_on, passed_on)
+    match, power, signal, noise, echo = ((x * y.conj()).real.mean(0).double() for x, y in pairs)
     # Conjugate coefficients are one observation, and a taper makes neighbours alike.
     alike = 2 * window.pow(4).mean() / window.pow(2).mean() ** 2
-    terms = [match, power, signal, noise, alike * (match - power) ** 2, alike * noise**2]
+    terms = [match, power, signal, noise, echo, alike * (match - power) ** 2, alike * noise**2]
 
     shells, rings = len(shell_frequencies(blocks.voxel_size)) + 1, len(RINGS) + 1
     radius = radii(shape)

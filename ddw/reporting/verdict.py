@@ -10,6 +10,7 @@ from ddw.returns import VerdictKind
 
 LEAST_SUPPORT = 0.5  # with less, a blank volume is nearer to the truth
 _LEAST_KEPT = 0.05  # of the signal; a result that is nearly blank shows nothing to confirm
+_MOST_NOISE = 0.8  # that a result may keep, unless its filled wedge is confirmed
 _CLEAR = 2.0  # standard errors
 _SHORT_FIT = 2000  # examples; with fewer, a fit from scratch is known to merge close layers
 _NAMED = 3  # tomograms
@@ -49,7 +50,7 @@ def judge(found: Assessment, fitted: Fitted, fills_wedge: bool = True) -> Verdic
     if found.denoising is None:
         return _not_checked(found.why_not)
     wedge, sentences = found.filling, [denoising_sentence(found)]
-    kind: VerdictKind = "fine" if _denoises(found) else "unsupported"
+    kind: VerdictKind = "unsupported" if _shortfall(found) else "fine"
     if fills_wedge:
         # What falls short is said first.
         sentences.insert(kind != "fine" or passes(wedge), wedge_sentence(found))
@@ -80,11 +81,7 @@ def judge_all(verdicts: Sequence[tuple[str, Verdict]]) -> Verdict:
 def denoising_sentence(found: Assessment) -> str:
     if not (test := found.denoising):
         return f"Denoising was not tested: {found.why_not}."
-    if not passes(test):
-        return f"{_confirms(test, found)} of what the result shows, so it is noisy or false."
-    if not _denoises(found):
-        return f"The result keeps {_percent(test.recovered)} of the signal, so it shows nothing."
-    return (
+    return _shortfall(found) or (
         f"{_confirms(test, found)} of what the denoising shows; the result keeps "
         f"{_percent(test.recovered)} of the signal, and leaves the rest out with the noise."
     )
@@ -98,8 +95,17 @@ def wedge_sentence(found: Assessment) -> str:
     return f"{_confirms(test, found)} of what is filled into the wedge; {ending}."
 
 
-def _denoises(found: Assessment) -> bool:
-    return bool((test := found.denoising) and passes(test) and test.recovered >= _LEAST_KEPT)
+def _shortfall(found: Assessment) -> str | None:
+    """Why the denoising fails. All that a blank result shows is true, and so is a clean input."""
+    test = found.denoising
+    assert test
+    if not passes(test):
+        return f"{_confirms(test, found)} of what the result shows, so it is noisy or false."
+    if test.recovered < _LEAST_KEPT:
+        return f"The result keeps {_percent(test.recovered)} of the signal, so it shows nothing."
+    if test.noise_kept > _MOST_NOISE and not passes(found.filling):
+        return "The result keeps nearly all of the noise, so it is no better than its input."
+    return None
 
 
 def _confirms(test: Evidence, found: Assessment) -> str:
@@ -134,6 +140,6 @@ def _advice(kind: VerdictKind, found: Assessment, fitted: Fitted) -> list[str]:
         return ["A model that is fitted on this tomogram may do better: leave out --no-fit."]
     if not (own and found.fitted_on is not False):
         return ["Fit on this tomogram too; --init-from the model keeps what it learned."]
-    if _denoises(found):
+    if not _shortfall(found):
         return ["--no-fill-wedge leaves the wedge empty."]
     return ["The model may have learned its subtomograms by heart. Fit on more tomograms."]

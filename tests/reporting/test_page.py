@@ -127,6 +127,7 @@ def crowded(browser, good, good_report, tmp_path_factory):
     path.write_bytes(render(document, rows, [pictures] * 499, good, ""))
     page, errors = browser.new_page(), []
     page.on("pageerror", errors.append)
+    page.set_default_timeout(200_000)  # on a busy machine; a test bounds the CPU time
     page.goto(path.as_uri())
     yield page
     page.close()
@@ -157,6 +158,15 @@ def test_many_rows_are_sorted_and_filtered(crowded):
     assert names(crowded) == ["blank"]
     assert crowded.inner_text(".tomogram").strip() == "<i>It is blank.</i>"
     crowded.select_option("#status", "")
+
+
+def test_many_rows_stay_quick(crowded):
+    session = crowded.context.new_cdp_session(crowded)
+    session.send("Performance.enable", {"timeDomain": "threadTicks"})
+    crowded.click("th button:has-text('rank')")
+    crowded.click("tbody .name")
+    metrics = session.send("Performance.getMetrics")["metrics"]
+    assert 0 < next(one["value"] for one in metrics if one["name"] == "TaskDuration") < 2
 
 
 def test_the_copied_list_names_the_marked_tomograms_in_a_shell(crowded):

@@ -52,6 +52,7 @@ def test_an_untrained_model_is_unsupported(good_report, phantom, tmp_path, capsy
     model.write_bytes(replace(fitted, weights=weights_of(new_model(fitted.card))).to_bytes())
     found = reused(model, tmp_path / "project", *halves(phantom), check_result=False)
     assert (found["verdict"], found["checked"]) == ("unsupported", True)
+    assert found["reason"].startswith("The result keeps nearly all of the noise")
     assert "assume that it never saw" in found["notes"][-1]
     assert "Not supported by the data" in capsys.readouterr().err
 

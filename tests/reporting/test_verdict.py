@@ -8,8 +8,8 @@ from ddw.reporting.assessment import Assessment
 from ddw.reporting.verdict import judge, judge_all
 
 
-def evidence(support, error=0.03, recovered=0.15):
-    return SimpleNamespace(support=support, error=error, recovered=recovered)
+def evidence(support, error=0.03, recovered=0.15, noise_kept=0.05):
+    return SimpleNamespace(support=support, error=error, recovered=recovered, noise_kept=noise_kept)
 
 
 def tomogram(denoising=0.9, wedge=0.8, error=0.03, **more):
@@ -47,6 +47,15 @@ def test_a_result_that_is_nearly_blank_is_unsupported():
     verdict = judge(Assessment(evidence(10, recovered=0.02), evidence(1), unseen=True), fit())
     assert verdict.kind == "unsupported"
     assert verdict.reason.startswith("The result keeps 2% of the signal, so it shows nothing.")
+
+
+@pytest.mark.parametrize(
+    ("wedge", "kind"), [(evidence(0, 2), "unsupported"), (evidence(1), "fine")]
+)
+def test_a_clean_input_that_is_only_passed_on_is_unsupported(wedge, kind):
+    """So is what an untrained model gives."""
+    found = Assessment(evidence(0.9, recovered=0.9, noise_kept=1), wedge, unseen=True)
+    assert judge(found, fit()).kind == kind
 
 
 def test_what_falls_short_is_said_first():

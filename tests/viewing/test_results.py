@@ -70,5 +70,8 @@ def test_a_result_opens_without_its_input_or_its_project(project, tmp_path, caps
 @pytest.mark.parametrize(("version", "more"), [(1, []), (3, ["mask"])])
 def test_the_project_of_an_earlier_release_opens(version, more, tmp_path):
     shutil.unpack_archive(Path(__file__).parents[1] / f"stored/format-{version}.zip", tmp_path)
+    if version == 1:  # it does not say where the project was, so its halves cannot have moved
+        (record,) = (tmp_path / "run/.ddw/results").iterdir()
+        record.write_text(record.read_text().replace("/data/", f"{tmp_path}/"))
     (tomogram,) = ddw.open_results(tmp_path / "run")
     assert list(tomogram.volumes()) == ["input", "result", *more]
