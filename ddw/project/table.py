@@ -4,6 +4,7 @@ import csv
 import io
 import os
 import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Literal, Self, get_args
@@ -140,6 +141,12 @@ def ranked(rows: Sequence[Row]) -> list[Row]:
         return max(status, usable), bool(flaw), status, -(row.snr or 0), row.name
 
     return [row.noting(flaw) for row, flaw in sorted(zip(rows, found, strict=True), key=rank)]
+
+
+def tally(rows: Sequence[Row]) -> str:
+    """Such as "17 supported, 3 skipped"."""
+    counts = Counter(row.status for row in rows)
+    return ", ".join(f"{counts[status]} {status}" for status in STATUSES if counts[status])
 
 
 def update_table(project: Project, **news: dict[str, Any]) -> list[Row]:

@@ -8,7 +8,7 @@ from pathlib import Path
 import yaml
 
 from ddw.project.pages import render_page
-from ddw.project.table import STATUSES, Row
+from ddw.project.table import STATUSES, Row, tally
 from ddw.reporting import charts
 from ddw.reporting.document import Json
 from ddw.returns import Report
@@ -32,6 +32,7 @@ def render(
         report=document,
         rows=[(row, *shown.get(row.result or row.name, (None, None))) for row in rows],
         statuses=STATUSES,
+        tally=tally(rows),
         without_folders=partial(re.sub, r"\S*/", ""),
         project=project.resolve().name,
         config=config,

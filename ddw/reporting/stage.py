@@ -13,7 +13,7 @@ from ddw.layout import Project
 from ddw.models.model import Model, memory_advice
 from ddw.project.reports import require_own_report
 from ddw.project.results import Result, read_results
-from ddw.project.table import ranked, result_key, update_table
+from ddw.project.table import ranked, result_key, tally, update_table
 from ddw.reporting.assessment import Assessment, assess
 from ddw.reporting.document import Section, compose
 from ddw.reporting.fit import Fitted, find_fit, read_config
@@ -112,5 +112,7 @@ def _write(
     )
     for caveat in document["notes"]:
         note(caveat)
+    if len(rows) > 1:
+        note(f"{project.table.name} and the report rank {len(rows)} tomograms: {tally(rows)}.")
     note(f"The report is {project.report_page}")
     return document

@@ -21,8 +21,8 @@ _HEADLINES: dict[VerdictKind, str] = {  # the worst first
     "fine": "Supported by the data",
 }
 _NO_SIGNAL = (
-    "The halves share no signal, so whatever the result shows was made up. Check the alignment of "
-    "the tilt series, and that the files are halves of one tomogram."
+    "The halves share no signal where they were tested, so the result may be made up. Check the "
+    "dose, the alignment of the tilt series, and that the files are halves of one tomogram."
 )
 
 

@@ -140,6 +140,7 @@ def names(page):
 
 def test_many_rows_are_sorted_and_filtered(crowded):
     assert names(crowded)[:4] == HOSTILE and len(names(crowded)) == 500
+    assert crowded.inner_text("h2").endswith("first: 499 supported, 1 skipped")
     assert crowded.locator("td img").count() == 499 and crowded.locator(".viewer").count() == 1
     for title, firsts in (("thickness", (HOSTILE[0], "TS_281")), ("wedge", (HOSTILE[0], "TS_494"))):
         for first in firsts:
