@@ -24,7 +24,7 @@ from ddw.tomograms.tomogram import ASSUMED_VOXEL_SIZE, Tomogram
 
 _MOST_ENLARGEMENT, _MOST_BINNING = 3.0, 4.0
 _EDGE, _BLOCKS = 64, 4
-_SPECTRUM_GRID = (3, 3, 5)
+_SPECTRUM_GRID = (3, 2, 7)
 _SMALLEST_EDGE = 16
 # Molecules and membranes show the contrast. In finer detail, the CTF's fringes can reverse it.
 _CONTRAST_ANGSTROM = (400.0, 125.0)

@@ -74,15 +74,20 @@ def shared_reach(halves: Sequence[Tensor], wedge: Wedge | None) -> float:
 
 
 def spread_boxes(tomogram: Tomogram, edge: int, count: int) -> list[Box]:
-    """At the specimen's depth, and spread over it."""
+    """At the specimen's depth, and spread over a few bands of rows: files give whole rows."""
     mask, shape = tomogram.statistics.mask, tomogram.shape
 
     def starts(length: int) -> list[int]:
         tiles = min(max(length // edge, 1), MOST_PLACES)
         return [(2 * index + 1) * length // (2 * tiles) - edge // 2 for index in range(tiles)]
 
-    corners = [(mask.depth - edge // 2, y, x) for y in starts(shape[1]) for x in starts(shape[2])]
-    return best_boxes([box_at(at, edge, shape) for at in scattered(corners)], mask.fullness, count)
+    rows, bands = scattered(starts(shape[1])), math.ceil(math.sqrt(count))
+    boxes = [
+        box_at((mask.depth - edge // 2, *place), edge, shape)
+        for first in range(0, len(rows), bands)
+        for place in scattered([(y, x) for y in rows[first:][:bands] for x in starts(shape[2])])
+    ]
+    return best_boxes(boxes, mask.fullness, count)
 
 
 def best_boxes(boxes: Sequence[Box], fullness: Callable[[Box], float], count: int) -> list[Box]:
