@@ -82,8 +82,8 @@ class Restoring(Container):
         data = layer.data[0] if layer.multiscale else layer.data
         self._stop.clear()
         self._busy, self.button.text, self.progress.value = True, "Stop", 0
-        events = {"returned": lambda volume: self._add(volume, layer, box)}
-        events |= {"errored": _show_failure, "finished": self._finish}
+        events: dict[str, Any] = {"errored": _show_failure, "finished": self._finish}
+        events["returned"] = lambda volume: self._add(volume, layer, box)
         return create_worker(self._restore, data, box, options, _connect=events)
 
     def _restore(self, data: Any, box: tuple[slice, ...], options: dict[str, Any]) -> np.ndarray:

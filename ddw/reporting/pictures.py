@@ -66,6 +66,7 @@ def draw(tomogram: Tomogram, result: Result | None, model: Model, detail: Detail
     else:
         box = _middle(box, [model.test_edge(_PREVIEW_EDGE)] * 3)
         after = _preview(tomogram, model, box)
+    overlays: dict[str, tuple[Reader, Callable[[Tensor], str]]]
     overlays = {"mask": (tomogram.statistics.mask.read, outline)}
     confidence = result and result.confidence and Path(result.output).parent / result.confidence
     if confidence and confidence.exists():

@@ -45,7 +45,7 @@ def open_tomogram(
     def stop(why: str) -> None:
         if not inspecting:
             raise InputError(why)
-        warn(f"A run would stop. {why}")
+        warn(f"A run would refuse this tomogram. {why}")
         doubts.append(why)
 
     files = tuple(settings.files_of(index))

@@ -45,7 +45,7 @@ def find_slab(halves: Sequence[Tensor], cell_angstrom: float) -> Slab:
     local = local_mean(products := first * second, 1)
     dense = local > _DENSEST * quantile(local[held].abs(), 0.95)
     held &= local_mean(dense.float(), 2) == 0
-    grid = len(held), *(min(length, _COLUMNS) for length in held.shape[1:])
+    grid = len(held), min(held.shape[1], _COLUMNS), min(held.shape[2], _COLUMNS)
     sums, counts = functional.adaptive_avg_pool3d(torch.stack([products * held, held]), grid)
     sizes = zip(grid, held.shape, strict=True)
     z, y, x = torch.meshgrid(
