@@ -25,6 +25,7 @@ VOXEL_SIZES = (6.0, 20.0)  # Å
 _HEIGHT, _WIDTH = 64, 256
 _SEAM = 4  # rows at each end of Y, where the specimen's two ends meet
 _SPECTRUM_CUBES = 12
+_COARSE_TEXTURE = 90.0  # Å. Coarser texture is shown: without it, a real cell loses signal.
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,9 @@ class Slab:
         tomogram = series.reconstruct(specimen.structure + specimen.texture + specimen.gold, rng)
         tomogram -= tomogram.mean()
         unit = bulk_deviation(tomogram[::2, ::2].numpy())
-        tomogram, truth = tomogram / unit, specimen.structure / unit
+        coarse = 1 / (1 + (radii(shape) * (_COARSE_TEXTURE / voxel_size)) ** 6)
+        tomogram /= unit
+        truth = (specimen.structure + filtered(specimen.texture, coarse)) / unit
         if specimen.gold.any():
             _erase_gold(tomogram, voxel_size, series)
         if rng.random() < 0.08:
@@ -58,9 +61,9 @@ class Slab:
         return cls(torch.stack([shown, truth])[:, :, _SEAM:-_SEAM].half())
 
     def box(self, shape: tuple[int, ...], rng: Generator) -> Tensor:
-        """The best of a few. Empty boxes teach little, and layers in the wedge take the longest."""
-        boxes = [random_box(self.volumes, shape, rng).float() for _ in range(rng.integers(1, 6))]
-        return max(boxes, key=lambda box: float(box[1].diff(dim=0).var()))
+        """Often the fuller of two. Favouring membranes makes the model draw wisps in real cells."""
+        boxes = [random_box(self.volumes, shape, rng).float() for _ in range(rng.integers(1, 3))]
+        return max(boxes, key=lambda box: float(box[1].var()))
 
 
 def loss(answers: Tensor, truths: Tensor) -> Tensor:
@@ -74,13 +77,10 @@ def loss(answers: Tensor, truths: Tensor) -> Tensor:
 
 @cache
 def _error_weights(shape: tuple[int, ...], device: torch.device) -> Tensor:
-    """High in the usual wedge, and for the detail that whitening has made faint.
-
-    Low for the background and the very finest detail, which are guesses.
-    """
+    """High in the usual wedge, and for the detail that whitening has made faint, bar the finest."""
     k, grid = radii(shape, device), frequencies(shape, device)
     in_wedge = grid[..., 0].abs() > 1.4 * grid[..., 2].abs()
-    return (1 + in_wedge) * (0.3 + 5 * k) / (1 + (k / 0.36) ** 6)
+    return (1 + in_wedge) * (0.6 + 3 * k) / (1 + (k / 0.36) ** 6)
 
 
 def random_box(volumes: Tensor, shape: tuple[int, ...], rng: Generator) -> Tensor:
