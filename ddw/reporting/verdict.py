@@ -136,10 +136,9 @@ def _advice(kind: VerdictKind, found: Assessment, fitted: Fitted) -> list[str]:
         ]
     if kind == "fine" or (kind == "denoising_only" and found.filling is None):
         return []
+    advice = [] if _shortfall(found) else ["--no-fill-wedge leaves the wedge empty."]
     if fitted.is_general:
-        return ["A model that is fitted on this tomogram may do better: leave out --no-fit."]
+        return [*advice, "A model that is fitted on this data may do better: leave out --no-fit."]
     if not (own and found.fitted_on is not False):
-        return ["Fit on this tomogram too; --init-from the model keeps what it learned."]
-    if not _shortfall(found):
-        return ["--no-fill-wedge leaves the wedge empty."]
-    return ["The model may have learned its subtomograms by heart. Fit on more tomograms."]
+        return [*advice, "Fit on this tomogram too; --init-from the model keeps what it learned."]
+    return advice or ["The model may know its subtomograms by heart. Fit on more tomograms."]

@@ -101,6 +101,10 @@ def test_noise_is_unsupported_however_the_fit_went(fitted):
     assert verdict.reason.startswith("The halves share no signal")
 
 
+def test_a_wedge_that_fails_can_be_left_empty_whoever_made_the_model():
+    assert "--no-fill-wedge" in judge(tomogram(wedge=0.2), fit(own=False)).reason
+
+
 def test_data_that_the_fit_may_have_seen_is_no_check():
     verdict = judge(tomogram(unseen=False), fit())
     assert (verdict.kind, verdict.checked) == ("fine", False)
