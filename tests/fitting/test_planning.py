@@ -77,7 +77,8 @@ def test_a_short_fit_validates_and_fills_only_some_of_many_subtomos():
     assert (long.validated_subtomos, long.filled_subtomos) == (256, None)
 
 
-def test_a_checkpoint_hands_on_its_choices_but_a_new_fit_takes_only_its_network():
+def test_a_checkpoint_hands_on_its_choices_but_a_new_fit_takes_only_its_network(monkeypatch):
+    monkeypatch.setattr(Planner, "_inverted", False)  # it would read the subtomograms
     earlier = plan(ranks=4, batch_size=2, num_epochs=7, width=6, subtomo_size=16, seed=3)
     assert plan(earlier=earlier, resume_from_checkpoint="a.ckpt") == earlier.model_copy(
         update={"batch_size": None}
