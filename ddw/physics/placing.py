@@ -10,8 +10,8 @@ _PINNED_VALUES = 2**21  # at once; torch rounds pinned blocks up to a power of t
 
 
 def uploaded(values: Tensor, device: torch.device) -> Tensor:
-    """Through pinned memory. On the CPU, this is `values` itself."""
-    if device.type != "cuda":
+    """Through pinned memory. If they are on the device already, this is `values` itself."""
+    if device.type != "cuda" or values.device != HOST:
         return values.to(device)
     flat = values.reshape(-1)
     placed = torch.empty(len(flat), dtype=values.dtype, device=device)
