@@ -1,6 +1,6 @@
 """How often the checks on a pair of halves refuse a good one, and how often they miss a bad one.
 
-    python -m benchmarks.refusals --data FOLDER --pairs 204 --seed 1 --spoil-every 6
+    python -m benchmarks.refusals --data FOLDER --pairs 204 --seed 2 --spoil-every 6
 
 FOLDER has cell/ and lysosome/, each with an aligned tilt series and angles.tlt. Two thirds of the
 pairs are crops of those, split by tilt, at any depth. The others are simulated, with many tilt
@@ -8,8 +8,8 @@ ranges, doses and filters, and are split by frame or by tilt. Some are also trie
 shifted, and with one half mirrored and moved, which makes it unrelated. Each pair is opened
 as `ddw run` opens it, with no option and no angle file.
 
-A crop of empty ice has no signal to share. So those with less than a quarter in the specimen mask
-of their whole tomogram are counted apart, and further crops are drawn in their place.
+A crop of empty ice has no signal to share. So those that are less than a quarter full, by the mask
+of their whole tomogram, are counted apart, and further crops are drawn in their place.
 """
 
 import argparse
@@ -57,8 +57,8 @@ def real_pairs(folder: Path, rng: np.random.Generator) -> Iterator[tuple[Tensor,
         size = rng.choice(_EDGES, 3) * (1, 1, rng.integers(1, 3))
         corner = rng.integers(0, halves[0].shape - size + 1)
         box = tuple(map(slice, corner, corner + size))
-        share = mask.read(list(map(range, corner, corner + size))).mean()
-        yield torch.stack([half[box] for half in halves]), bool(share >= _LEAST_SPECIMEN)
+        share = mask.fullness(list(map(range, corner, corner + size)))
+        yield torch.stack([half[box] for half in halves]), share >= _LEAST_SPECIMEN
 
 
 def simulated_pairs(rng: np.random.Generator) -> Iterator[tuple[Tensor, bool]]:

@@ -40,6 +40,7 @@ _TURNS = (
 class Evidence:
     """Sums over Fourier coefficients, by shell and by ring about the tilt axis."""
 
+    rings: int  # in so many, both halves hold all of the signal
     match: Tensor  # <p, b>
     power: Tensor  # <p, p>
     signal: Tensor  # <a, b>
@@ -47,7 +48,6 @@ class Evidence:
     echo: Tensor  # the power of what p passes on of d
     scatter: Tensor  # the variance of `match` − `power`
     chance: Tensor  # the variance that `signal` would have from the noise alone
-    rings: int  # in so many, both halves hold all of the signal
 
     @property
     def support(self) -> float:
@@ -119,7 +119,7 @@ def measure_denoising(model: Model, blocks: Blocks) -> Evidence:
         answers = blocks.answers(model, torch.cat(shown))
         sums.append(_sums(answers, halves, model.test_mix, _measured(blocks, halves), blocks))
     rings = _shared_rings(blocks)
-    return Evidence(*torch.stack(sums).sum(0)[..., :rings].unbind(), rings=rings)
+    return Evidence(rings, *torch.stack(sums).sum(0)[..., :rings])
 
 
 def measure_filling(model: Model, blocks: Blocks) -> Evidence:
@@ -133,7 +133,7 @@ def measure_filling(model: Model, blocks: Blocks) -> Evidence:
             answers = blocks.answers(model, shown).rot90(-1, plane)
             hidden = _measured(blocks, halves) * (kept == 0)
             sums.append(_sums(answers, halves, model.test_mix, hidden, blocks))
-    return Evidence(*torch.stack(sums).sum(0).unbind(), rings=_shared_rings(blocks))
+    return Evidence(_shared_rings(blocks), *torch.stack(sums).sum(0))
 
 
 def _sums(answers: Tensor, halves: Tensor, mix: float, region: Tensor, blocks: Blocks) -> Tensor:

@@ -17,7 +17,9 @@ _CLEAR = 3.0  # standard errors
 _NEAR_THE_AXIS = 0.1  # cycles a voxel
 # From the tilt axis. Near it the noise is lowest, and halves that are split by tilt have measured
 # the same frequencies. Farther out their streaks are opposite, and hide what they share.
-_REACHES = (0.02, 0.04, 0.08, 1.0)
+_REACHES = (0.01, 0.02, 0.04, 0.08, 1.0)
+_RAMP = 8  # voxels; a longer taper would make neighbouring phases alike
+_BACKGROUND_DEGREE = 4
 _SHIFT_BAND = 0.2  # cycles a voxel
 _SLAB = 4  # planes
 
@@ -42,6 +44,7 @@ class Agreement:
     axis: Tensor  # the direction of the tilt axis
     cross: Tensor  # complex, of tapered blocks
     powers: Tensor  # of each half
+    # Both are (2, ...): of the blocks as they are, and `_without_outline`.
     cosines: Tensor  # of the phase differences
     squares: Tensor  # of those cosines
 
@@ -50,7 +53,8 @@ class Agreement:
         """From standardized (2, z, y, x) halves."""
         shape, terms = tuple(blocks[0].shape[1:]), [torch.zeros(())] * 4
         for block in blocks:
-            first, second = torch.sgn(spectrum(block))
+            bare = _without_outline(block, int(axis.abs().argmax())) * taper(shape, ramp=_RAMP)
+            first, second = torch.sgn(spectrum(torch.stack([block, bare], 1)))
             cosines, tapered = (first * second.conj()).real, spectrum(block * taper(shape))
             own = tapered[0] * tapered[1].conj(), tapered.abs().square(), cosines, cosines**2
             terms = [total + term for total, term in zip(terms, own, strict=True)]
@@ -58,19 +62,25 @@ class Agreement:
 
     @property
     def significance(self) -> float:
-        """By how many standard errors the phases agree, at the best cut-off and reach."""
-        bins = torch.bucketize(self._radius, torch.tensor(_CUTOFFS))
-        near = (bins.where(self._distance < reach, _SHELLS) for reach in _REACHES)
-        return max(float(self._scores(one, True)[: len(_CUTOFFS)].max()) for one in near)
+        """By how many standard errors the phases agree, at the best cut-off and reach.
+
+        The tilt axis counts most: every tilt has measured it, so a faint specimen shows there.
+        """
+        z, y, x = frequencies(self.shape).sign().unbind(-1)
+        weights = (z + 2 * y + 4 * x > 0) / (self._distance + _REACHES[0])  # no conjugates
+        bins, scores = torch.bucketize(self._radius, torch.tensor(_CUTOFFS)), []
+        for reach in _REACHES:
+            sums, variances = self._sums(1, bins, weights * (self._distance < reach)).cumsum(1)
+            scores.append((sums / variances.clamp(min=1).sqrt())[: len(_CUTOFFS)].max())
+        return float(torch.stack(scores).max())
 
     @property
     def limit(self) -> float | None:
         """The frequency, in cycles a voxel, up to which the halves share signal."""
-        near = self._distance < _NEAR_THE_AXIS
         shells = (self._radius * 2 * _SHELLS).long().clamp(max=_SHELLS)
-        scores = torch.maximum(
-            self._scores(shells, False), self._scores(shells.where(near, _SHELLS), False)
-        )
+        regions = self._off_axis, self._off_axis & (self._distance < _NEAR_THE_AXIS)
+        sums, variances = torch.stack([self._sums(0, shells, region) for region in regions], 1)
+        scores = (sums / variances.clamp(min=1).sqrt()).amax(0)
         last = None
         for shell in (scores[:_SHELLS] > _CLEAR).nonzero().flatten().tolist():
             if last is not None and shell > last + 2:
@@ -90,7 +100,7 @@ class Agreement:
         within = (self._radius < _SHIFT_BAND) & (self._distance < test.reach) & self._off_axis
         gain = within / (self.powers.mean(0) + self.powers[:, within].mean().nan_to_num(1.0))
         overlap = from_spectrum(self.cross.conj() * gain, self.shape)
-        error, best = median_deviation(overlap), overlap.max()
+        error, best = median_deviation(overlap), float(overlap.max())
         if not (best - overlap[0, 0, 0] > max(test.errors * error, test.share * best)):
             return None
         shift, along, gains = peak_shift(overlap), int(self.axis.abs().argmax()), []
@@ -120,14 +130,10 @@ class Agreement:
         drifts = (cross / powers).log().diff(dim=1).abs().flatten()
         return int(drifts.argmin()) if drifts.min() < 0.25 * drifts.max() else None
 
-    def _scores(self, bins: Tensor, cumulative: bool) -> Tensor:
-        sums, variances = (
-            torch.bincount(bins[self._off_axis], terms[self._off_axis], _SHELLS + 1)
-            for terms in (self.cosines, self.squares)
-        )
-        if cumulative:
-            sums, variances = sums.cumsum(0), variances.cumsum(0)
-        return sums / variances.clamp(min=1).sqrt()
+    def _sums(self, version: int, bins: Tensor, weights: Tensor) -> Tensor:
+        """(2, bins): of the weighted cosines, and their variance if the halves are unrelated."""
+        terms = self.cosines[version] * weights, self.squares[version] * weights * weights
+        return torch.stack([bins.flatten().bincount(one.flatten(), _SHELLS + 1) for one in terms])
 
     @cached_property
     def _radius(self) -> Tensor:
@@ -143,3 +149,13 @@ class Agreement:
         """The axes carry the slab's outline and the block's faces, which all tomograms share."""
         k = frequencies(self.shape)
         return ((k != 0).sum(-1) >= 2) & (k[..., 2] > 0)
+
+
+def _without_outline(halves: Tensor, tilt_axis: int) -> Tensor:
+    """Less what unrelated tomograms may share: a slab, edges, and a smooth background."""
+    lines = halves.movedim(tilt_axis + 1, -1)
+    places = torch.linspace(-1, 1, lines.shape[-1])[:, None]
+    smooth = torch.linalg.qr(places ** torch.arange(_BACKGROUND_DEGREE + 1)).Q
+    for across in (1, 2):
+        lines = lines - lines.mean(across, keepdim=True) @ smooth @ smooth.T
+    return lines.movedim(-1, tilt_axis + 1)

@@ -112,7 +112,8 @@ def _tilt_axis(power: Tensor) -> np.ndarray:
     """The direction along which the spectrum's pattern stays the same."""
 
     def frame(nearest: int, turns: Iterable[float]) -> np.ndarray:
-        return np.roll(Wedge(0, 0, (), *turns).frame, nearest - 1, axis=1)
+        about_x, about_z = turns
+        return np.roll(Wedge(0, 0, (), about_x, about_z).frame, nearest - 1, axis=1)
 
     def contrast(choice: tuple[int, tuple[float, ...]], fine: bool = False) -> float:
         """The wedge's depth leads towards the axis, and the sharpness of its edges places it."""

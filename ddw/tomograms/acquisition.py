@@ -157,7 +157,7 @@ def _as_measured(tilts: Sequence[float], levelled: float, measured: Wedge | None
 def _held(wedge: Wedge) -> np.ndarray:
     """Which of `_ANGLES` were measured."""
     held = [(low <= _ANGLES) & (high >= _ANGLES) for low, high in wedge.sectors]
-    return np.logical_or.reduce(held)  # type: ignore[no-any-return]
+    return np.logical_or.reduce(held)
 
 
 def choose_ctf(

@@ -17,7 +17,7 @@ from ddw.tomograms.scan import scan
 from ddw.volumes.source import VoxelSource
 from ddw.volumes.volume import AXIS_NAMES, SAMPLE_EDGE, Axes, Volume, read_together, sample_ranges
 
-SIGNIFICANT = 4.5  # standard errors, for the best of two dozen bands
+SIGNIFICANT = 4.5  # standard errors, for the best of 30 bands
 _NEARLY_NOISELESS = 0.95  # the correlation of the halves
 
 

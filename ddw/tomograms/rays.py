@@ -119,7 +119,7 @@ def _is_ray(plane: Tensor, distances: Tensor) -> bool:
     strength = core.mean()
     weakest = min(float(part.mean() * strength.sign()) for part in core.tensor_split(4))
     is_thin = bool(flanks.mean() / strength < 0.2)
-    return is_thin and bool(weakest > max(_LEAST_STRENGTH, abs(strength) / 3))
+    return is_thin and weakest > max(_LEAST_STRENGTH, abs(float(strength)) / 3)
 
 
 def _fitted(line: Ray, plane: Tensor, z: Tensor, x: Tensor) -> Ray:

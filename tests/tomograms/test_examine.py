@@ -7,9 +7,11 @@ import torch
 
 import ddw
 from ddw.errors import InputError
+from ddw.physics.agreement import Agreement
 from ddw.physics.fourier import filtered, radii
 from ddw.physics.wedge import Wedge
 from ddw.simulating.specimen import specimen
+from ddw.tomograms.examine import SIGNIFICANT
 from tests.specimens import recorded, written
 from tests.support import TINY_SUBTOMOS, halves_in, rewritten
 
@@ -61,6 +63,17 @@ def test_halves_of_different_tomograms_need_a_flag(phantom, tmp_path):
         ddw.prepare_data(**options, project_dir=tmp_path)
     ddw.prepare_data(**options, project_dir=tmp_path, allow_uncorrelated=True)
     assert (tmp_path / "subtomos" / "manifest.json").exists()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_faint_specimen_shows_on_the_tilt_axis_and_a_shared_outline_does_not_count(seed):
+    generator = torch.Generator().manual_seed(seed)
+    noise = torch.randn(2, 48, 128, 48, generator=generator)
+    z, y, x = torch.meshgrid(*(torch.linspace(-1, 1, n) for n in noise.shape[1:]), indexing="ij")
+    slab = (z.abs() < 0.5) * (3 + y) + 2 * y**2 + (x > 0.9)
+    shared = 0.1 * torch.randn(128, 1, generator=generator), slab
+    faint, outline = (Agreement.of([noise + one], torch.tensor([0.0, 1, 0])) for one in shared)
+    assert outline.significance < SIGNIFICANT < faint.significance
 
 
 @pytest.mark.parametrize(
