@@ -10,6 +10,7 @@ import torch
 
 import ddw
 from ddw.checkpoints.checkpoint import read_checkpoint
+from ddw.physics.ctf import Ctf
 from ddw.physics.fourier import filtered, radii
 from ddw.physics.resampling import resampling_matrix
 from tests.support import correlation, halves_in, rewritten
@@ -64,3 +65,22 @@ def test_filtered_halves_give_the_filtered_result(refine, specimen, tmp_path):
 
     result, expected = refine(rewritten(specimen, tmp_path, deconvolved)), refine(specimen)
     assert correlation(result, deconvolved(expected)) > 0.97
+
+
+def test_other_tilts_axes_contrast_and_a_ctf_correction_at_once(good, tmp_path):
+    shape, ctf = (40, 64, 80), Ctf(defocus_um=8, voxel_size=12.5)
+    ddw.simulate(tmp_path, shape=shape, tilts=[-46, 64, 2], snr=1.5, seed=5, verbose=False)
+    truth = -mrcfile.read(tmp_path / "truth.mrc").transpose(1, 0, 2)
+
+    def recorded(volume):
+        return filtered(torch.tensor(volume), -ctf.at(radii(shape))).transpose(0, 1).numpy()
+
+    def score(folder, **options):
+        given = halves_in(folder) | options | {"model_checkpoint_file": good, "return_tomos": True}
+        return correlation(ddw.refine_tomogram(**given)[0], truth)
+
+    plain = rewritten(tmp_path, tmp_path / "plain", lambda volume: -volume.transpose(1, 0, 2))
+    mean = sum(mrcfile.read(plain / name) for name in ("even.mrc", "odd.mrc"))
+    corrected = score(rewritten(tmp_path, tmp_path / "ctf", recorded), defocus_um=ctf.defocus_um)
+    assert (best := score(plain)) > correlation(mean, truth) + 0.03
+    assert corrected > best - 0.05
