@@ -23,6 +23,7 @@ from ddw.distributed.memory import MemoryBudget
 from ddw.fitting.fit import Fit
 from ddw.fitting.step import Stepper
 from ddw.inference.inputs import InputReader
+from ddw.models.general import SHIPPED_WEIGHTS
 from ddw.models.model import ModelCard
 from ddw.models.registry import new_model
 from ddw.physics.fourier import filtered
@@ -228,6 +229,13 @@ def run(folder, phantom):
     return {"operations": operations, "correlation": correlation(*volumes)}
 
 
+def general(folder, phantom):
+    """With no fit, in the 16 bits that a GPU takes by default."""
+    options = halves_in(phantom) | {"model_checkpoint_file": SHIPPED_WEIGHTS, "return_tomos": True}
+    (expected,) = ddw.refine_tomogram(**options, precision="float32")
+    return correlation(ddw.refine_tomogram(**options, gpu=0)[0], expected)
+
+
 def paper(folder, phantom):
     """A fit in float16 and its resume, and what a step of the network holds in each precision."""
     ddw.prepare_data(**halves_in(phantom), **TINY_SUBTOMOS, project_dir=folder)
@@ -251,7 +259,7 @@ if __name__ == "__main__":
     home, phantom, *names = sys.argv[1:]
     sys.addaudithook(count_reads)
     results = {}
-    for scenario in (rules, steps, graphs, writes, layouts, slabs, run, paper):
+    for scenario in (rules, steps, graphs, writes, layouts, slabs, run, general, paper):
         try:
             if scenario.__name__ in (names or [scenario.__name__]):
                 results[scenario.__name__] = scenario(Path(home, scenario.__name__), Path(phantom))

@@ -192,7 +192,7 @@ def _computed(operation, args, kwargs):
         narrow = name.startswith("convolution") and args[0].dtype == torch.bfloat16
         results = _in_float32(operation, args) if narrow else operation(*args, **kwargs)
         if name.startswith("convolution") and "backward" not in name and args[0].stride(1) == 1:
-            results = results.contiguous(memory_format=torch.channels_last_3d)  # as cuDNN does
+            results = results.movedim(1, -1).contiguous().movedim(-1, 1)  # as cuDNN does
     return tree_map_only(torch.Tensor, lambda one: one.resolve_conj().resolve_neg(), results)
 
 

@@ -104,7 +104,7 @@ def test_convolutions_get_16_bits_with_the_channels_last(outcome):
 
 def test_slabs_are_prepared_on_the_device_unless_it_has_no_room(outcome):
     found = outcome("slabs")
-    preparing = {"ddw.physics.streaks", "ddw.physics.fourier", "ddw.volumes.volume"}
+    preparing = {"ddw.physics.streaks", "ddw.tomograms.tomogram", "ddw.volumes.volume"}
     assert preparing <= set(found["device"]["modules"])
     assert not preparing & set(found["host"]["modules"])
     assert all(one["error"] < 1e-3 for one in found.values())
@@ -113,6 +113,10 @@ def test_slabs_are_prepared_on_the_device_unless_it_has_no_room(outcome):
 def test_run_finds_the_device_and_restores_what_the_cpu_does(outcome):
     assert outcome("run")["operations"] > 1000
     assert outcome("run")["correlation"] > 0.99999
+
+
+def test_the_general_model_restores_in_16_bits_what_the_cpu_does(outcome):
+    assert outcome("general") > 0.999
 
 
 def test_the_paper_recipe_fits_and_resumes_in_float16(outcome):
