@@ -15,7 +15,14 @@ from ddw.project.table import Row, Status
 from ddw.reporting.assessment import Assessment
 from ddw.reporting.fit import Fitted
 from ddw.reporting.methods import citations, methods
-from ddw.reporting.verdict import Verdict, denoising_sentence, judge_all, passes, wedge_sentence
+from ddw.reporting.verdict import (
+    Verdict,
+    denoises,
+    denoising_sentence,
+    fills,
+    judge_all,
+    wedge_sentence,
+)
 from ddw.returns import Report
 from ddw.storage.migrations import REPORT
 from ddw.tomograms.facts import used_facts
@@ -129,12 +136,12 @@ def _tomogram(section: Section) -> Json:
         "adapted": list(found.changes),
         "tested_voxel_size_angstrom": found.voxel_size or None,
         "shell_frequencies": shell_frequencies(found.voxel_size),
-        "denoising": _test(found.denoising, found, denoising_sentence(found)),
-        "wedge": _test(found.filling, found, wedge_sentence(found)),
+        "denoising": _test(found.denoising, found, denoises(found), denoising_sentence(found)),
+        "wedge": _test(found.filling, found, fills(found), wedge_sentence(found)),
     }
 
 
-def _test(test: Evidence | None, found: Assessment, summary: str) -> Json:
+def _test(test: Evidence | None, found: Assessment, passed: bool, summary: str) -> Json:
     if not test:
         return {"measured": False, "summary": summary}
     shells = zip(shell_frequencies(found.voxel_size), test.correlations, strict=True)
@@ -143,7 +150,7 @@ def _test(test: Evidence | None, found: Assessment, summary: str) -> Json:
     return {
         "measured": True,
         "summary": summary,
-        "passed": passes(test),
+        "passed": passed,
         "on_unseen_data": found.unseen,
         "support": test.support,
         "support_error": test.error,

@@ -39,8 +39,14 @@ class Verdict:
         return self.kind == "fine", list(_HEADLINES).index(self.kind) + 2 * (not self.checked)
 
 
-def passes(test: Evidence | None) -> bool:
-    return test is not None and test.support >= max(LEAST_SUPPORT, _CLEAR * test.error)
+def denoises(found: Assessment) -> bool:
+    return found.denoising is not None and not _shortfall(found)
+
+
+def fills(found: Assessment) -> bool:
+    """Texture never comes back, so the wedge is set beside what the denoising keeps."""
+    wedge, kept = found.filling, found.denoising.recovered if found.denoising else 1.0
+    return wedge is not None and _is_confirmed(wedge) and wedge.recovered >= _LEAST_KEPT * kept
 
 
 def judge(found: Assessment, fitted: Fitted, fills_wedge: bool = True) -> Verdict:
@@ -50,13 +56,13 @@ def judge(found: Assessment, fitted: Fitted, fills_wedge: bool = True) -> Verdic
     if found.denoising is None:
         return _not_checked(found.why_not)
     wedge, sentences = found.filling, [denoising_sentence(found)]
-    kind: VerdictKind = "unsupported" if _shortfall(found) else "fine"
+    kind: VerdictKind = "fine" if denoises(found) else "unsupported"
     if fills_wedge:
         # What falls short is said first.
-        sentences.insert(kind != "fine" or passes(wedge), wedge_sentence(found))
+        sentences.insert(kind != "fine" or fills(found), wedge_sentence(found))
         if wedge and wedge.support + _CLEAR * wedge.error < LEAST_SUPPORT:
             kind = "unsupported"
-        elif kind == "fine" and not passes(wedge):
+        elif kind == "fine" and not fills(found):
             kind = "denoising_only"
     sentences += _advice(kind, found, fitted)
     headline = _HEADLINES[kind]
@@ -90,20 +96,26 @@ def denoising_sentence(found: Assessment) -> str:
 def wedge_sentence(found: Assessment) -> str:
     if not (test := found.filling):
         return f"The filled wedge was not tested: {found.why_not}."
-    ending = f"{_percent(test.recovered)} of the missing signal comes back"
-    ending = ending if passes(test) else "take it as a guess"
+    back = f"{_percent(test.recovered)} of the missing signal comes back"
+    if _is_confirmed(test) and not fills(found):
+        return f"The wedge stays nearly empty: {back}."
+    ending = back if fills(found) else "take it as a guess"
     return f"{_confirms(test, found)} of what is filled into the wedge; {ending}."
+
+
+def _is_confirmed(test: Evidence) -> bool:
+    return test.support >= max(LEAST_SUPPORT, _CLEAR * test.error)
 
 
 def _shortfall(found: Assessment) -> str | None:
     """Why the denoising fails. All that a blank result shows is true, and so is a clean input."""
     test = found.denoising
     assert test
-    if not passes(test):
+    if not _is_confirmed(test):
         return f"{_confirms(test, found)} of what the result shows, so it is noisy or false."
     if test.recovered < _LEAST_KEPT:
         return f"The result keeps {_percent(test.recovered)} of the signal, so it shows nothing."
-    if test.noise_kept > _MOST_NOISE and not passes(found.filling):
+    if test.noise_kept > _MOST_NOISE and not fills(found):
         return "The result keeps nearly all of the noise, so it is no better than its input."
     return None
 
@@ -136,7 +148,7 @@ def _advice(kind: VerdictKind, found: Assessment, fitted: Fitted) -> list[str]:
         ]
     if kind == "fine" or (kind == "denoising_only" and found.filling is None):
         return []
-    advice = [] if _shortfall(found) else ["--no-fill-wedge leaves the wedge empty."]
+    advice = ["--no-fill-wedge leaves the wedge empty."] if denoises(found) else []
     if fitted.is_general:
         return [*advice, "A model that is fitted on this data may do better: leave out --no-fit."]
     if not (own and found.fitted_on is not False):

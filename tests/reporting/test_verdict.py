@@ -58,6 +58,13 @@ def test_a_clean_input_that_is_only_passed_on_is_unsupported(wedge, kind):
     assert judge(found, fit()).kind == kind
 
 
+@pytest.mark.parametrize(("kept", "kind"), [(0.8, "denoising_only"), (0.15, "fine")])
+def test_a_wedge_that_stays_nearly_empty_is_not_confirmed(kept, kind):
+    """A fit of one step leaves it so. In a thick cell, little is kept anywhere."""
+    found = Assessment(evidence(1, recovered=kept), evidence(1, recovered=0.015), unseen=True)
+    assert judge(found, fit()).kind == kind
+
+
 def test_what_falls_short_is_said_first():
     """The table has room for only the first words."""
     assert judge(tomogram(wedge=0.2), fit()).reason.split(". ")[0].endswith("take it as a guess")
