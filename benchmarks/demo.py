@@ -13,11 +13,13 @@ from benchmarks.scores import best_blur
 from benchmarks.trial import Phantom, show
 
 
-def main(out: Path = Path("demo"), time_limit: str = "90s") -> None:
+def main(out: Path = Path("demo"), time_limit: str | None = None) -> None:
+    """With the general model, or with a fit of `time_limit`."""
     phantom = Phantom(out) if (out / "truth.mrc").exists() else Phantom.simulated(out)
     words = ["ddw", "run", f"{out}/even.mrc", f"{out}/odd.mrc", "--project-dir", f"{out}/project"]
-    print("$", *words, "--time-limit", time_limit, flush=True)
-    subprocess.run([sys.executable, "-m", *words, "--time-limit", time_limit], check=True)
+    words += ["--time-limit", time_limit] if time_limit else ["--no-fit"]
+    print("$", *words, flush=True)
+    subprocess.run([sys.executable, "-m", *words], check=True)
     volumes = {
         "mean of the halves": phantom.mean(),
         "restored": mrcfile.read(out / "project/refined_tomograms/even+odd_refined.mrc"),

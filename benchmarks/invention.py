@@ -1,4 +1,4 @@
-"""What the prior invents, on a noisy specimen of flat membranes and of shapes that it never holds.
+"""What is invented on a noisy specimen of flat membranes and of shapes that no simulation holds.
 
 Lengths are in voxels of 10 Å.
 """
@@ -74,13 +74,23 @@ def measures(truth: np.ndarray, volume: np.ndarray) -> dict[str, float]:
 
 
 def main(epochs: int = 100, snr: float = 0.01, seed: int = 0) -> None:
-    """Fit with the prior and without it. The SNR is that of one half, as in a crowded lamella."""
+    """With no fit; and unless `epochs` is 0, after fits with the prior and without it.
+
+    The SNR is that of one half, as in a crowded lamella.
+    """
     rng = np.random.default_rng(seed)
     truth = specimen(rng)
     show("truth", measures(truth, truth))
+    pair = halves(truth, snr, rng)
+    show("with no fit", measures(truth, ddw.restore(pair, voxel_size_angstrom=10)))
+    noise = pair[0] - pair[1]
+    left = ddw.restore(noise, voxel_size_angstrom=10, check_result=False)
+    show("pure noise, with no fit", {"deviation_left": left.std() / noise.std()})
+    if not epochs:
+        return
     with tempfile.TemporaryDirectory() as name:
         files = [Path(name) / f"{half}.mrc" for half in ("even", "odd")]
-        for file, half in zip(files, halves(truth, snr, rng), strict=True):
+        for file, half in zip(files, pair, strict=True):
             mrcfile.write(file, np.ascontiguousarray(half), voxel_size=10)
         for label, prior in (("with the prior", True), ("without it", False)):
             (result,) = ddw.run(
