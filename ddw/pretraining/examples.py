@@ -67,12 +67,9 @@ class Slab:
 
 
 def loss(answers: Tensor, truths: Tensor) -> Tensor:
-    """For a batch of boxes. Faint ones count as much as clear ones."""
+    """For a batch of boxes. With more weight on faint ones, real ribosomes would fade."""
     weights = _error_weights(tuple(truths.shape[1:]), truths.device)
-    error, power = (
-        mean_power(spectrum(one), weights, truths.shape[-1]) for one in (answers - truths, truths)
-    )
-    return (error / (power + 0.1)).mean()
+    return mean_power(spectrum(answers - truths), weights, truths.shape[-1]).mean()
 
 
 @cache

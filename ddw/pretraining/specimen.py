@@ -30,8 +30,6 @@ class Specimen:
 
 
 def random_specimen(shape: tuple[int, int, int], voxel_size: float, rng: Generator) -> Specimen:
-    if rng.random() < 0.03:  # nothing but noise will be seen
-        return Specimen(torch.zeros(shape), torch.zeros(shape), torch.zeros(shape))
     slab = _Slab(shape, voxel_size, rng)
     ice = slab.ice()
     compartment = slab.add_membranes()
@@ -40,7 +38,7 @@ def random_specimen(shape: tuple[int, int, int], voxel_size: float, rng: Generat
     crowding = slab.crowding(compartment)
     slab.density *= ice
     slab.add_molecules(crowding * ice)
-    texture = slab.add_cytosol(crowding * ice) if rng.random() < 0.6 else torch.zeros(shape)
+    texture = slab.add_cytosol(crowding * ice) if rng.random() < 0.7 else torch.zeros(shape)
     if rng.random() < 0.12:
         texture += slab.add_carbon_film()
     for _ in range(rng.integers(1, 4) if rng.random() < 0.1 else 0):

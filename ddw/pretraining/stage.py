@@ -35,7 +35,6 @@ from ddw.storage.lease import leased
 NETWORK = {"widths": [32, 64, 96], "down_blocks": [1, 2], "up_blocks": [1, 1]}
 _MIRRORS = [(0,), (1,), (2,)]  # a mirrored measurement is as likely as the measurement
 _WARM_UP_STEPS = 50
-_GRADIENT_LENGTH = 0.01
 
 
 def pretrain(settings: PretrainSettings, world: World) -> str:
@@ -121,12 +120,12 @@ class _Training:
         return Slab.random(np.random.default_rng((self.settings.seed, 1, place, number)))
 
     def _move_weights(self) -> None:
-        """All steps count alike, and the rate is level until it falls straight to zero."""
+        """Long gradients are damped, and the rate is level until it falls straight to zero."""
         settings = self.settings
         self._shared.share_gradients()
         gradients = [one.grad for one in self.network.parameters() if one.grad is not None]
         length = nn.utils.get_total_norm([one for one in gradients if one.ndim > 1], foreach=True)
-        torch._foreach_mul_(gradients, _GRADIENT_LENGTH / (length + 1e-12))
+        torch._foreach_mul_(gradients, (length + 1e-12).rsqrt())
         left = (settings.steps - self.step) / settings.falling_steps
         rate = settings.rate * min((self.step + 1) / _WARM_UP_STEPS, 1, left)
         for optimizer, share in zip(self._optimizers, (1, 0.2), strict=True):

@@ -27,13 +27,13 @@ class PretrainSettings(Computing):
     seed: Count = option(0, "Chooses the specimens. Take a new one with --init-from.")
     steps: Positive = option(20_000, "Steps in all.")
     falling_steps: Positive = option(20_000, "The last steps, over which the rate falls to zero.")
-    rate: Real = option(0.02, "Muon's highest learning rate.", gt=0)
-    weight_decay: Real = option(0.01, "Muon's weight decay.", ge=0)
+    rate: Real = option(0.01, "Muon's highest learning rate.", gt=0)
+    weight_decay: Real = option(0.02, "Muon's weight decay.", ge=0)
     batch_size: Positive = option(1, "Boxes in a step, on all ranks together.")
     box_width: Edge = option(64, "Edge of a box along Z and X.", le=96)
     box_height: Edge = option(48, "Edge of a box along the tilt axis.", le=56)
     slabs: Positive = option(48, "Simulated slabs in use at once, for each box of a step.")
-    steps_per_slab: Positive = option(30, "Steps after which a new slab replaces the oldest.")
+    steps_per_slab: Positive = option(25, "Steps after which a new slab replaces the oldest.")
     save_every: Positive = option(250, "Steps between two saves.")
 
     @property
