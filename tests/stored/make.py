@@ -30,7 +30,7 @@ def main():
         ddw.run("even.mrc", "odd.mrc", project_dir="run", precision="float32", **RUN)
         for path in (*Path().rglob("*.html"), *Path().rglob("events.out.*")):
             path.unlink()
-        for path in (*Path().rglob("*.json"), *Path().rglob("*.yaml")):
+        for path in (*Path().rglob("*.json"), *Path().rglob("*.yaml"), *Path().rglob("*.csv")):
             path.write_text(path.read_text().replace(str(Path.cwd()), "/data"))
         shutil.make_archive(str(HERE / f"format-{CHECKPOINT.version}"), "zip")
 
