@@ -14,6 +14,7 @@ TINY = {"widths": [8, 8, 8], "down_blocks": [1, 1], "up_blocks": [1, 1]}
 
 @pytest.fixture(scope="module")
 def options(tmp_path_factory):
+    torch.manual_seed(0)
     path, network = tmp_path_factory.mktemp("start") / "start.safetensors", GatedUNet(**TINY)
     SharedWeights(network.parameters(), [(0,), (1,), (2,)]).share_values()
     Weights(TINY, [{"seed": 7}], network.state_dict()).write(path)
