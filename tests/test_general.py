@@ -14,7 +14,7 @@ from ddw.models.general import SHIPPED_WEIGHTS
 from ddw.models.weights import Weights
 from ddw.physics.projection import detector_width, project, reconstruct
 from ddw.pipeline import run
-from tests.support import correlation, run_command
+from tests.support import correlation, run_command, with_hook
 
 pytestmark = pytest.mark.slow
 
@@ -99,14 +99,15 @@ def test_bad_input_is_named(volume, options, words):
         ddw.restore(volume, **options)
 
 
-def test_a_run_on_two_ranks_gives_the_same_and_keeps_its_weights(
+def test_a_run_on_two_ranks_gives_the_same_without_lightning_and_keeps_its_weights(
     halves, restored, tmp_path, monkeypatch
 ):
     files, project_dir = [tmp_path / "even.mrc", tmp_path / "odd.mrc"], tmp_path / "project"
     for file, half in zip(files, halves, strict=True):
         mrcfile.write(file, half, voxel_size=10)
     options = {"project_dir": project_dir, "fit": False}
-    code, output = run_command("run", options | {"num_processes": 2}, words=files)
+    environ = with_hook(tmp_path / "hook", "import sys; sys.modules['lightning_fabric'] = None")
+    code, output = run_command("run", options | {"num_processes": 2}, words=files, environ=environ)
     assert code == 0, output
     (result,) = (project_dir / "refined_tomograms").glob("*.mrc")
     assert (mrcfile.read(result) - restored).std() < 0.02 * restored.std()

@@ -14,7 +14,6 @@ from ddw.checkpoints.finding import checkpoint_at
 from ddw.distributed.world import World
 from ddw.errors import InputError, Rejected, StorageError
 from ddw.events import note
-from ddw.fitting.stage import fit_model
 from ddw.formats.mrc import Moments
 from ddw.layout import Project
 from ddw.models.general import SHIPPED_WEIGHTS
@@ -162,6 +161,8 @@ class Run:
             if settings.report:
                 world.on_rank_zero(lambda: open_progress(project))
                 note(f"To follow the fit, open {project.report_page}")
+            from ddw.fitting.stage import fit_model  # Lightning takes 160 MB, and seconds to load
+
             checkpoint = fit_model(settings.for_fit(**record.fitting), world)
             version = re.findall(r"/(version_\d+)/", checkpoint)[-1]
             record = self._saved(record, version=version)
