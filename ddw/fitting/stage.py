@@ -158,5 +158,5 @@ def _conclude(fit: Fit, version: Version) -> str:
     few = state.step < min(_FEW_STEPS, plan.max_steps or _FEW_STEPS)
     if world.is_rank_zero and plan.time_limit and few:
         warn(f"{state.step} steps are too few to trust this model. Raise --time-limit.")
-    note(f"Fitted {state.step} steps in {state.seconds:.0f} s: {final}")
+    note(f"The fit ended at step {state.step}, after {state.seconds:.0f} s: {final}")
     return str(final)
