@@ -48,12 +48,27 @@ def find_blanks(files: Sequence[VoxelSource]) -> Blanks:
             _share(flat(own, edge) & ~flat(other, edge)) > max(least, _RAGGED * share)
             for edge, least in _LEAST_SHARE.items()
         ):
-            raise InputError(
-                f"A part of {files[own].path} is blank (all {values[own]:g}), but "
-                f"{files[other].path} has data there. Copy or reconstruct {files[own].path.name} "
-                "again."
-            )
+            raise _blank_in(files[own], files[other])
     return Blanks(values, box)
+
+
+def count_flat_squares(sections: np.ndarray) -> int:
+    """The large ones. A sample of their voxels is enough, so this is quick."""
+    return int(np.isfinite(_flat_values(sections[:, ::_SMALL, ::_SMALL], _LARGE // _SMALL)).sum())
+
+
+def require_blank_alike(files: Sequence[VoxelSource], flat_squares: Sequence[int]) -> None:
+    """By the counts of a full pass, which also sees what lies between the sampled sections."""
+    for own, other in ((0, -1), (-1, 0)):
+        if flat_squares[own] - flat_squares[other] > _RAGGED * flat_squares[own]:
+            raise _blank_in(files[own], files[other])
+
+
+def _blank_in(half: VoxelSource, other: VoxelSource) -> InputError:
+    return InputError(
+        f"A part of {half.path} is blank, but {other.path} has data there. Copy or reconstruct "
+        f"{half.path.name} again."
+    )
 
 
 def blank_voxels(block: np.ndarray, value: float) -> np.ndarray:
@@ -107,13 +122,17 @@ class _Sample:
         return z, y, data.any((0, 1)) | across.any(0)
 
     def squares(self, box: Sequence[range], edge: int) -> np.ndarray:
-        """The value of each square of the sections within the box; NaN where it is not flat."""
-        rows, columns = (len(span) // edge for span in box[1:])
-        inside = self._sections[[z in box[0] for z in self._depths], box[1].start :, box[2].start :]
-        inside = inside[:, : rows * edge, : columns * edge]
-        squares = inside.reshape(len(inside), rows, edge, columns, edge)
-        corner = squares[:, :, :1, :, :1]
-        return np.where((squares == corner).all((2, 4)), corner[:, :, 0, :, 0], np.nan)
+        y, x = (slice(span.start, span.stop) for span in box[1:])
+        return _flat_values(self._sections[[z in box[0] for z in self._depths], y, x], edge)
+
+
+def _flat_values(sections: np.ndarray, edge: int) -> np.ndarray:
+    """The value of each square; NaN where it is not flat."""
+    rows, columns = (length // edge for length in sections.shape[1:])
+    inside = sections[:, : rows * edge, : columns * edge]
+    squares = inside.reshape(len(inside), rows, edge, columns, edge)
+    corner = squares[:, :, :1, :, :1]
+    return np.where((squares == corner).all((2, 4)), corner[:, :, 0, :, 0], np.nan)
 
 
 def _share(marked: np.ndarray) -> float:

@@ -14,7 +14,7 @@ from ddw.distributed.world import World
 from ddw.errors import InputError
 from ddw.formats.mrc import Moments
 from ddw.physics.outliers import bulk_deviation
-from ddw.tomograms.blank import blank_voxels
+from ddw.tomograms.blank import blank_voxels, count_flat_squares
 from ddw.volumes.volume import SLAB_VOXELS, Volume, cut
 
 _CELL_ANGSTROM = 35.0
@@ -30,12 +30,14 @@ class Scan:
     bulk_deviation: float
     digest: str  # of the values, whatever their file's name, date or number format
     cells: Tensor  # zyx: the mean of each cell, less that of the volume
+    flat_squares: int
 
 
 class _Part(NamedTuple):
     moments: Moments
     samples: np.ndarray
     digests: bytes
+    flat_squares: int
     sums: np.ndarray  # (2, layers, rows, columns) over each cell: of the values, and of ones
 
 
@@ -75,6 +77,7 @@ def scan(volume: Volume, cell: int, blank_value: float | None, world: World) -> 
         max(bulk_deviation(samples), moments.deviation / 20),
         digest.hexdigest()[:16],
         cells.float().permute(volume.axes.order).contiguous(),
+        sum(part.flat_squares for part in parts),
     )
 
 
@@ -82,6 +85,7 @@ def _measured(
     block: np.ndarray, first: int, cell: int, step: int, blank_value: float | None
 ) -> _Part:
     digests = b"".join(hashlib.sha256(section.data).digest() for section in block)
+    flat_squares = count_flat_squares(block)
     if blank_value is None:
         moments, samples = Moments.of(block), block.ravel()[::step].copy()
         counts = _summed(np.ones_like(block[:1]), cell).expand(len(block), -1, -1)
@@ -93,7 +97,7 @@ def _measured(
     layers = torch.arange(first, first + len(block)) // cell - first // cell
     sums = torch.zeros(2, int(layers[-1]) + 1, *counts.shape[1:], dtype=torch.float64)
     sums.index_add_(1, layers, torch.stack([_summed(block, cell), counts]).double())
-    return _Part(moments, samples, digests, sums.numpy())
+    return _Part(moments, samples, digests, flat_squares, sums.numpy())
 
 
 def _summed(sections: np.ndarray, cell: int) -> Tensor:

@@ -24,7 +24,7 @@ from ddw.physics.scale import Scale
 from ddw.physics.view import View
 from ddw.physics.wedge import Wedge
 from ddw.settings.groups import Halves
-from ddw.tomograms.blank import Blanks, blank_voxels
+from ddw.tomograms.blank import Blanks, blank_voxels, require_blank_alike
 from ddw.tomograms.examine import Findings
 from ddw.tomograms.gold import find_beads
 from ddw.tomograms.mask import SpecimenMask
@@ -219,6 +219,9 @@ class Tomogram:
         return torch.stack([whole + noise, whole - noise])
 
     def _with_statistics(self, scans: Sequence[Scan], edge: int) -> "Tomogram":
+        if not self.blank_values:
+            sources = [volume.source for volume in self.volumes]
+            require_blank_alike(sources, [one.flat_squares for one in scans])
         first, last, second_half = scans[0], scans[-1], _units_of_second_half(scans)
         units = second_half or Scale()
         if second_half:

@@ -196,6 +196,14 @@ def test_one_missing_chunk_of_a_wide_half_is_refused(tmp_path):
         opened(tmp_path, halves)
 
 
+def test_a_missing_chunk_between_the_sampled_sections_is_refused(tmp_path):
+    halves = torch.randn(2, 48, 128, 128, generator=torch.Generator().manual_seed(0))
+    halves[0, 7:11, :32, 64:96] = 0
+    stated = {"mw_angle": 60, "beam_axis": "z", "tilt_axis": "y", "allow_uncorrelated": True}
+    with pytest.raises(InputError, match=r"A part of \S*even.mrc is blank"):
+        opened(tmp_path, halves, **stated).measured()
+
+
 @pytest.mark.parametrize(("kind", "order"), [("dose", (1, 0, 2)), ("low-pass", (2, 1, 0))])
 def test_halves_split_by_tilt_are_refused_only_if_they_are_shifted(tmp_path, kind, order):
     images, gain = stacks()[0], GAINS[kind].expand(len(TILTS), -1, -1)
