@@ -45,13 +45,14 @@ def test_a_fit_from_weights_of_the_other_contrast_keeps_what_they_learned(good, 
     assert read_checkpoint(Path(last)).card.inverted
 
 
-def test_other_voxels_give_the_same_specimen_on_their_own_grid(refine, specimen, tmp_path):
-    def finer(volume):
-        for axis, length in enumerate(volume.shape):
-            matrix = resampling_matrix(length, round(1.5 * length), 1 / 1.5)
-            volume = np.moveaxis(np.tensordot(matrix, volume, (1, axis)), 0, axis)
-        return volume
+def finer(volume):
+    for axis, length in enumerate(volume.shape):
+        matrix = resampling_matrix(length, round(1.5 * length), 1 / 1.5)
+        volume = np.moveaxis(np.tensordot(matrix, volume, (1, axis)), 0, axis)
+    return volume
 
+
+def test_other_voxels_give_the_same_specimen_on_their_own_grid(refine, specimen, tmp_path):
     folder = rewritten(specimen, tmp_path / "fine", finer, voxel_size=12.5 / 1.5)
     result, expected = refine(folder, output_dir=tmp_path), finer(refine(specimen))
     assert (result - expected).std() < 0.15 * expected.std()
@@ -67,7 +68,7 @@ def test_filtered_halves_give_the_filtered_result(refine, specimen, tmp_path):
     assert correlation(result, deconvolved(expected)) > 0.97
 
 
-def test_other_tilts_axes_contrast_and_a_ctf_correction_at_once(good, tmp_path):
+def test_other_tilts_axes_and_contrast_with_a_ctf_or_other_voxels(good, tmp_path):
     shape, ctf = (40, 64, 80), Ctf(defocus_um=8, voxel_size=12.5)
     ddw.simulate(tmp_path, shape=shape, tilts=[-46, 64, 2], snr=1.5, seed=5, verbose=False)
     truth = -mrcfile.read(tmp_path / "truth.mrc").transpose(1, 0, 2)
@@ -75,7 +76,7 @@ def test_other_tilts_axes_contrast_and_a_ctf_correction_at_once(good, tmp_path):
     def recorded(volume):
         return filtered(torch.tensor(volume), -ctf.at(radii(shape))).transpose(0, 1).numpy()
 
-    def score(folder, **options):
+    def score(folder, truth=truth, **options):
         given = halves_in(folder) | options | {"model_checkpoint_file": good, "return_tomos": True}
         return correlation(ddw.refine_tomogram(**given)[0], truth)
 
@@ -84,3 +85,4 @@ def test_other_tilts_axes_contrast_and_a_ctf_correction_at_once(good, tmp_path):
     corrected = score(rewritten(tmp_path, tmp_path / "ctf", recorded), defocus_um=ctf.defocus_um)
     assert (best := score(plain)) > correlation(mean, truth) + 0.03
     assert corrected > best - 0.05
+    assert score(rewritten(plain, tmp_path / "fine", finer, 12.5 / 1.5), finer(truth)) > best - 0.02

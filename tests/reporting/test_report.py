@@ -97,7 +97,7 @@ def test_a_region_of_the_fitted_tomogram_is_not_called_unseen(good, specimen, tm
 
 
 def test_a_running_fit_is_reported_from_its_resume_state(good, tmp_path):
-    shutil.copytree(good / "logs", tmp_path / "logs")
+    shutil.copytree(good / "logs", tmp_path / "logs", ignore=shutil.ignore_patterns("epoch=*"))
     record = tmp_path / "logs/version_0/fit.json"
     record.write_text(json.dumps(json.loads(record.read_text()) | {"final_checkpoint": None}))
     found = report(tmp_path)

@@ -23,7 +23,7 @@ from ddw.surveying.inventory import take_inventory
 from ddw.tomograms.opening import open_tomogram
 from tests.support import TINY_SUBTOMOS, halves_in
 
-TILTS = range(-60, 61, 3)
+TILTS = range(-51, 67, 3)
 IMOD_STAMP = 1146047817
 
 
@@ -41,6 +41,13 @@ def star(path, *rows):
 
 def angles(path, tilts=TILTS):
     return write(path, "".join(f"{tilt:.2f}\n" for tilt in tilts))
+
+
+@pytest.fixture(scope="module")
+def phantom(tmp_path_factory):
+    folder, tilts = tmp_path_factory.mktemp("leaning"), [TILTS[0], TILTS[-1], TILTS.step]
+    ddw.simulate(folder, shape=[32, 48, 56], tilts=tilts, snr=2, seed=1, verbose=False)
+    return folder
 
 
 @pytest.fixture
@@ -152,32 +159,32 @@ def test_tilt_stacks_given_by_name_are_refused(tmp_path):
         stack = image + rng.normal(size=(len(TILTS), 48, 48))
         mrcfile.write(tmp_path / f"TS_{half}.mrc", stack.astype("f4"))
     angles(tmp_path / "TS.tlt")
-    with pytest.raises(InputError, match=r"stack of tilt images.*41 angles in .*TS\.tlt"):
+    with pytest.raises(InputError, match=r"stack of tilt images.*40 angles in .*TS\.tlt"):
         ddw.inspect(tmp_path)
 
 
 def test_the_data_beats_a_found_angle_file_but_not_a_given_one(place, tmp_path, capsys):
     place("TS_even_rec.mrc", "TS_odd_rec.mrc")
-    file = angles(tmp_path / "TS.tlt", range(-75, 76, 3))
+    file = angles(tmp_path / "TS.tlt", range(-75, 85, 3))
     found = ddw.inspect(tmp_path)
     assert (found["stated_tilts"], facts(found)["tilts"][1]) == (None, "from the data")
     assert f"{file} lists tilts from -75.0°" in capsys.readouterr().err
     given = ddw.inspect(tmp_path, tilt_files=file)
-    assert facts(given)["tilts"] == ("-75.0° to +75.0°", f"from {file}")
+    assert facts(given)["tilts"] == ("-75.0° to +84.0°", f"from {file}")
 
 
 def test_the_views_that_imod_left_out_are_not_counted(place, tmp_path):
     place("TS_even_rec.mrc", "TS_odd_rec.mrc")
-    file = angles(tmp_path / "TS.tlt", range(-63, 64, 3))
-    write(tmp_path / "tilt.com", "TILTFILE TS.tlt\nEXCLUDELIST2 1,43\n")
+    file = angles(tmp_path / "TS.tlt", range(-54, 70, 3))
+    write(tmp_path / "tilt.com", "TILTFILE TS.tlt\nEXCLUDELIST2 1,42\n")
     found, given = (facts(ddw.inspect(tmp_path, tilt_files=one))["tilts"] for one in (None, file))
-    assert found == ("-60.0° to +60.0°", f"from {file} and tilt.com")
-    assert given == ("-63.0° to +63.0°", f"from {file}")
+    assert found == ("-51.0° to +66.0°", f"from {file} and tilt.com")
+    assert given == ("-54.0° to +69.0°", f"from {file}")
 
 
 def test_ctfplotters_files_give_the_optics(place, tmp_path):
     place("TS_even_rec.mrc", "TS_odd_rec.mrc")
-    fits = write(tmp_path / "TS.defocus", "1 41 -60 60 3500 2\n")
+    fits = write(tmp_path / "TS.defocus", "1 40 -51 66 3500 2\n")
     commands = write(tmp_path / "ctfplotter.com", "DefocusFile TS.defocus\nVoltage 200\n")
     with pytest.raises(InputError, match="and otherwise --no-phase-flipped"):
         ddw.inspect(tmp_path, correct_ctf=True)
@@ -208,7 +215,7 @@ def test_aretomos_session_gives_the_optics(aretomo, tmp_path, capsys):
     session = f"from {tmp_path / 'AreTomo3_Session.json'}"
     assert (found["voltage"], found["phase-flipped"]) == (("200 kV", session), ("no", session))
     assert found["defocus"] == ("4.00 µm", f"from {tmp_path / 'P_1_CTF.txt'}")
-    assert found["tilts"] == ("-60.0° to +60.0°", f"from {tmp_path / 'P_1_TLT.txt'}")
+    assert found["tilts"] == ("-51.0° to +66.0°", f"from {tmp_path / 'P_1_TLT.txt'}")
     assert found["voxel size"] == ("12.5 Å", "from the header")
     assert f"200 kV ({session})" in capsys.readouterr().out
 
