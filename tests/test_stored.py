@@ -16,6 +16,8 @@ import pytest
 
 import ddw
 from ddw.checkpoints.checkpoint import read_checkpoint
+from ddw.layout import Project
+from ddw.project.config_file import write_config_file
 from tests.stored.make import RECIPES, RUN
 from tests.support import assert_same_model, contents, metrics, rewritten
 
@@ -29,6 +31,10 @@ def stored(request, tmp_path, monkeypatch):
     shutil.unpack_archive(request.param, tmp_path)
     for path in (*tmp_path.rglob("*.json"), *tmp_path.rglob("*.yaml")):
         path.write_text(path.read_text().replace("/data/", f"{tmp_path}/"))
+    project = Project(tmp_path / "run")
+    if (text := project.config.read_text()).startswith("# Written by `ddw run` ("):
+        project.config.unlink()  # with other paths, it would count as edited by its user
+        write_config_file(project, text.partition("\n")[2])
     monkeypatch.chdir(tmp_path)
 
 
