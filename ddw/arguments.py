@@ -8,13 +8,12 @@ import re
 from pathlib import PurePath
 
 from ddw.formats.names import is_volume
-from ddw.settings.describing import is_list, is_switch
+from ddw.settings.describing import LISTS_OF_NAMES, is_list, is_switch
 from ddw.settings.groups import Settings, flag
 
 _NUMBERS = re.compile(r"(?=.*\d)[-−+\d.,\[\] ]+|,")
 _DATE = re.compile(r"\d{4}|\d\d-\d\d|\d+\.\d+\.\d")  # begins a folder's name, and no list's value
 _METADATA = re.compile(r"\.(tlt|rawtlt|txt|csv|mdoc|aln|xml|tomostar|json|defocus)")
-_NAMES = ("--fit-only", "--leave-out")
 
 
 def with_repeated_flags(words: list[str], kind: type[Settings]) -> list[str]:
@@ -52,11 +51,11 @@ def _spelled(
 
 def _is_value(word: str, option: str, previous: str, takes_arguments: bool, has_one: bool) -> bool:
     """Whether `word` looks like one more value of the list, after `previous`."""
-    if not (option in _NAMES or option.endswith("-files")):
+    if not (option in LISTS_OF_NAMES or option.endswith("-files")):
         return bool(_NUMBERS.fullmatch(word)) and not (takes_arguments and _DATE.match(word))
     if word.startswith("-") or not takes_arguments:
         return not word.startswith("-")
-    if option in _NAMES:
+    if option in LISTS_OF_NAMES:
         return has_one or not ("/" in word or is_volume(word))
     if option == "--mask-files":
         return has_one or ("mask" in word.lower() and is_volume(PurePath(word).name))

@@ -106,7 +106,7 @@ class Planner:
     def _recipe(self) -> type[Recipe]:
         if self.start and self.start.card.recipe not in RECIPES:
             raise SettingsError(
-                f"That checkpoint is of the {self.start.card.recipe} recipe, which restores but "
+                f"That checkpoint holds a {self.start.card.recipe} model, which restores but "
                 "cannot be fitted. Start a new fit without the checkpoint."
             )
         return recipe_named(self.start.card.recipe if self.start else asked_recipe(self.settings))

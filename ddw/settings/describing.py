@@ -8,6 +8,7 @@ from pydantic.fields import FieldInfo
 from ddw.settings.groups import Settings, flag
 
 COMMON = "Common options"  # those that no group names
+LISTS_OF_NAMES = ("--fit-only", "--only", "--leave-out")
 _GROUPS = {
     "Which tomograms and voxels": "fit_on fit_only only leave_out mask mask_files region "
     "resample_angstrom shard",
@@ -83,9 +84,10 @@ def value_name(name: str, field: FieldInfo) -> str:
         return "|".join(choices)
     if name.endswith(("limit", "timeout", "time")):
         return "TIME"
-    if name in ("fit_only", "leave_out"):
+    if flag(name) in LISTS_OF_NAMES:
         return "NAME,..."
     word = (
         "N" if int in parts else "NUMBER" if float in parts else "PATH" if str in parts else "DICT"
     )
-    return {"shard": "I/N", "region": "RANGES"}.get(name, word + "..." * is_list(field))
+    special = {"shard": "I/N", "region": "RANGES", "tomo_type": "NAME"}
+    return special.get(name, word + "..." * is_list(field))

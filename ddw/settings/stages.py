@@ -292,7 +292,9 @@ class Refining(Computing, Output, Logs, Standardizing):
         None, "Overlap of the paper network's subtomograms. Default: a third of their edge."
     )
     batch_size: Positive | None = option(
-        None, "Tiles run at once. Default: by free memory.", le=4096
+        None,
+        "Subtomograms of the paper network that run at once. Default: by free memory.",
+        le=4096,
     )
     recompute_normalization: bool = option(
         True, "Standardize each tomogram by its own statistics, not by the fitted data's."

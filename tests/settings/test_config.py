@@ -231,6 +231,11 @@ def test_a_second_mask_or_name_is_not_taken_for_a_half(parse, words, name, value
     assert (settings.even, settings.odd, getattr(settings, name)) == ("./halves", None, values)
 
 
+def test_names_to_export_may_be_apart(parse):
+    words = "--only TS_1 TS_2 --to warp --output-dir out --project-dir p"
+    assert parse("export", *words.split()).only == ["TS_1", "TS_2"]
+
+
 @pytest.mark.parametrize(
     ("words", "even", "odd", "gpu"),
     [
