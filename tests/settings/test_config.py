@@ -233,7 +233,7 @@ def test_a_second_mask_or_name_is_not_taken_for_a_half(parse, words, name, value
 
 def test_names_to_export_may_be_apart(parse):
     words = "--only TS_1 TS_2 --to warp --output-dir out --project-dir p"
-    assert parse("export", *words.split()).only == ["TS_1", "TS_2"]
+    assert parse("export", *words.split(), config=None).only == ["TS_1", "TS_2"]
 
 
 @pytest.mark.parametrize(
