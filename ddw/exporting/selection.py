@@ -14,7 +14,8 @@ from ddw.settings.export import ExportSettings
 
 def selected(results: Sequence[Result], project: Project, settings: ExportSettings) -> list[Result]:
     """One that the data does not support is taken only if --only gives its full name."""
-    rows = Table.of(project).rows(results)
+    if not (rows := Table.of(project).rows(results)):
+        return []
     files = {row.name: list[str]() for row in rows}
     files |= {one.tomogram.short_name: [*one.tomogram.files, one.output] for one in results}
     only = _named("--only", settings.only, files) if settings.only else set(files)

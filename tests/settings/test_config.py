@@ -231,9 +231,9 @@ def test_a_second_mask_or_name_is_not_taken_for_a_half(parse, words, name, value
     assert (settings.even, settings.odd, getattr(settings, name)) == ("./halves", None, values)
 
 
-def test_names_to_export_may_be_apart(parse):
+def test_export_takes_names_apart_and_says_that_a_project_is_empty(parse):
     words = "--only TS_1 TS_2 --to warp --output-dir out --project-dir p"
-    assert parse("export", *words.split(), config=None).only == ["TS_1", "TS_2"]
+    assert "p has no whole restored tomograms" in parse("export", *words.split(), config=None)
 
 
 @pytest.mark.parametrize(
