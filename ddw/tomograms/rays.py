@@ -25,6 +25,7 @@ _LEAST_LENGTH = 24  # voxels
 _REACH, _FINE = 4, 3  # voxels on each side of a ray, and the steps of its profile in a voxel
 _MOST_POINTS, _MOST_TILT = 4000, 80.0
 _MISSES = 3  # lines that are no ray, which end the search in a plane
+_AT_ONCE = 2**19  # voxels; sorting their neighbours takes 100 bytes for each
 _PATIENCE = 8  # rows without a ray, in the order of suspicion, that end the search
 
 
@@ -77,19 +78,26 @@ def _suspect_rows(read: Reader, box: Sequence[range]) -> list[int]:
     z, y, x = box
     depths = [z[(2 * index + 1) * len(z) // (2 * _DEPTHS)] for index in range(_DEPTHS)]
     rows = range(y.start - _ROWS, y.stop + _ROWS)
-    excess = (_excess(read((range(at, at + 1), rows, x)))[0] for at in depths)
-    loudest = [one.abs().amax(1) / median_deviation(one[one != 0]) for one in excess]
-    peaks = torch.stack(loudest).mean(0)
+    step = len(y) * len(x) // _AT_ONCE | 1
+
+    def loudest(depth: int) -> Tensor:
+        excess = _excess(read((range(depth, depth + 1), rows, x)))[0]
+        sample = excess.flatten()[::step]
+        return excess.abs().amax(1) / median_deviation(sample[sample != 0])
+
+    peaks = torch.stack([*map(loudest, depths)]).mean(0)
     order = peaks.argsort(descending=True, stable=True)
     return [y[index] for index in order[peaks[order] > peaks.quantile(0.2) + 0.6].tolist()]
 
 
 def _excess(block: Tensor) -> Tensor:
     """Of each row over those beside it. `_ROWS` are lost at each end."""
-    around = block.unfold(1, 2 * _ROWS + 1, 1)
-    others = torch.cat([around[..., :_ROWS], around[..., _ROWS + 1 :]], -1).sort(-1).values
-    heartbeat.beat()
-    return around[..., _ROWS] - others[..., _ROWS - 1 : _ROWS + 1].mean(-1)
+    parts, rows = [], max(_AT_ONCE // block[:, 0].numel(), 1)
+    for around in block.unfold(1, 2 * _ROWS + 1, 1).split(rows, 1):
+        others = torch.cat([around[..., :_ROWS], around[..., _ROWS + 1 :]], -1).sort(-1).values
+        parts.append(around[..., _ROWS] - others[..., _ROWS - 1 : _ROWS + 1].mean(-1))
+        heartbeat.beat()
+    return torch.cat(parts, 1)
 
 
 def _rays_in(excess: Tensor, row: int, depths: range, columns: range) -> list[Ray]:

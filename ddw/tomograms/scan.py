@@ -3,6 +3,7 @@
 import hashlib
 import math
 from dataclasses import dataclass
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from ddw.errors import InputError
 from ddw.formats.mrc import Moments
 from ddw.physics.outliers import bulk_deviation
 from ddw.tomograms.blank import blank_voxels, count_flat_squares
-from ddw.volumes.volume import SLAB_VOXELS, Volume, cut
+from ddw.volumes.volume import SLAB_VOXELS, Volume, cut, cut_span
 
 _CELL_ANGSTROM = 35.0
 _MAX_CELLS = 2**23
@@ -40,6 +41,16 @@ class _Part(NamedTuple):
     flat_squares: int
     sums: np.ndarray  # (2, layers, rows, columns) over each cell: of the values, and of ones
 
+    def then(self, following: "_Part") -> "_Part":
+        """With further sections of the same layers."""
+        return _Part(
+            self.moments + following.moments,
+            np.concatenate([self.samples, following.samples]),
+            self.digests + following.digests,
+            self.flat_squares + following.flat_squares,
+            self.sums + following.sums,
+        )
+
 
 def cell_edge(shape: tuple[int, ...], voxel_size: float) -> int:
     """In voxels: the edge of the cells in which even a very noisy specimen shows."""
@@ -52,38 +63,38 @@ def scan(volume: Volume, cell: int, blank_value: float | None, world: World) -> 
     """Every voxel is checked on the way."""
     source = volume.source
     voxels = SLAB_VOXELS * 4 if source.compressed else SLAB_VOXELS // 4
-    blocks = cut(source.shape[0], max(1, voxels // (source.shape[1] * source.shape[2])))
+    at_once = max(1, voxels // (source.shape[1] * source.shape[2]))
+    layers = cut(source.shape[0], cell * max(1, at_once // cell))
     step = math.prod(source.shape) // _SAMPLED_VOXELS | 1
 
     def measure(sections: range) -> _Part:
         block = source.read((slice(sections.start, sections.stop), slice(None), slice(None)))
-        return _measured(block, sections.start, cell, step, blank_value)
+        return _measured(block, cell, step, blank_value)
 
-    parts = world.map_partitioned(blocks, measure)
+    parts = world.map_partitioned(
+        layers, lambda sections: reduce(_Part.then, map(measure, cut_span(sections, at_once)))
+    )
     moments = sum((part.moments for part in parts), Moments())
     if moments.low >= moments.high:
         raise InputError(
             f"Every voxel of {source.path} is {moments.low:g}, so it is blank. "
             "Reconstruct it again."
         )
-    sums = np.zeros([2, *(math.ceil(length / cell) for length in source.shape)])
-    for sections, part in zip(blocks, parts, strict=True):
-        sums[:, sections.start // cell :][:, : part.sums.shape[1]] += part.sums
-    cells = torch.from_numpy((sums[0] - moments.mean * sums[1]) / cell**3)
+    means = [(part.sums[0] - moments.mean * part.sums[1]) / cell**3 for part in parts]
+    cells = torch.from_numpy(np.concatenate(means, dtype=np.float32))
     samples = np.concatenate([part.samples for part in parts]).astype(np.float64) - moments.mean
     digest = hashlib.sha256(b"".join([repr(source.shape).encode(), *(p.digests for p in parts)]))
     return Scan(
         moments,
         max(bulk_deviation(samples), moments.deviation / 20),
         digest.hexdigest()[:16],
-        cells.float().permute(volume.axes.order).contiguous(),
+        cells.permute(volume.axes.order).contiguous(),
         sum(part.flat_squares for part in parts),
     )
 
 
-def _measured(
-    block: np.ndarray, first: int, cell: int, step: int, blank_value: float | None
-) -> _Part:
+def _measured(block: np.ndarray, cell: int, step: int, blank_value: float | None) -> _Part:
+    """Of whole layers of cells, or of a part of one."""
     digests = b"".join(hashlib.sha256(section.data).digest() for section in block)
     flat_squares = count_flat_squares(block)
     if blank_value is None:
@@ -94,7 +105,7 @@ def _measured(
         moments = Moments.of(block[held]) if held.any() else Moments()
         samples, counts = block[held][::step].copy(), _summed(held.astype(np.float32), cell)
         block *= held
-    layers = torch.arange(first, first + len(block)) // cell - first // cell
+    layers = torch.arange(len(block)) // cell
     sums = torch.zeros(2, int(layers[-1]) + 1, *counts.shape[1:], dtype=torch.float64)
     sums.index_add_(1, layers, torch.stack([_summed(block, cell), counts]).double())
     return _Part(moments, samples, digests, flat_squares, sums.numpy())

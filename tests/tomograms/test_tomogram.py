@@ -3,7 +3,9 @@ import pytest
 import torch
 
 import ddw
+from ddw.distributed.world import World
 from ddw.settings.groups import Halves
+from ddw.tomograms import scan
 from ddw.tomograms.opening import open_tomogram
 from tests.support import halves_in
 
@@ -17,6 +19,19 @@ def test_a_box_reads_the_same_as_the_whole_with_a_ctf_and_stand_in_halves(phanto
     whole = pair.halves([range(length) for length in pair.shape])
     part = pair.halves([range(3, 20), range(30, 48), range(7, 9)])
     assert torch.allclose(part, whole[:, 3:20, 30:48, 7:9], atol=1e-4 * float(whole.std()))
+
+
+@pytest.mark.parametrize("sections", [1, 2, 7])
+def test_a_scan_is_the_same_however_much_is_read_at_once(phantom, tmp_path, monkeypatch, sections):
+    volume = pair_of(tmp_path, **halves_in(phantom)).volumes[0]
+    whole = scan.scan(volume, 3, None, World())
+    monkeypatch.setattr(scan, "SLAB_VOXELS", 4 * sections * 48 * 56)
+    pieces = scan.scan(volume, 3, None, World())
+    assert (pieces.digest, pieces.bulk_deviation) == (
+        whole.digest,
+        pytest.approx(whole.bulk_deviation),
+    )
+    assert torch.allclose(pieces.cells, whole.cells, atol=1e-5 * float(whole.cells.std()))
 
 
 def test_stand_in_halves_differ_as_much_as_real_ones(phantom, tmp_path):
