@@ -99,9 +99,11 @@ class World:
         """Rank 0 works, and every rank gets its result or its DdwError."""
         return _unwrapped(self.broadcast(_outcome(work) if self.is_rank_zero else None))
 
-    def map_partitioned(self, items: Sequence[T], work: Callable[[T], R]) -> list[R]:
+    def map_partitioned(
+        self, items: Sequence[T], work: Callable[[T], R], threads: int = 0
+    ) -> list[R]:
         """`work` on each item by one rank; all the results, in order, on every rank."""
-        shares = self.on_every_rank(lambda: list(self.loader(items, work)))
+        shares = self.on_every_rank(lambda: list(self.loader(items, work, threads)))
         return [shares[index % self.size][index // self.size] for index in range(len(items))]
 
     @contextmanager

@@ -71,9 +71,11 @@ def scan(volume: Volume, cell: int, blank_value: float | None, world: World) -> 
         block = source.read((slice(sections.start, sections.stop), slice(None), slice(None)))
         return _measured(block, cell, step, blank_value)
 
-    parts = world.map_partitioned(
-        layers, lambda sections: reduce(_Part.then, map(measure, cut_span(sections, at_once)))
-    )
+    def in_pieces(sections: range) -> _Part:
+        return reduce(_Part.then, map(measure, cut_span(sections, at_once)))
+
+    threads = 2 if torch.get_num_threads() > 1 and not source.compressed else 0
+    parts = world.map_partitioned(layers, in_pieces, threads)
     moments = sum((part.moments for part in parts), Moments())
     if moments.low >= moments.high:
         raise InputError(
