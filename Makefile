@@ -45,7 +45,7 @@ image:
 	docker/build.sh
 
 # Goes on from the shipped weights, with a seed that they have not seen. docs/general-model.md
-# make pretrain PRETRAIN='--steps 100000 --falling-steps 50000 --gpu 0,1 --batch-size 2'
+# make pretrain PRETRAIN='--steps 100000 --averaged-steps 50000 --gpu 0,1 --batch-size 2'
 pretrain: $(VENV)/.installed
 	$(BIN)/ddw pretrain --output-dir pretrained --init-from ddw/models/general.safetensors \
 		--seed 10 $(PRETRAIN)

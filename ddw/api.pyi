@@ -375,7 +375,7 @@ def pretrain(
     init_from: _Path | None = None,
     seed: int | None = None,
     steps: int | None = None,
-    falling_steps: int | None = None,
+    averaged_steps: int | None = None,
     rate: float | None = None,
     weight_decay: float | None = None,
     batch_size: int | None = None,

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from pytorch_lightning import LightningModule
 from torch import Tensor, nn
+from torch.optim.swa_utils import AveragedModel
 
 from ddw import heartbeat
 from ddw.distributed.loader import read_ahead
@@ -74,6 +75,7 @@ class _Training:
         self._shared.share_values()
         if self._start:
             self.network.load_state_dict(self._start.tensors)
+        self._mean = AveragedModel(self.network)  # Izmailov et al., 2018
         kernels = [one for one in self.network.parameters() if one.ndim > 1]
         biases = [one for one in self.network.parameters() if one.ndim == 1]
         self._optimizers = [
@@ -99,6 +101,8 @@ class _Training:
             self._move_weights()
             losses.append(value.detach())
             self.step += 1
+            if self.step > settings.steps - settings.averaged_steps:
+                self._mean.update_parameters(self.network)
             heartbeat.beat()
             if self.step % settings.save_every == 0 or self.step == settings.steps:
                 mean = world.all_reduce([float(torch.stack(losses).mean()) / world.size])[0]
@@ -120,14 +124,13 @@ class _Training:
         return Slab.random(np.random.default_rng((self.settings.seed, 1, place, number)))
 
     def _move_weights(self) -> None:
-        """Long gradients are damped, and the rate is level until it falls straight to zero."""
+        """Long gradients are damped. The rate stays level: a falling one favours the last slabs."""
         settings = self.settings
         self._shared.share_gradients()
         gradients = [one.grad for one in self.network.parameters() if one.grad is not None]
         length = nn.utils.get_total_norm([one for one in gradients if one.ndim > 1], foreach=True)
         torch._foreach_mul_(gradients, (length + 1e-12).rsqrt())
-        left = (settings.steps - self.step) / settings.falling_steps
-        rate = settings.rate * min((self.step + 1) / _WARM_UP_STEPS, 1, left)
+        rate = settings.rate * min((self.step + 1) / _WARM_UP_STEPS, 1)
         for optimizer, share in zip(self._optimizers, (1, 0.2), strict=True):
             optimizer.param_groups[0]["lr"] = rate * share
             optimizer.step()
@@ -135,7 +138,7 @@ class _Training:
 
     @property
     def _parts(self) -> Sequence[Any]:
-        return self.network, *self._optimizers
+        return self.network, self._mean, *self._optimizers
 
     def _saved_state(self) -> dict[str, Any] | None:
         if not self._state_file.exists():
@@ -152,7 +155,8 @@ class _Training:
         run, content = self.settings.run, io.BytesIO()
         earlier = self._start.runs if self._start else []
         runs = [*earlier, run | {"steps_done": self.step}]
-        Weights(self._shape, runs, self.network.state_dict()).write(self.output)
+        network = self._mean.module if self._mean.n_averaged else self.network
+        Weights(self._shape, runs, network.state_dict()).write(self.output)
         parts = [part.state_dict() for part in self._parts]
         torch.save({"run": run, "step": self.step, "parts": parts}, content)
         write_file(self._state_file, content.getbuffer())

@@ -18,7 +18,7 @@ def options(tmp_path_factory):
     path, network = tmp_path_factory.mktemp("start") / "start.safetensors", GatedUNet(**TINY)
     SharedWeights(network.parameters(), [(0,), (1,), (2,)]).share_values()
     Weights(TINY, [{"seed": 7}], network.state_dict()).write(path)
-    return {"init_from": path, "steps": 4, "falling_steps": 2, "rate": 0.5, "batch_size": 2} | {
+    return {"init_from": path, "steps": 4, "averaged_steps": 3, "rate": 0.5, "batch_size": 2} | {
         "box_width": 24,
         "box_height": 16,
         "slabs": 1,
@@ -62,6 +62,19 @@ def test_a_stopped_run_ends_with_the_same_bits(options, unbroken, tmp_path, monk
         ddw.pretrain(output_dir=tmp_path, **options | {"seed": 1})
     ddw.pretrain(output_dir=tmp_path, **options)
     assert (tmp_path / unbroken.name).read_bytes() == unbroken.read_bytes()
+
+
+def test_the_result_is_the_mean_of_the_last_steps(options, unbroken, tmp_path, monkeypatch):
+    steps, save = [], stage._Training._save
+
+    def save_and_keep(training):
+        steps.append(training.network.head.weight.detach().clone())
+        save(training)
+
+    monkeypatch.setattr(stage._Training, "_save", save_and_keep)
+    ddw.pretrain(output_dir=tmp_path, **options | {"save_every": 1})
+    result = Weights.read(unbroken).tensors["head.weight"]
+    assert (result - sum(steps[1:]) / 3).std() < 0.05 * (result - steps[-1]).std()
 
 
 def test_two_ranks_equal_one(options, unbroken, tmp_path):
