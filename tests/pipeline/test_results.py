@@ -11,7 +11,7 @@ import pytest
 
 import ddw
 from ddw.errors import DdwError
-from ddw.pipeline import run as pipeline
+from ddw.fitting import stage
 from tests.pipeline.projects import QUICK, TINY_FIT, Lab, add_pair
 from tests.support import contents, rewritten
 
@@ -41,13 +41,13 @@ def exported(project, folder):
 
 
 def test_halves_that_are_replaced_during_the_fit_give_no_result(small, tmp_path, monkeypatch):
-    halves, fit_model = pair(small, tmp_path / "TS"), pipeline.fit_model
+    halves, fit_model = pair(small, tmp_path / "TS"), stage.fit_model
 
     def replacing(*arguments):
         pair(small, tmp_path / "TS", 0.02)
         return fit_model(*arguments)
 
-    monkeypatch.setattr(pipeline, "fit_model", replacing)
+    monkeypatch.setattr(stage, "fit_model", replacing)
     with pytest.raises(DdwError, match=r"even.mrc changed while ddw was using it"):
         ddw.run(*halves, project_dir=tmp_path / "p", **QUICK | TINY_FIT)
     assert not contents(tmp_path / "p/refined_tomograms")
