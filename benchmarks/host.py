@@ -11,7 +11,7 @@ import sys
 import tempfile
 import time
 from importlib import import_module
-from itertools import pairwise
+from itertools import islice, pairwise
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -110,7 +110,9 @@ def refining(source: Path | None = None, depth: int = 250, side: int = 700) -> N
         ddw.fit_model(**common, width=4, num_epochs=1)
         large = _pair(Path(name, "large"), shape, depth * side**2 // _VOXELS_PER_BEAD)
         torch.nn.Module.__call__ = lambda _, tiles, *more: tiles * 0.5
-        import_module("ddw.models.model").Model.streamed = lambda _, planes, shape: planes
+        import_module("ddw.models.model").Model.streamed = lambda _, planes, shape, first: islice(
+            planes, first, None
+        )
         began = _host_seconds()
         ddw.refine_tomogram(**small | large, **common, gpu=0)
         print(f"Refining {shape} takes the host {_host_seconds() - began:.1f} s.")

@@ -14,6 +14,7 @@ import traceback
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -138,7 +139,9 @@ def reads(shape: Shape = LARGE) -> None:
     with (
         _pair(shape) as folder,
         patch.object(MrcFile, "read", counted),
-        patch.object(Model, "streamed", lambda _, planes, shape: planes),
+        patch.object(
+            Model, "streamed", lambda _, planes, shape, first: islice(planes, first, None)
+        ),
     ):
         options = {"mw_angle": 60, "fit": False, "check_result": False, "verbose": False}
         ddw.run(folder / "even.mrc", folder / "odd.mrc", project_dir=folder / "p", **options)

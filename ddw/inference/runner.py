@@ -126,8 +126,8 @@ class Runner:
 
         zeros = itertools.repeat(torch.zeros(size, device=device))
         tiles = itertools.islice(itertools.chain(map(tile, planes), zeros), len(y.source))
-        kept = offsets(y.kept, y.source)
-        for answer in itertools.islice(self.model.streamed(tiles, size), kept.start, kept.stop):
+        answers = self.model.streamed(tiles, size, y.kept.start - y.source.start)
+        for answer in itertools.islice(answers, len(y.kept)):
             heartbeat.beat()
             self._freed.limit()
             yield answer[offsets(z.kept, z.source), offsets(x.kept, x.source)].to(home)

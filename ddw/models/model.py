@@ -132,11 +132,11 @@ class Model(nn.Module):
             return network()
         return output
 
-    def streamed(self, planes: Rows, shape: tuple[int, int]) -> Rows:
-        """`forward` on a stream of (z, x) planes of this shape."""
+    def streamed(self, planes: Rows, shape: tuple[int, int], first: int) -> Rows:
+        """`forward` on a stream of (z, x) planes of this shape, from row `first` on."""
         signed = partial(map, torch.neg) if self.card.inverted else iter
         return signed(
-            self.unet.streamed(signed(planes), shape, self.dtype, *self.network_arguments)
+            self.unet.streamed(signed(planes), shape, first, self.dtype, *self.network_arguments)
         )
 
     def on_any_size(self, volumes: Tensor) -> Tensor:

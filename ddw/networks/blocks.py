@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from ddw.networks.convolutions import Convolution
 
+NOTCH_REACH = 3
 _NOTCH = (1 / 64, -6 / 64, 15 / 64, 44 / 64)  # the outer taps and the centre of 1 - sin⁶(π k)
 
 

@@ -1,10 +1,12 @@
 """The matched recipe's network: a residual U-Net behind filters that suit the data."""
 
+from itertools import islice
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ddw.networks.blocks import without_nyquist
+from ddw.networks.blocks import NOTCH_REACH, without_nyquist
 from ddw.networks.gated import GatedUNet
 from ddw.networks.mirrors import BLOCK
 from ddw.networks.row_layers import filtered, without_nyquist_rows
@@ -52,12 +54,16 @@ class FilteredNet(GatedUNet):
         added = without_nyquist(super().forward(shown) * self.gain)
         return (linear * self.bypass).add_(added)
 
-    def streamed(self, planes: Rows, shape: tuple[int, int], dtype: torch.dtype) -> Rows:
-        """`forward` on a stream of planes of this shape."""
+    def streamed(
+        self, planes: Rows, shape: tuple[int, int], first: int, dtype: torch.dtype
+    ) -> Rows:
+        """`forward` on a stream of planes of this shape, from row `first` on."""
         evening, linear = (self.kernels[:, 0] + self.kernels[:, 0].flip(1, 2, 3)) / 2
-        planes, again = forked(planes)
-        added = without_nyquist_rows(self.unet_rows(filtered(planes, evening, shape), dtype))
-        estimates = filtered(again, linear * self.bypass.detach(), shape)
+        start = max(first - max(FILTER_REACH, NOTCH_REACH), 0)
+        planes, again = forked(planes, start=start)
+        answers = self.unet_rows(filtered(planes, evening, shape), dtype, start)
+        added = islice(without_nyquist_rows(answers), first - start, None)
+        estimates = filtered(again, linear * self.bypass.detach(), shape, first - start)
         return map(lambda row, estimate: estimate.addcmul(row, self.gain), added, estimates)
 
     def _gains_at(self, size: list[int]) -> Tensor:

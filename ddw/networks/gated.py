@@ -1,7 +1,7 @@
 """A residual U-Net in which coarse features gate the fine ones (Oktay et al., MIDL 2018)."""
 
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import islice, pairwise
 
 import torch
 from torch import Tensor, nn
@@ -32,6 +32,7 @@ class GatedUNet(nn.Module):
         super().__init__()
         # Held at once by a stream and by its reading and writing, for each voxel of one plane.
         self.floats_per_voxel = 450 + 8 * widths[0]
+        self._up_blocks = up_blocks
         self.stem = Convolution(8, widths[0])
         self.encoders = nn.ModuleList(map(_blocks, widths[1:], down_blocks))
         self.downs = nn.ModuleList(CellConvolution(a, b, 2) for a, b in pairwise(widths))
@@ -58,17 +59,22 @@ class GatedUNet(nn.Module):
             features = self.decoders[level](features)
         return unfolded(self.head(features)).float()
 
-    def unet_rows(self, planes: Rows, dtype: torch.dtype) -> Rows:
-        """`forward` on a stream of (z, x) planes, computed in `dtype`.
+    def unet_rows(self, planes: Rows, dtype: torch.dtype, first: int) -> Rows:
+        """`forward` on a stream of (z, x) planes, computed in `dtype`, from row `first` on.
 
         The stem runs twice: its output is too large to queue while the coarse levels catch up.
+        On the way up, each level leaves out the rows that are too far before `first` to reach it.
         """
-        early, late = forked(row_layers.folded_rows(planes, dtype))
+        fine = max(first - 4 * self._up_blocks[0] - 4, 0) // 4 * 4
+        middle = max(fine - 8 * self._up_blocks[1], 0) // 8 * 8
+        early, late = forked(row_layers.folded_rows(planes, dtype), start=fine // 2)
         rows = row_layers.convolved(early, self.stem, dtype)
-        rows, skips = forked(self._descended(rows, 0, dtype))
-        rows = self._ascended(self._descended(rows, 1, dtype), skips, 1, dtype)
+        rows, skips = forked(self._descended(rows, 0, dtype), start=middle // 4)
+        rows = islice(self._descended(rows, 1, dtype), middle // 8, None)
+        rows = islice(self._ascended(rows, skips, 1, dtype), (fine - middle) // 4, None)
         rows = self._ascended(rows, row_layers.convolved(late, self.stem, dtype), 0, dtype)
-        return row_layers.unfolded_rows(row_layers.convolved(rows, self.head, dtype, early=True))
+        rows = row_layers.unfolded_rows(row_layers.convolved(rows, self.head, dtype, early=True))
+        return islice(rows, first - fine, None)
 
     def _descended(self, rows: Rows, level: int, dtype: torch.dtype) -> Rows:
         rows = row_layers.halved(rows, self.downs[level], dtype)

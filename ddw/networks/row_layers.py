@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ddw.networks.blocks import Residual, notched, without_nyquist
+from ddw.networks.blocks import NOTCH_REACH, Residual, notched, without_nyquist
 from ddw.networks.folding import folded, unfolded
 from ddw.networks.streams import Rows, forked, neighbourhoods, padded
 from ddw.physics.fourier import smooth_size
@@ -17,8 +17,11 @@ from ddw.physics.fourier import smooth_size
 _WINOGRAD = torch.tensor([[2.0, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]]) / 2
 
 
-def filtered(planes: Rows, kernel: Tensor, shape: tuple[int, int]) -> Rows:
-    """By a centred cube, with zeros past the ends: by FFT within a plane, and tap by tap in Y."""
+def filtered(planes: Rows, kernel: Tensor, shape: tuple[int, int], first: int = 0) -> Rows:
+    """By a centred cube, with zeros past the ends, from row `first` on.
+
+    It works by FFT within a plane, and tap by tap in Y.
+    """
     reach = len(kernel) // 2
     size = [2 * smooth_size((max(length, reach + 1) + reach + 1) // 2) for length in shape]
     ends = (0, size[1] - len(kernel), 0, size[0] - len(kernel))
@@ -29,7 +32,8 @@ def filtered(planes: Rows, kernel: Tensor, shape: tuple[int, int]) -> Rows:
             gains.append(gains[2 * reach - index])
         else:
             gains.append(torch.fft.rfft2(functional.pad(tap, ends).roll((-reach, -reach), (0, 1))))
-    for near in neighbourhoods(map(partial(torch.fft.rfft2, s=size), planes), reach):
+    spectra = map(partial(torch.fft.rfft2, s=size), planes)
+    for near in islice(neighbourhoods(spectra, reach), first, None):
         total = near[reach] * gains[reach]
         for step in range(reach):
             total.addcmul_(near[step], gains[step]).addcmul_(near[-1 - step], gains[-1 - step])
@@ -38,7 +42,7 @@ def filtered(planes: Rows, kernel: Tensor, shape: tuple[int, int]) -> Rows:
 
 def without_nyquist_rows(planes: Rows) -> Rows:
     within = (without_nyquist(plane[None])[0] for plane in planes)
-    return (notched(near.__getitem__) for near in neighbourhoods(within, 3, repeat_ends=True))
+    return (notched(near.__getitem__) for near in neighbourhoods(within, NOTCH_REACH, True))
 
 
 def folded_rows(planes: Rows, dtype: torch.dtype) -> Rows:

@@ -6,7 +6,7 @@ given. So nothing is computed twice, and memory does not grow with Y.
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from itertools import islice, repeat
+from itertools import count, islice, repeat
 
 import torch
 from torch import Tensor
@@ -40,14 +40,17 @@ class RowBuffer:
         self._start = row
 
 
-def forked(rows: Rows, kept: Callable[[Tensor], Tensor] = lambda row: row) -> tuple[Rows, Rows]:
-    """The rows, and what is `kept` of each. `itertools.tee` would hold on to dozens of rows."""
-    first, second = deque[Tensor](), deque[Tensor]()
+def forked(
+    rows: Rows, kept: Callable[[Tensor], Tensor] = lambda row: row, start: int = 0
+) -> tuple[Rows, Rows]:
+    """The rows, and what is `kept` of each from `start` on. `itertools.tee` would hold dozens."""
+    first, second, places = deque[Tensor](), deque[Tensor](), count()
 
     def fetched() -> bool:
         for row in islice(rows, 1):
             first.append(row)
-            second.append(kept(row))
+            if next(places) >= start:
+                second.append(kept(row))
             return True
         return False
 

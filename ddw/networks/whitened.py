@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ddw.networks.blocks import without_nyquist
+from ddw.networks.blocks import NOTCH_REACH, without_nyquist
 from ddw.networks.gated import GatedUNet
 from ddw.networks.row_layers import filtered, without_nyquist_rows
 from ddw.networks.streams import Rows
@@ -28,15 +28,21 @@ class WhitenedNet(GatedUNet):
         return _convolved(without_nyquist(answer), whitening.undo)
 
     def streamed(
-        self, planes: Rows, shape: tuple[int, int], dtype: torch.dtype, whitening: Whitening
+        self,
+        planes: Rows,
+        shape: tuple[int, int],
+        first: int,
+        dtype: torch.dtype,
+        whitening: Whitening,
     ) -> Rows:
-        """`forward` on a stream of planes of this shape."""
+        """`forward` on a stream of planes of this shape, from row `first` on."""
         kernel, undo = (
             _symmetric(one).to(self.stem.weight.device)
             for one in (whitening.kernel, whitening.undo)
         )
-        answers = self.unet_rows(filtered(planes, kernel, shape), dtype)
-        return filtered(without_nyquist_rows(answers), undo, shape)
+        start = max(first - REACH - NOTCH_REACH, 0)
+        answers = self.unet_rows(filtered(planes, kernel, shape), dtype, start)
+        return filtered(without_nyquist_rows(answers), undo, shape, first - start)
 
 
 def _symmetric(kernel: Tensor) -> Tensor:

@@ -81,8 +81,8 @@ def test_a_stream_that_runs_out_of_memory_goes_on_in_strips(case, monkeypatch, c
     model, source, whole = case((8, 40, 300))
     most, streamed = 8 * 200, Model.streamed
 
-    def cramped(model, planes, shape):
-        for row, plane in enumerate(streamed(model, planes, shape)):
+    def cramped(model, planes, shape, first):
+        for row, plane in enumerate(streamed(model, planes, shape, first)):
             if row == 20 and np.prod(shape) > most:
                 raise torch.OutOfMemoryError
             yield plane

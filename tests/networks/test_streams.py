@@ -23,8 +23,8 @@ def network_of(kind, down=(1, 2), up=(1, 1)):
     return (network,)
 
 
-def streamed(network, volume, dtype, *more):
-    rows = network.streamed(iter(volume.unbind(1)), volume.shape[::2], dtype, *more)
+def streamed(network, volume, dtype, *more, first=0):
+    rows = network.streamed(iter(volume.unbind(1)), volume.shape[::2], first, dtype, *more)
     return torch.stack(list(rows), 1)
 
 
@@ -50,6 +50,17 @@ def test_the_whitened_networks_reach_is_the_least_that_holds(down, up):
         starts = 8 * cells.isnan().any(1).nonzero()
         furthest = max(furthest, row - (starts.min() + 7), starts.max() - row)
     assert network.reach - 8 < furthest <= network.reach
+
+
+@pytest.mark.parametrize(
+    "shape", [("filtered",), ("whitened", (1, 2), (1, 1)), ("whitened", (2, 1), (3, 2))]
+)
+def test_a_stream_may_leave_out_its_first_rows(shape):
+    (network, *more), volume = network_of(*shape), torch.randn(8, 96, 8)
+    whole = network(volume[None], *more)[0]
+    for first in (1, 20, *range(64, 72), 95):
+        answer = streamed(network, volume, torch.float32, *more, first=first)
+        assert (answer - whole[:, first:]).abs().max() < 2e-5 * whole.std()
 
 
 def test_slabs_of_a_stream_may_overlap_and_skip():

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.slow
 INVERTING = """
 from ddw.models.model import Model
 Model.forward = lambda _, volumes: -volumes
-Model.streamed = lambda _, planes, shape: (-plane for plane in planes)
+Model.streamed = lambda _, rows, shape, first: (-r for r in [*rows][first:])
 """
 
 
@@ -40,7 +40,9 @@ def test_a_run_without_a_report_is_guarded_at_any_dose(
     halves = written(tmp_path, recorded(truth, noise, by_tilt=True))
     options = {"project_dir": tmp_path / "p", "model": models["matched"], "report": False}
     monkeypatch.setattr(Model, "forward", lambda _, volumes: -volumes)
-    monkeypatch.setattr(Model, "streamed", lambda _, planes, shape: (-plane for plane in planes))
+    monkeypatch.setattr(
+        Model, "streamed", lambda _, rows, shape, first: (-r for r in [*rows][first:])
+    )
     with pytest.raises(DdwError, match="disagrees with its input"):
         ddw.run(*halves, **options)
     assert not list(tmp_path.rglob("*_refined.mrc"))
