@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ddw.checkpoints.state import SavedFit
 from ddw.errors import reading
+from ddw.models.adapted import weights_to_adapt
 from ddw.models.model import Model, ModelCard
 from ddw.models.registry import new_model
 from ddw.models.weights import Weights
@@ -50,6 +51,11 @@ class Checkpoint:
         """Without what only a resumed fit needs."""
         fit = self.fit and self.fit.model_copy(update={"filling_weights": None})
         return replace(self, optimizers=[], fit=fit)
+
+    def to_adapt(self) -> "Checkpoint":
+        """A general model, as the start of a fit."""
+        card = self.card.model_copy(update={"recipe": "adapted"})
+        return replace(self, card=card, weights=weights_to_adapt(self.weights))
 
     def to_bytes(self) -> memoryview:
         buffer = io.BytesIO()

@@ -24,7 +24,7 @@ class Plan(Stored):
     time_limit: float | None
     every: dict[Task, int | None]  # epochs between the runs of a task; None: spaced by steps
     adam: dict[str, Any]
-    constants: Constants | None = None  # of the matched recipe; None: today's
+    constants: Constants | None = None  # None: today's, or the paper recipe
     validated_subtomos: int = Field(MAX_MEASURED_SUBTOMOS, alias="validated_cubes")  # at most
     # Fitting subtomograms in each generation; None: all.
     filled_subtomos: int | None = Field(None, alias="filled_cubes")

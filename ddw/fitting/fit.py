@@ -19,7 +19,7 @@ from ddw.distributed.loader import read_ahead
 from ddw.distributed.signals import StopRequest
 from ddw.distributed.world import World
 from ddw.errors import Interrupted
-from ddw.events import Progress
+from ddw.events import Progress, note
 from ddw.fitting import statistics, validation
 from ddw.fitting.logger import FitLogger
 from ddw.fitting.schedule import Draw, Schedule
@@ -85,12 +85,13 @@ class Fit:
             self._save_if(True, self.logger.missing(self.state.checkpoints_due))
         if self.state.finished:
             return
+        self._normalize(self.model.scale)
+        self._calibrate(fresh=False)
         if self.filling_weights is not None:
             filler = model_from(self.model.card, self.filling_weights)
             filler.placed(self.world.device, self.settings.precision)
             self._fill(filler, self.state.generation)
-        self._normalize(self.model.scale)
-        self._calibrate(fresh=False)
+            self._normalize(self.model.scale)
         self._clock_zero = time.monotonic() - self.state.seconds
 
     # Steps
@@ -153,6 +154,8 @@ class Fit:
         row: Row = {"epoch": state.epoch, "step": state.step - 1}
         if state.position:
             row["fitting_loss"] = state.loss_sum / state.position
+        if progress >= 1:
+            self._undo_unless_better()
         if "validation" in due:
             row |= self._validate()
         if "update" in due:
@@ -176,12 +179,22 @@ class Fit:
         recipe, model, prepared = self.recipe, self.model.eval(), self.dataset.with_generation(None)
         loss = validation.validation_loss(recipe, model, self.dataset, self.schedule, self.world)
         if self.logger and self.state.step:
-            before, after = validation.before_and_after(model, prepared)
+            before, after = validation.before_and_after(recipe, model, prepared)
             self.logger.preview(before, after, self.state.step - 1)
-        if self.logger and self.settings.verbose:
-            self._score = validation.recovered_signal(model, self._scored_blocks)
+        if self.logger and self.settings.verbose and (blocks := self._scored_blocks):
+            tomogram = prepared.folder.tomogram_of(prepared.folder.subtomos("val")[0])
+            self._score = validation.recovered_signal(recipe.applied(model, tomogram), blocks)
         model.train()
         return {} if loss is None else {"val_loss": loss}
+
+    def _undo_unless_better(self) -> None:
+        """Pretrained weights come back if unseen data shows no gain."""
+        earlier, unseen = self.model.before_fit(), (self.dataset, self.schedule, self.world)
+        if not (earlier and self.dataset.folder.counts["val"]):
+            return
+        if not validation.is_better(self.recipe, self.model, earlier, *unseen):
+            self.model.load_state_dict(earlier.state_dict())
+            note("The fit gains nothing on unseen data, so the general model is kept as it was.")
 
     @cached_property
     def _scored_blocks(self) -> Blocks | None:
@@ -220,7 +233,7 @@ class Fit:
         state, prepared = self.state, self.dataset.with_generation(None)
         known = bool(state.calibration)
         state.calibration = state.calibration or statistics.calibration(
-            self.recipe, prepared, self.schedule, self.world
+            self.recipe, self.model, prepared, self.schedule, self.world
         )
         means = torch.tensor(state.calibration, dtype=torch.float64)
         self.recipe.calibrate(means, self.dataset.wedges, self.model, self.schedule.plan.seed)

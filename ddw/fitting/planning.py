@@ -12,7 +12,7 @@ from functools import cached_property
 
 import torch
 
-from ddw.checkpoints.checkpoint import Checkpoint
+from ddw.checkpoints.checkpoint import Checkpoint, read_checkpoint
 from ddw.checkpoints.plan import MAX_MEASURED_SUBTOMOS, Plan, Task
 from ddw.distributed.world import World
 from ddw.errors import SettingsError
@@ -24,7 +24,7 @@ from ddw.models.model import ModelCard
 from ddw.models.registry import new_model
 from ddw.physics.wedge import Wedge, typical_wedge
 from ddw.recipes.base import Arguments, Recipe
-from ddw.recipes.registry import RECIPES, asked_recipe, recipe_named
+from ddw.recipes.registry import NAMES, RECIPES, asked_recipe, recipe_named
 from ddw.settings.groups import check_per_pair
 from ddw.settings.stages import FitSettings
 from ddw.subtomos.folder import SubtomoFolder
@@ -67,7 +67,7 @@ class Planner:
     folder: SubtomoFolder
     wedges: Sequence[Wedge]
     world: World
-    start: Checkpoint | None  # where the weights come from
+    start: Checkpoint | None  # that the options name
 
     def plan(self) -> Plan:
         settings, earlier, manifest = self.settings, self._earlier, self.folder.manifest
@@ -103,13 +103,50 @@ class Planner:
         )
 
     @cached_property
-    def _recipe(self) -> type[Recipe]:
-        if self.start and self.start.card.recipe not in RECIPES:
+    def origin(self) -> Checkpoint | None:
+        """Where the first weights come from. None: they are random."""
+        start, shipped = self.start, self._recipe.first_weights
+        if start and self._recipe_of_start != self._recipe.name:
+            return None
+        start = start or (read_checkpoint(shipped) if shipped else None)
+        return start.to_adapt() if start and start.card.recipe == "general" else start
+
+    @property
+    def _recipe_of_start(self) -> str | None:
+        name = self.start.card.recipe if self.start else None
+        return NAMES[0] if name == "general" and self.settings.init_from else name
+
+    @cached_property
+    def objection(self) -> str | None:
+        """Why the general model is no start for this fit, which then has random weights."""
+        return self._wanted_recipe.objection(self.settings, self.folder)
+
+    @cached_property
+    def _wanted_recipe(self) -> type[Recipe]:
+        name = self._recipe_of_start or asked_recipe(self.settings)
+        if name and name not in RECIPES:
             raise SettingsError(
-                f"That checkpoint holds a {self.start.card.recipe} model, which restores but "
+                f"That checkpoint holds a {name} model, which restores but "
                 "cannot be fitted. Start a new fit without the checkpoint."
             )
-        return recipe_named(self.start.card.recipe if self.start else asked_recipe(self.settings))
+        return recipe_named(name)
+
+    @cached_property
+    def _recipe(self) -> type[Recipe]:
+        if not self.objection:
+            return self._wanted_recipe
+        settings = self.settings
+        insisting = {
+            "--recipe": settings.recipe == self._wanted_recipe.name,
+            "--resume-from-checkpoint": settings.resume_from_checkpoint,
+            "--init-from": self.start and (settings.width or settings.prior is False),
+        }
+        for option in filter(insisting.get, insisting):
+            raise SettingsError(
+                f"This fit cannot start from the general model: {self.objection}. "
+                f"Leave out {option}."
+            )
+        return recipe_named(NAMES[1])
 
     @cached_property
     def _earlier(self) -> Plan | None:
@@ -122,8 +159,8 @@ class Planner:
         return self._recipe.asked_network(self.settings)
 
     def _network(self) -> Arguments:
-        if self.start:
-            return self.start.card.network
+        if self.origin:
+            return self.origin.card.network
         if self._asked_network:
             return self._asked_network
         # A recipe with a fixed network need not time its steps.
@@ -135,17 +172,19 @@ class Planner:
         asked, name = self.settings.prior, self._recipe.name
         if asked and not self._recipe.takes_prior:
             raise SettingsError(f"The {name} recipe has no prior. Leave out --prior.")
-        if self.start and self.start.card.prior and asked is False:
+        if self.origin and self.origin.card.prior and asked is False:
             raise SettingsError(
                 "That checkpoint was fitted with a prior. Leave out --no-prior, or start afresh."
             )
-        default = self.start.card.prior if self.start else self._recipe.takes_prior
+        default = self.origin.card.prior if self.origin else self._recipe.takes_prior
         return default if asked is None else asked
 
     @cached_property
     def _inverted(self) -> bool:
         """Weights from data of the other contrast go on as they were: they are shown negatives."""
-        start, folder = self.start, self.folder
+        start, folder = self.origin, self.folder
+        if self._recipe.first_weights:  # it finds the contrast of each tomogram
+            return False
         if not (start and self.settings.init_from) or start.card.is_deepdewedges:
             return bool(start and start.card.inverted)
         some = folder.subtomos("fitting", _CONTRAST_SUBTOMOS)
@@ -162,28 +201,28 @@ class Planner:
     @property
     def _is_warm(self) -> bool:
         """Weights from another voxel size have learned other shapes, and need a whole fit."""
-        if not (self.start and self.settings.init_from):
+        if not (self.origin and self.settings.init_from):
             return False
-        return self.start.model().suited_voxel_size(self._voxel_size) == self._voxel_size
+        return self.origin.model().suited_voxel_size(self._voxel_size) == self._voxel_size
 
     def _require_compatible(self) -> None:
         settings, name = self.settings, self._recipe.name
         source = settings.init_from or settings.resume_from_checkpoint
         if settings.recipe not in (None, name):
             raise SettingsError(f"{source} is of the {name} recipe. Leave out --recipe.")
-        if self.start and not (
+        if self.origin and not (
             asked_recipe(settings) in (None, name)
-            and self._asked_network.items() <= self.start.card.network.items()
+            and self._asked_network.items() <= self.origin.card.network.items()
         ):
             raise SettingsError(
-                f"{source} holds the {name} network {self.start.card.network}. "
+                f"{source} holds the {name} network {self.origin.card.network}. "
                 f"Leave out {'--width' if settings.width else '--unet-params-dict'}."
             )
 
     @cached_property
     def _box(self) -> int:
         folder, recipe = self.folder, self._recipe
-        stride = recipe.stride(self.start.card.network if self.start else self._asked_network)
+        stride = recipe.stride(self.origin.card.network if self.origin else self._asked_network)
         default = self._earlier and self._earlier.card.subtomo_size
         default = default or recipe.default_box(folder, self.world.device.type)
         box = self.settings.subtomo_size or max(default // stride, 1) * stride

@@ -60,7 +60,10 @@ def _fit(settings: FitSettings, world: World, stack: ExitStack) -> str:
     schedule, recipe = Schedule(plan, folder), recipe_for(plan.card, plan.constants)
     resumed = saved or (asked.start if settings.resume_from_checkpoint else None)
     state = saved.fit.state if saved else schedule.carried_over(resumed) if resumed else FitState()
-    model = _model(plan, resumed or asked.start, state.step * world.size + world.rank)
+    origin = resumed or world.on_rank_zero(lambda: asked.origin)
+    if world.is_rank_zero and not origin and asked.objection:
+        note(f"The fit starts from random weights, not from the general model: {asked.objection}.")
+    model = _model(plan, origin, state.step * world.size + world.rank)
     model.placed(world.device, settings.precision)
     filled = len(schedule.subtomos_to_fill(1))
     opened = partial(workspace, folder, settings.scratch_dir, version.folder.local, filled)
@@ -81,7 +84,7 @@ def _fit(settings: FitSettings, world: World, stack: ExitStack) -> str:
         if resumed:
             fit.resume(resumed)
         else:
-            fit.begin(has_weights=asked.start is not None)
+            fit.begin(has_weights=origin is not None)
         fit.run()
         return _conclude(fit, version)
 

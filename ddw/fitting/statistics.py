@@ -9,6 +9,7 @@ from torch import Tensor
 from ddw.distributed.world import World
 from ddw.errors import InputError
 from ddw.fitting.schedule import Draw, Schedule
+from ddw.models.model import Model
 from ddw.physics.scale import Scale
 from ddw.recipes.base import Recipe
 from ddw.subtomos.dataset import Subtomo, SubtomoDataset
@@ -58,17 +59,17 @@ def normalized(dataset: SubtomoDataset, recipe: Recipe, scale: Scale) -> Subtomo
 
 
 def calibration(
-    recipe: Recipe, dataset: SubtomoDataset, schedule: Schedule, world: World
+    recipe: Recipe, model: Model, dataset: SubtomoDataset, schedule: Schedule, world: World
 ) -> list[list[float]]:
     """Each tomogram's mean `Recipe.measure`; that of all for one which was not drawn."""
     count = len(dataset.wedges)
     draws = schedule.fixed_draws("fitting", _CALIBRATED_SUBTOMOS * min(count, 5))
-    if (first := recipe.measure(dataset[draws[0].subtomo])) is None:
+    if (first := recipe.measure(dataset[draws[0].subtomo], model)) is None:
         return []
 
     def by_tomogram(subtomo: Subtomo, _: Draw) -> Tensor:
         rows = torch.zeros(count, 1 + len(first), dtype=torch.float64)
-        values = recipe.measure(subtomo)
+        values = recipe.measure(subtomo, model)
         assert values is not None
         rows[subtomo.tomogram, 0], rows[subtomo.tomogram, 1:] = 1, values.cpu()
         return rows

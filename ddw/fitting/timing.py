@@ -19,7 +19,7 @@ def step_seconds(model: Model, edge: int, wedge: Wedge, batch: int) -> float:
     recipe, rng = recipe_for(model.card), np.random.default_rng(0)
     halves = torch.from_numpy(rng.standard_normal((2, edge, edge, edge), np.float32))
     subtomo = Subtomo(halves.to(model.device), None, wedge, None)
-    if (measured := recipe.measure(subtomo)) is not None:
+    if (measured := recipe.measure(subtomo, model)) is not None:
         means = torch.cat([torch.ones(1), measured.cpu()]).double()[None]
         recipe.calibrate(means, [wedge], model, 0)
     optimizers, seconds = recipe.optimizers(model, {}), list[float]()

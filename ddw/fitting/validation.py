@@ -17,6 +17,7 @@ from ddw.recipes.base import Recipe
 from ddw.subtomos.dataset import Subtomo, SubtomoDataset
 
 _SCORED_SUBTOMOS, _SEARCHED_SUBTOMOS = 2, 12
+_COMPARED_EXAMPLES = 48
 
 
 def validation_loss(
@@ -52,15 +53,37 @@ def scored_blocks(dataset: SubtomoDataset, voxel_size: float) -> Blocks | None:
     return Blocks(halves[:_SCORED_SUBTOMOS], wedge, ctf, voxel_size, shared_reach(halves, wedge))
 
 
-def recovered_signal(model: Model, blocks: Blocks | None) -> str:
+def recovered_signal(model: Model, blocks: Blocks) -> str:
     """For the progress line. At real dose the loss is nearly all noise, and hardly moves."""
-    found = blocks and measure_denoising(model, blocks)
-    return f"signal recovered {max(found.recovered, 0):.0%}" if found and found.has_signal else ""
+    found = measure_denoising(model, blocks)
+    return f"signal recovered {max(found.recovered, 0):.0%}" if found.has_signal else ""
+
+
+def is_better(
+    recipe: Recipe,
+    model: Model,
+    other: Model,
+    dataset: SubtomoDataset,
+    schedule: Schedule,
+    world: World,
+) -> bool:
+    """On many examples from the validation subtomograms, which are the same for both."""
+
+    def gain(subtomo: Subtomo, draw: Draw) -> Tensor:
+        task = recipe.task([subtomo], [draw.generator()], 1.0)
+        return recipe.losses_on(other, *task) - recipe.losses_on(model, *task)
+
+    each = schedule.fixed_draws("val", schedule.plan.validated_subtomos)
+    turns = range(math.ceil(_COMPARED_EXAMPLES / len(each)))
+    draws = [Draw(one.subtomo, (*one.entropy, turn)) for one in each for turn in turns]
+    return float(summed(gain, 1, dataset, draws, world)) > 0
 
 
 @torch.no_grad()
-def before_and_after(model: Model, dataset: SubtomoDataset) -> tuple[Tensor, Tensor]:
+def before_and_after(
+    recipe: Recipe, model: Model, dataset: SubtomoDataset
+) -> tuple[Tensor, Tensor]:
     folder = dataset.folder
     subtomo = dataset[(folder.subtomos("val", 1) or folder.subtomos("fitting", 1))[0]]
     shown = model.shown(subtomo.halves, subtomo.wedge)[:1]
-    return shown[0], model.on_any_size(shown)[0]
+    return shown[0], recipe.applied(model, subtomo.tomogram).on_any_size(shown)[0]

@@ -7,6 +7,7 @@ The last undoes any filter that only one of the two has had, such as a correctio
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -15,9 +16,9 @@ from torch import Tensor
 from ddw.errors import SettingsError
 from ddw.inference.adapted import AdaptedTomogram
 from ddw.inference.blocks import Blocks, Box, network_answers, shared_reach, signal_of, spread_boxes
-from ddw.inference.evidence import RAMP, measure_denoising
+from ddw.inference.evidence import measure_denoising
 from ddw.models.model import Model
-from ddw.physics.fourier import radii, spectrum, taper
+from ddw.physics.contrast import contrast_match
 from ddw.physics.scale import Scale
 from ddw.physics.whitening import CUBE, Whitening
 from ddw.tomograms.tomogram import ASSUMED_VOXEL_SIZE, Tomogram
@@ -26,9 +27,6 @@ _MOST_ENLARGEMENT, _MOST_BINNING = 3.0, 4.0
 _EDGE, _BLOCKS = 64, 4
 _SPECTRUM_GRID = (3, 2, 7)
 _SMALLEST_EDGE = 16
-# Molecules and membranes show the contrast. In finer detail, the CTF's fringes can reverse it.
-_CONTRAST_ANGSTROM = (400.0, 125.0)
-_LEAST_PREFERENCE = 0.01  # of the answers' power: the part that depends on the contrast
 _CHANCE = 3.0  # about one standard error of a sum of related terms, over the root of their squares
 _SHELLS = 16
 _SAME_NOISE = 1.2  # in amplitude
@@ -108,24 +106,9 @@ def _spectrum_boxes(data: Sequence[range], edge: int) -> list[Box]:
 
 
 def _contrast_match(model: Model, blocks: Blocks) -> float:
-    """Above 0 if the blocks have the model's contrast, and 0 if the model takes either.
-
-    A model brings out features of its own contrast, so f(x) + f(−x) shows those of both x and −x
-    with that contrast. It follows x if x has more of them. Noise has as many of each.
-    """
-    sums = torch.zeros(4, dtype=torch.float64)
-    for halves in blocks.halves:
-        shown = blocks.filtered(model.shown(halves.to(model.device), blocks.wedge)[0])
-        answers = network_answers(model, torch.stack([shown, -shown]))
-        volumes = torch.stack([shown, answers.sum(0), answers[0] - answers[1]]).cpu()
-        k = radii(shown.shape) / (blocks.voxel_size or ASSUMED_VOXEL_SIZE)
-        band = (k > 1 / _CONTRAST_ANGSTROM[0]) & (k < 1 / _CONTRAST_ANGSTROM[1])
-        centred = volumes - volumes.mean((1, 2, 3), keepdim=True)
-        x, even, odd = spectrum(centred * taper(shown.shape, ramp=RAMP))[:, band]
-        terms = (even * x.conj()).real
-        sums += torch.stack([terms, terms**2, even.abs() ** 2, odd.abs() ** 2]).sum(1)
-    match, squares, even_power, odd_power = sums.tolist()
-    return match / squares**0.5 if even_power > _LEAST_PREFERENCE * odd_power else 0.0
+    device, voxel_size = model.device, blocks.voxel_size or ASSUMED_VOXEL_SIZE
+    shown = (blocks.filtered(model.shown(one.to(device), blocks.wedge)[0]) for one in blocks.halves)
+    return contrast_match(partial(network_answers, model), shown, voxel_size)
 
 
 def _gains_to_fitted_noise(model: Model, blocks: Blocks, factor: float) -> Tensor | None:

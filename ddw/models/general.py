@@ -9,19 +9,20 @@ from ddw.networks.whitened import WhitenedNet
 from ddw.physics.whitening import Whitening
 
 SHIPPED_WEIGHTS = Path(__file__).with_name("general.safetensors")
+VOXEL_SIZES = 7.0, 20.0  # Å
 
 
 class GeneralModel(Model):
-    """It knows bright density, and answers once it has a tomogram's `Whitening`."""
+    """It knows bright density, and takes whitened volumes until it has a tomogram's `Whitening`."""
 
     network_class = WhitenedNet
     streams = True
     whitens = True
-    whitening: Whitening
+    whitening: Whitening | None = None
 
     @property
     def voxel_sizes(self) -> tuple[float, float]:
-        return 7.0, 20.0
+        return VOXEL_SIZES
 
     def with_whitening(self, whitening: Whitening | None) -> Self:
         assert whitening

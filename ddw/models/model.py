@@ -25,7 +25,7 @@ _SAME_SIZE = 1.05
 class ModelCard(Stored):
     """A checkpoint of DeepDeWedge's gives only the first two."""
 
-    recipe: Literal["general", "matched", "paper", "tuned"]
+    recipe: Literal["adapted", "general", "matched", "paper", "tuned"]
     network: dict[str, Any]
     subtomo_size: int | None = None
     wedge: Wedge | None = None  # the typical one, if all the fitted tomograms had about the same
@@ -44,6 +44,8 @@ class ModelCard(Stored):
     def method(self) -> str:
         if self.recipe == "general":
             return "the general model, with no fit"
+        if self.recipe == "adapted":
+            return "recipe adapted, from the general model"
         return f"recipe {self.recipe}, {'with a' if self.prior else 'no'} simulated prior"
 
 
@@ -66,7 +68,7 @@ class Model(nn.Module):
     # beside its own mirror image looks like molecules. False: it takes tiles, reflected there.
     streams: ClassVar[bool] = False
     needs_wedge: ClassVar[bool] = False  # to restore a tomogram
-    whitens: ClassVar[bool] = False  # then it answers only `with_whitening`
+    whitens: ClassVar[bool] = False  # then it restores only `with_whitening`
 
     # For the report
     techniques: ClassVar[tuple[str, ...]] = ()  # that its methods paragraph cites
@@ -100,6 +102,14 @@ class Model(nn.Module):
     def with_whitening(self, whitening: Whitening | None) -> Self:
         """The model for one tomogram. It shares this one's network."""
         return self
+
+    def before_fit(self) -> Self | None:
+        """With the pretrained weights that it began with, if it keeps them."""
+        return None
+
+    @property
+    def is_as_before_fit(self) -> bool:
+        return False
 
     def placed(self, device: torch.device, precision: str) -> "Model":
         self.dtype = compute_dtype(device, precision)

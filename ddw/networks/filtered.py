@@ -39,10 +39,6 @@ class FilteredNet(GatedUNet):
         self._gains: dict[bool, tuple[object, Tensor]] = {}
         self.to(memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
 
-    def convolutions(self) -> list[Tensor]:
-        """Their kernels and biases."""
-        return [parameter for parameter in self.parameters() if parameter is not self.bypass]
-
     def forward(self, volumes: Tensor) -> Tensor:
         _, z, y, x = volumes.shape
         # In a fit the filters wrap around the box, which costs a third of padding it.

@@ -46,6 +46,10 @@ class GatedUNet(nn.Module):
         self.head.bias.data *= 0  # type: ignore[union-attr]
         self.to(memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
 
+    def convolutions(self) -> list[Tensor]:
+        """Their kernels and biases."""
+        return [one for layer in self.children() for one in layer.parameters()]
+
     def forward(self, volumes: Tensor) -> Tensor:
         features, skips = self.stem(folded(volumes)), []
         for down, encoder in zip(self.downs, self.encoders, strict=True):

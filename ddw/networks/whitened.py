@@ -23,7 +23,9 @@ class WhitenedNet(GatedUNet):
         unet_reach = 16 + 16 * down_blocks[1] + 8 * (down_blocks[0] + up_blocks[1])
         self.reach = 2 * REACH + unet_reach + 8 * -(-up_blocks[0] // 2)
 
-    def forward(self, volumes: Tensor, whitening: Whitening) -> Tensor:  # type: ignore[override]
+    def forward(self, volumes: Tensor, whitening: Whitening | None = None) -> Tensor:
+        if whitening is None:
+            return super().forward(volumes)
         answer = super().forward(_convolved(volumes, whitening.kernel))
         return _convolved(without_nyquist(answer), whitening.undo)
 

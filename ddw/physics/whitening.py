@@ -13,14 +13,15 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from ddw.physics.fourier import frequencies, multiplicity, taper
+from ddw.physics.fourier import frequencies, multiplicity, radii, taper
 
 CUBE = 48  # the edge of the cubes whose spectra are measured
 REACH = 16  # of the kernels, in voxels
 _FLOOR = 3e-3  # of the mean power, so that a low-pass filter's empty shells are not raised
 _KNEE = 0.15  # cycles a voxel, above which the whitened volume is damped, as it is mostly noise
 _USUAL_SIGNAL = 0.2  # of a whitened tomogram's deviation; the network's answer is in this unit
-_ROWS, _COLUMNS = CUBE // 2 + 1, 35
+_COLUMNS = 35
+CELLS = (CUBE // 2 + 1) * _COLUMNS
 
 
 @dataclass(frozen=True)
@@ -33,9 +34,13 @@ class Whitening:
     @classmethod
     def measured_in(cls, cubes: Iterable[Tensor]) -> Self:
         """From parts of a centred volume, of at most `CUBE`. A few with gold in them do no harm."""
+        return cls.of(torch.stack([*map(power_by_cell, cubes)]).median(0).values)
+
+    @classmethod
+    def of(cls, table: Tensor) -> Self:
+        """From a typical `power_by_cell`."""
         grid = frequencies((CUBE,) * 3)
         radius, from_axis = grid.norm(dim=-1), grid[..., 0].hypot(grid[..., 2])
-        table = torch.stack([_power_by_cell(cube) for cube in cubes]).median(0).values
         power = table.flatten()[_cells()]
         power = power + _FLOOR * power.mean()
         shells = (radius * CUBE).round().long().clamp(max=CUBE // 2)
@@ -44,6 +49,24 @@ class Whitening:
         kernel = _kernel(damping * power.rsqrt())
         variance = _means(power * gains(kernel, (CUBE,) * 3) ** 2, shells * 0, 1)
         return cls(kernel * variance.rsqrt(), _kernel(by_shell.sqrt() * _USUAL_SIGNAL))
+
+    def signed(self, sign: int) -> Self:
+        """With −1, the network is shown the negative of a tomogram."""
+        return type(self)(self.kernel * sign, self.undo * sign)
+
+    def into_answer(self, shape: tuple[int, ...]) -> Tensor:
+        """The gains that turn a truth into the answer from which `undo` makes it."""
+        undo = gains(self.undo, shape)
+        usual = undo.mean()
+        gain = 1 / (usual * (undo / usual).clamp(min=0.02))
+        gain[0, 0, 0] = 0
+        return gain
+
+
+def error_weights(shape: tuple[int, ...], device: torch.device) -> Tensor:
+    """For an answer's spectrum: high for detail that whitening has made faint, bar the finest."""
+    k = radii(shape, device)
+    return (0.6 + 3 * k) / (1 + (k / 0.36) ** 6)
 
 
 def gains(kernel: Tensor, shape: tuple[int, ...]) -> Tensor:
@@ -56,11 +79,11 @@ def gains(kernel: Tensor, shape: tuple[int, ...]) -> Tensor:
     return kernel
 
 
-def _power_by_cell(cube: Tensor) -> Tensor:
+def power_by_cell(cube: Tensor) -> Tensor:
     window = taper(cube.shape)
     coefficients = torch.fft.rfftn(cube * window, (CUBE,) * 3)
     power = (coefficients.real**2 + coefficients.imag**2) / window.square().sum()
-    return _means(power, _cells(), _ROWS * _COLUMNS)
+    return _means(power, _cells(), CELLS)
 
 
 @cache

@@ -98,8 +98,7 @@ def new_subtomos(
         mask_digests=[digest for _, _, digest in used],
         halves=halves_options(fitted),
         cutting=options | settings.model_dump(include={"seed"}, exclude_defaults=True),
-        fitting=({} if settings.init_from else {"recipe": recipe.name})
-        | settings.model_dump(include=FIT_OPTIONS, exclude_defaults=True),
+        fitting=settings.model_dump(include=FIT_OPTIONS, exclude_defaults=True),
         fit_on=settings.fit_on,
     )
 

@@ -15,7 +15,7 @@ from ddw.physics.beads import erase_beads
 from ddw.physics.fourier import filtered, frequencies, mean_power, radii, spectrum
 from ddw.physics.outliers import bulk_deviation
 from ddw.physics.wedge import Wedge
-from ddw.physics.whitening import CUBE, Whitening, gains
+from ddw.physics.whitening import CUBE, Whitening, error_weights, gains
 from ddw.pretraining.microscope import TiltSeries
 from ddw.pretraining.specimen import log_uniform, random_specimen
 from ddw.tomograms.gold import find_beads
@@ -54,9 +54,7 @@ class Slab:
 
         cubes = (random_box(tomogram, (CUBE,) * 3, rng) for _ in range(_SPECTRUM_CUBES))
         whitening = Whitening.measured_in(cubes)
-        undo = gains(whitening.undo, shape)
-        gain = series.ideal_transfer(radii(shape)) / undo.clamp(min=0.02 * float(undo.mean()))
-        gain[0, 0, 0] = 0
+        gain = series.ideal_transfer(radii(shape)) * whitening.into_answer(shape)
         shown, truth = filtered(tomogram, gains(whitening.kernel, shape)), filtered(truth, gain)
         return cls(torch.stack([shown, truth])[:, :, _SEAM:-_SEAM].half())
 
@@ -74,10 +72,9 @@ def loss(answers: Tensor, truths: Tensor) -> Tensor:
 
 @cache
 def _error_weights(shape: tuple[int, ...], device: torch.device) -> Tensor:
-    """High in the usual wedge, and for the detail that whitening has made faint, bar the finest."""
-    k, grid = radii(shape, device), frequencies(shape, device)
-    in_wedge = grid[..., 0].abs() > 1.4 * grid[..., 2].abs()
-    return (1 + in_wedge) * (0.6 + 3 * k) / (1 + (k / 0.36) ** 6)
+    """Twice as high in the usual wedge."""
+    grid = frequencies(shape, device)
+    return (1 + (grid[..., 0].abs() > 1.4 * grid[..., 2].abs())) * error_weights(shape, device)
 
 
 def random_box(volumes: Tensor, shape: tuple[int, ...], rng: Generator) -> Tensor:

@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
@@ -50,6 +51,7 @@ class Recipe(ABC):
     default_constants: ClassVar[Constants | None] = None  # for a new plan
     epochs_between_tasks: ClassVar[int | None] = None  # None: they are spaced by steps
     update_share: ClassVar[float] = 0.06  # of a fit, for wedge updates that are spaced by steps
+    first_weights: ClassVar[Path | None] = None  # None: random ones
     takes_prior: ClassVar[bool] = False
     smallest_good_box: ClassVar[int] = 0
     replayable: ClassVar[bool] = False  # whether its network can be captured as a CUDA graph
@@ -66,6 +68,11 @@ class Recipe(ABC):
         return self.card.subtomo_size
 
     # Planning
+
+    @classmethod
+    def objection(cls, settings: FitSettings, folder: SubtomoFolder) -> str | None:
+        """Why its `first_weights` do not suit this fit."""
+        return None
 
     @classmethod
     @abstractmethod
@@ -103,7 +110,7 @@ class Recipe(ABC):
 
     # Fitting
 
-    def measure(self, subtomo: Subtomo) -> Tensor | None:
+    def measure(self, subtomo: Subtomo, model: Model) -> Tensor | None:
         """What the recipe needs to know of a tomogram. Its mean over subtomograms is kept."""
         return None
 
@@ -114,6 +121,10 @@ class Recipe(ABC):
 
     def initialize(self, model: Model, fresh: bool) -> None:  # noqa: B027
         """After the first calibration on these subtomograms. A `fresh` model has random weights."""
+
+    def applied(self, model: Model, tomogram: int) -> Model:
+        """The model as it answers a subtomogram of this tomogram, and not an example."""
+        return model
 
     @abstractmethod
     def examples(self, subtomos: Sequence[Subtomo], rngs: Generators, progress: float) -> Examples:
@@ -147,7 +158,7 @@ class Recipe(ABC):
 
     def filled(self, model: Model, subtomo: Subtomo) -> Tensor:
         """The wedge update of a prepared subtomogram v: M v + (1 − M) f(v)."""
-        halves = subtomo.halves
+        halves, model = subtomo.halves, self.applied(model, subtomo.tomogram)
         shown, mask = (
             model.shown(halves, subtomo.wedge)[:1],
             subtomo.wedge.mask(halves.shape, halves.device),

@@ -1,13 +1,14 @@
 """Finding a recipe by its name, or by the options."""
 
 from ddw.models.model import ModelCard
+from ddw.recipes.adapted import Adapted
 from ddw.recipes.base import Recipe
 from ddw.recipes.constants import Constants
 from ddw.recipes.matched import Matched
 from ddw.recipes.paper import Paper
 from ddw.settings.stages import FitSettings, RecipeName
 
-RECIPES: dict[str, type[Recipe]] = {"matched": Matched, "paper": Paper}
+RECIPES: dict[str, type[Recipe]] = {"adapted": Adapted, "matched": Matched, "paper": Paper}
 NAMES = tuple(RECIPES)
 
 

@@ -14,7 +14,7 @@ from ddw.project.results import Result
 from ddw.project.table import Row, Status
 from ddw.reporting.assessment import Assessment
 from ddw.reporting.fit import Fitted
-from ddw.reporting.methods import citations, methods
+from ddw.reporting.methods import GAINED_NOTHING, citations, methods
 from ddw.reporting.verdict import (
     Verdict,
     denoises,
@@ -106,6 +106,8 @@ def _notes(fitted: Fitted, results: Sequence[Result], others: Sequence[Result]) 
             "The pictures show the results as you chose them (see Methods). The scores are of the "
             "model itself, at full strength and with the wedge filled."
         )
+    if fitted.gained_nothing:
+        notes.append(GAINED_NOTHING)
     if fitted.version is None and fitted.subtomos is None and not fitted.is_general:
         notes.append(
             "The model's subtomograms were not found. The scores assume that it never saw this "

@@ -39,6 +39,11 @@ class Fitted:
         return self.checkpoint.card.recipe == "general"
 
     @property
+    def gained_nothing(self) -> bool:
+        """Whether a fit from the general model has ended with that model's weights."""
+        return self.finished and self.checkpoint.model().is_as_before_fit
+
+    @property
     def had_a_start(self) -> bool:
         """Whether the fit began with the weights of another."""
         if self.version and (file := self.version.folder / "hparams.yaml").retrieve():
@@ -49,8 +54,8 @@ class Fitted:
     @property
     def samples(self) -> int | None:
         """That a fit from random weights has seen. None for any other."""
-        fit = self.checkpoint.fit
-        return fit.state.samples if fit and not self.had_a_start else None
+        fit, pretrained = self.checkpoint.fit, self.checkpoint.card.recipe == "adapted"
+        return fit.state.samples if fit and not (pretrained or self.had_a_start) else None
 
 
 def read_config(project: Project) -> str:

@@ -31,6 +31,9 @@ _FITTED = (
     "2022)"
 )
 _GENERAL = "removes noise and fills the missing wedge with a network trained on simulations alone"
+GAINED_NOTHING = (
+    "Unseen data showed no gain from the fit, so the general model's weights were kept."
+)
 _CHOICES = {
     "fill_wedge": "the missing wedge was left empty, so the result is only denoised",
     "strength": "measured data was mixed back in (denoising strength {})",
@@ -98,7 +101,10 @@ def _fit(fitted: Fitted) -> list[str]:
     network = ", ".join(f"{name} {value}" for name, value in card.network.items())
     text = f"The network ({network}) was fitted"
     text += "" if fitted.version else " in another project,"
-    text += " from the weights of an earlier model" if fitted.had_a_start else ""
+    if fitted.had_a_start:
+        text += " from the weights of an earlier model"
+    elif card.recipe == "adapted":
+        text += " from weights that were trained on simulations"
     text += f" for {checkpoint.step} steps" + ("" if fitted.finished else " so far")
     if subtomos:
         text += f" on {_counted(subtomos.counts['fitting'], 'subtomogram')}"
@@ -108,7 +114,7 @@ def _fit(fitted: Fitted) -> list[str]:
         text += f" (batches of {plan.global_batch}, {card.subtomo_size}³ voxels, seed {plan.seed})"
     if techniques := MODELS[card.recipe].techniques:
         text += f", with {' and '.join(techniques)}"
-    return [f"{text}."]
+    return [f"{text}.", *([GAINED_NOTHING] if fitted.gained_nothing else [])]
 
 
 def _choices(results: Sequence[Result], changes: Sequence[Sequence[str]]) -> list[str]:

@@ -29,7 +29,7 @@ from ddw.settings.values import (
 )
 from ddw.storage.extras import require_extra
 
-RecipeName = Literal["matched", "paper"]
+RecipeName = Literal["adapted", "matched", "paper"]
 Fraction = Annotated[Real, Field(ge=0, lt=1)]
 Edge = Annotated[Positive, Field(ge=4, le=512)]
 
@@ -159,16 +159,17 @@ class Fitting(Seeded):
     )
     recipe: Annotated[RecipeName, Word] | None = option(
         None,
-        "Default: matched, or paper (DeepDeWedge as published) if --unet-params-dict is given.",
+        "Default: adapted (from the general model), or matched (from random weights) where that "
+        "does not suit; paper (DeepDeWedge as published) if --unet-params-dict is given.",
     )
     prior: bool | None = option(
-        None, "Also fit on random simulated specimens. Default: yes, with the matched recipe."
+        None, "Also learn from simulated specimens. Default: yes, except with the paper recipe."
     )
     init_from: Location | None = option(None, "Start a new fit from this checkpoint or project.")
     width: Positive | None = option(
         None,
-        "Channels of the network's first level; not for the paper recipe. The matched recipe "
-        "rounds it up to a multiple of 8. Default: by the budget.",
+        "Fit the matched recipe, with so many channels in its first level, rounded up to a "
+        "multiple of 8. Default: by the budget.",
         le=512,
         multiple_of=2,
     )

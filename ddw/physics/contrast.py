@@ -1,0 +1,35 @@
+"""Whether density is bright or dark in a tomogram, by a model that knows one of the two."""
+
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor
+
+from ddw.physics.fourier import radii, spectrum, taper
+
+# Molecules and membranes show the contrast. In finer detail, the CTF's fringes can reverse it.
+_BAND_ANGSTROM = (400.0, 125.0)
+_LEAST_PREFERENCE = 0.01  # of the answers' power: the part that depends on the contrast
+_RAMP = 10  # voxels
+
+
+def contrast_match(
+    answer: Callable[[Tensor], Tensor], blocks: Iterable[Tensor], voxel_size: float
+) -> float:
+    """Above 0 if the blocks have the model's contrast, and 0 if the model takes either.
+
+    A model brings out features of its own contrast, so f(x) + f(−x) shows those of both x and −x
+    with that contrast. It follows x if x has more of them. Noise has as many of each.
+    """
+    sums = torch.zeros(4, dtype=torch.float64)
+    for shown in blocks:
+        answers = answer(torch.stack([shown, -shown]))
+        volumes = torch.stack([shown, answers.sum(0), answers[0] - answers[1]]).cpu()
+        k = radii(shown.shape) / voxel_size
+        band = (k > 1 / _BAND_ANGSTROM[0]) & (k < 1 / _BAND_ANGSTROM[1])
+        centred = volumes - volumes.mean((1, 2, 3), keepdim=True)
+        x, even, odd = spectrum(centred * taper(shown.shape, ramp=_RAMP))[:, band]
+        terms = (even * x.conj()).real
+        sums += torch.stack([terms, terms**2, even.abs() ** 2, odd.abs() ** 2]).sum(1)
+    match, squares, even_power, odd_power = sums.tolist()
+    return match / squares**0.5 if even_power > _LEAST_PREFERENCE * odd_power else 0.0
