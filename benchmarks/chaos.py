@@ -81,7 +81,7 @@ class Chaos:
             "--update-subtomo-missing-wedges-every-n-epochs 1 --check-val-every-n-epochs 1 "
             f"--save-model-every-n-epochs 2 --logger csv --project-dir . --logdir {logs}"
         )
-        network = _TINY_UNET if self.recipe == "paper" else ["--width", "8"]
+        network = {"paper": _TINY_UNET, "matched": ["--width", "8"]}.get(self.recipe, [])
         command = [sys.executable, "-m", "ddw", "fit-model", "--recipe", self.recipe]
         command += [*options.split(), *network]
         environ = os.environ | {"OMP_NUM_THREADS": "1", "TMPDIR": str(self.folder)}

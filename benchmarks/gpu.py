@@ -92,7 +92,8 @@ class Bench:
         unet = {"unet_params_dict": {"chans": 4, "num_downsample_layers": 2}}
         short = {"num_epochs": 2, "batch_size": 2, "precision": "float32"}
         # A GPU makes more specimens for the prior, so with that its fit is not the CPU's.
-        network = unet if recipe == "paper" else {"width": 8, "prior": False}
+        networks = {"paper": unet, "matched": {"width": 8, "prior": False}}
+        network: dict[str, Any] = networks.get(recipe, {})
         return self.fit(recipe=recipe, **network | short | options)
 
 
@@ -109,7 +110,7 @@ def results(bench: Bench) -> Findings:
     """The GPU fits and restores what the CPU does."""
     pair, found, passed = bench.pair((32, 48, 48)), {}, True
     bench.prepare(pair, 16, 8)
-    for recipe in (NAMES[0], "paper"):
+    for recipe in NAMES:
         cpu = bench.tiny_fit(recipe)
         reference = restored(pair, cpu)
         trials = {
@@ -150,16 +151,18 @@ def several(bench: Bench) -> Findings:
         large.folder.mkdir()
         large.prepare_as_run_does()
         for ranks in (1, count):
-            state = read_checkpoint(large.fit(width=64, time_limit=20, **large.on(ranks))).fit.state
+            state = read_checkpoint(
+                large.fit(recipe=NAMES[0], time_limit=20, **large.on(ranks))
+            ).fit.state
             found[f"subtomograms a second on {ranks}"] = state.samples / state.seconds
     return found
 
 
 def busy(bench: Bench) -> Findings:
-    """A whole short fit of the default width, with its wedge updates and checkpoints."""
+    """A whole short fit of the default recipe, with its wedge updates and checkpoints."""
     bench.prepare_as_run_does()
     small = {"width": 8, "num_epochs": 1, "update_subtomo_missing_wedges_every_n_epochs": 1}
-    options = bench.on(1) | ({"width": 64, "num_epochs": 6} if bench.gpus else small)
+    options = bench.on(1) | ({"recipe": NAMES[0], "num_epochs": 6} if bench.gpus else small)
     run, fill, fits, updates = Fit.run, Fit._fill, [], []
 
     def timed_fill(*arguments: Any) -> None:

@@ -50,8 +50,8 @@ def write_pair(folder: Path, shape: tuple[int, int, int]) -> None:
 
 
 def write_model(folder: Path, width: int | None = None) -> None:
-    """The default recipe's network, not fitted."""
-    recipe = recipe_named(None)
+    """The matched recipe's network, not fitted."""
+    recipe = recipe_named("matched")
     network = recipe.default_network(0) | ({"width": width} if width else {})
     card = ModelCard(recipe=recipe.name, network=network)
     (folder / "model.ckpt").write_bytes(

@@ -16,7 +16,7 @@ import torch
 from ddw.checkpoints.checkpoint import read_checkpoint
 from ddw.distributed.memory import MemoryBudget
 
-RECIPES = ("paper", "matched")
+RECIPES = ("paper", "matched", "adapted")
 TINY_SUBTOMOS = {
     "subtomo_size": 16,
     "subtomo_extraction_strides": [24, 12, 16],
@@ -34,7 +34,7 @@ def tiny_fit(recipe, **changes):
     network = {"unet_params_dict": {"chans": 2, "num_downsample_layers": 2}}
     return {
         "recipe": recipe,
-        **(network if recipe == "paper" else {"width": 4}),
+        **{"paper": network, "matched": {"width": 4}, "adapted": {}}[recipe],
         "num_epochs": 3,
         "batch_size": 2,
         "update_subtomo_missing_wedges_every_n_epochs": 1,

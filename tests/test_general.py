@@ -12,31 +12,16 @@ import torch
 import ddw
 from ddw.models.general import SHIPPED_WEIGHTS
 from ddw.models.weights import Weights
-from ddw.physics.projection import detector_width, project, reconstruct
 from ddw.pipeline import run
+from tests.specimens import SHAPE, balls_and_bilayer, halves_of
 from tests.support import correlation, run_command, with_hook
 
 pytestmark = pytest.mark.slow
 
-SHAPE = 48, 48, 96
-
-
-def halves_of(truth, noise, seed=0):
-    """By the projector of `ddw simulate`, which the model was not trained with."""
-    tilts, generator = list(range(-60, 61, 3)), torch.Generator().manual_seed(seed)
-    images = project(truth, tilts, detector_width(*SHAPE[::2]))
-    noisy = (images + noise * torch.randn(images.shape, generator=generator) for _ in range(2))
-    return [reconstruct(one, tilts, *SHAPE[::2]).numpy() for one in noisy]
-
 
 @pytest.fixture(scope="module")
 def truth():
-    """Dark balls, and a flat bilayer along the beam."""
-    grid = torch.stack(torch.meshgrid(*map(torch.arange, SHAPE), indexing="ij"), -1).float()
-    centres = torch.tensor(np.random.default_rng(0).uniform((10, 0, 0), (38, 48, 60), (16, 3)))
-    balls = (4.5 - torch.cdist(grid, centres.float()).amin(-1)).clamp(0, 1)
-    leaflets = torch.exp(-(((grid[..., 2] - 75).abs() - 2) ** 2)) * (grid[..., 0] - 24).abs().lt(18)
-    return -(balls + leaflets)
+    return balls_and_bilayer()
 
 
 @pytest.fixture(scope="module")
@@ -66,6 +51,16 @@ def test_it_restores_and_keeps_two_layers_apart(truth, halves, restored):
     assert correlation(restored, truth.numpy()) > 0.6
     first, between, second = -restored[14:34, :, 73:78:2].mean((0, 1))
     assert between < 0.4 * min(first, second)
+
+
+@pytest.mark.parametrize("depth", [42, 44])
+def test_it_draws_nothing_in_the_noise_beside_its_padding(truth, restored, depth):
+    """The network takes multiples of eight, so the last face has zeros beside it."""
+    noise = [half[:depth] for half in halves_of(truth * 0, 12)]
+    for half, own in zip(noise, halves_of(truth, 0), strict=True):
+        half[:28] += own[:28]
+    result = ddw.restore(noise, voxel_size_angstrom=10, beam_axis="z", tilt_axis="y")
+    assert result[-6:].std() < 0.15 * restored.std()
 
 
 def test_it_needs_no_halves_and_follows_units_and_contrast(halves, restored):

@@ -8,7 +8,15 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from ddw.physics.fourier import filtered, frequencies, from_spectrum, peak_shift, spectrum, taper
+from ddw.physics.fourier import (
+    filtered,
+    frequencies,
+    from_spectrum,
+    peak_shift,
+    power_of,
+    spectrum,
+    taper,
+)
 from ddw.physics.outliers import median_deviation
 
 _CUTOFFS = (0.015, 0.03, 0.06, 0.12, 0.25, 0.5)  # cycles a voxel
@@ -52,12 +60,13 @@ class Agreement:
     def of(cls, blocks: Sequence[Tensor], axis: Tensor) -> Self:
         """From standardized (2, z, y, x) halves."""
         shape, terms = tuple(blocks[0].shape[1:]), [torch.zeros(())] * 4
+        window, ramp = taper(shape), taper(shape, ramp=_RAMP)
         for block in blocks:
-            bare = _without_outline(block, int(axis.abs().argmax())) * taper(shape, ramp=_RAMP)
-            first, second = torch.sgn(spectrum(torch.stack([block, bare], 1)))
-            cosines, tapered = (first * second.conj()).real, spectrum(block * taper(shape))
-            own = tapered[0] * tapered[1].conj(), tapered.abs().square(), cosines, cosines**2
-            terms = [total + term for total, term in zip(terms, own, strict=True)]
+            bare = _without_outline(block, int(axis.abs().argmax())).mul_(ramp)
+            cosines = torch.stack([_cosines(spectrum(one)) for one in (block, bare)])
+            tapered = spectrum(block * window)
+            own = tapered[0] * tapered[1].conj(), power_of(tapered), cosines, cosines**2
+            terms = [term.add_(total) for total, term in zip(terms, own, strict=True)]
         return cls(shape, axis, *terms)
 
     @property
@@ -149,6 +158,12 @@ class Agreement:
         """The axes carry the slab's outline and the block's faces, which all tomograms share."""
         k = frequencies(self.shape)
         return ((k != 0).sum(-1) >= 2) & (k[..., 2] > 0)
+
+
+def _cosines(spectra: Tensor) -> Tensor:
+    """Of the difference in phase between two."""
+    cross = spectra[0] * spectra[1].conj()
+    return cross.real / power_of(cross).sqrt_().clamp_(min=1e-18)
 
 
 def _without_outline(halves: Tensor, tilt_axis: int) -> Tensor:

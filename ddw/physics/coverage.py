@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ddw.physics.fourier import radii
+from ddw.physics.fourier import power_of, radii
 from ddw.physics.wedge import LEAST_TURN, Span, Wedge
 
 MIN_EDGE = 24  # smaller blocks blur the wedge's edges by more than its limits are worth
@@ -57,7 +57,7 @@ def mean_power_spectrum(blocks: Iterable[Tensor]) -> Tensor:
         z, y, x = (torch.hann_window(n + 2, periodic=False)[1:-1] for n in block.shape)
         centred = block - block.mean()
         centred /= centred.abs().max().clamp(min=1e-37)
-        power = torch.fft.fftn(centred * (z[:, None, None] * y[:, None] * x)).abs() ** 2
+        power = power_of(torch.fft.fftn(centred.mul_(z[:, None, None] * y[:, None]).mul_(x)))
         total = total + power / power.mean().clamp(min=1e-30)
     return torch.fft.fftshift(total)
 

@@ -19,6 +19,11 @@ def spectrum(volume: Tensor) -> Tensor:
     return torch.fft.rfftn(volume, dim=VOLUME_AXES, norm="ortho")
 
 
+def power_of(coefficients: Tensor) -> Tensor:
+    """Several times as fast as squaring their `abs`."""
+    return coefficients.real.square().addcmul_(coefficients.imag, coefficients.imag)
+
+
 def from_spectrum(coefficients: Tensor, shape: Sequence[int]) -> Tensor:
     return torch.fft.irfftn(coefficients, s=tuple(shape[-3:]), dim=VOLUME_AXES, norm="ortho")
 

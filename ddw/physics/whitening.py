@@ -13,7 +13,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from ddw.physics.fourier import frequencies, multiplicity, radii, taper
+from ddw.physics.fourier import frequencies, multiplicity, power_of, radii, taper
 
 CUBE = 48  # the edge of the cubes whose spectra are measured
 REACH = 16  # of the kernels, in voxels
@@ -82,7 +82,7 @@ def gains(kernel: Tensor, shape: tuple[int, ...]) -> Tensor:
 def power_by_cell(cube: Tensor) -> Tensor:
     window = taper(cube.shape)
     coefficients = torch.fft.rfftn(cube * window, (CUBE,) * 3)
-    power = (coefficients.real**2 + coefficients.imag**2) / window.square().sum()
+    power = power_of(coefficients) / window.square().sum()
     return _means(power, _cells(), CELLS)
 
 

@@ -24,6 +24,7 @@ from ddw.tomograms.scan import cell_edge
 VOXEL_SIZES = (6.0, 20.0)  # Å
 _HEIGHT, _WIDTH = 64, 256
 _SEAM = 4  # rows at each end of Y, where the specimen's two ends meet
+_BORDERED_SHARE = 0.25
 _SPECTRUM_CUBES = 12
 _COARSE_TEXTURE = 90.0  # Å. Coarser texture is shown: without it, a real cell loses signal.
 
@@ -61,7 +62,10 @@ class Slab:
     def box(self, shape: tuple[int, ...], rng: Generator) -> Tensor:
         """Often the fuller of two. Favouring membranes makes the model draw wisps in real cells."""
         boxes = [random_box(self.volumes, shape, rng).float() for _ in range(rng.integers(1, 3))]
-        return max(boxes, key=lambda box: float(box[1].var()))
+        box = max(boxes, key=lambda box: float(box[1].var()))
+        for _ in range(rng.integers(1, 3) * (rng.random() < _BORDERED_SHARE)):
+            box = box * _border(shape, rng)
+        return box
 
 
 def loss(answers: Tensor, truths: Tensor) -> Tensor:
@@ -81,6 +85,20 @@ def random_box(volumes: Tensor, shape: tuple[int, ...], rng: Generator) -> Tenso
     corner = rng.integers(0, np.subtract(volumes.shape[-3:], shape) + 1).tolist()
     z, y, x = (slice(at, at + length) for at, length in zip(corner, shape, strict=True))
     return volumes[..., z, y, x]
+
+
+def _border(shape: tuple[int, ...], rng: Generator) -> Tensor:
+    """From 1 to 0 near a face, as at padding, a blank border or a taper.
+
+    A network that never met one takes the noise beside it for molecules.
+    """
+    normal = np.eye(3)[rng.integers(3)] * rng.choice([-1, 1])
+    edge = float(np.abs(normal) @ shape) / 2 - rng.integers(1, rng.choice([8, 24], p=[0.7, 0.3]))
+    normal += rng.normal(0, 0.3, 3) * (rng.random() < 0.2)
+    places = torch.meshgrid(*(torch.arange(n) - (n - 1) / 2 for n in shape), indexing="ij")
+    depth = float(edge) - torch.stack(places, -1) @ torch.from_numpy(normal).float()
+    width = log_uniform(1, 12, rng) if rng.random() < 0.4 else 1
+    return (depth / width + 0.5).clamp(0, 1)
 
 
 def _erase_gold(tomogram: Tensor, voxel_size: float, series: TiltSeries) -> None:

@@ -7,8 +7,6 @@ frequencies that were measured. Everywhere else it is the general model's own an
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
 import torch
@@ -25,29 +23,14 @@ from ddw.physics.whitening import CELLS, CUBE, Whitening, error_weights, gains, 
 from ddw.recipes.base import Arguments, Examples, Generators
 from ddw.recipes.constants import Constants
 from ddw.recipes.from_halves import FromHalves
-from ddw.recipes.weighting import Weighting
 from ddw.settings.stages import FitSettings
 from ddw.subtomos.dataset import Subtomo
-from ddw.subtomos.folder import SubtomoFolder
+from ddw.subtomos.folder import SubtomoFolder, SubtomoId
 
 _STEPS = 1000  # of a default fit on one device
+_CLEAN = 0.28  # the share of signal from which a fit from random weights is the better one
+_SAMPLED_SUBTOMOS = 12
 _LARGEST_BOX = {"cpu": 48, "cuda": 64}
-
-
-@dataclass(frozen=True)
-class _Gains:
-    """Of one tomogram, at each frequency of the box."""
-
-    shown: Tensor  # from an input to what the U-Net takes
-    target: Tensor  # from a target to what it answers
-    trust: Tensor  # in the halves, from 0 to 1
-
-    @classmethod
-    def of(cls, whitening: Whitening, trust: Tensor, added_noise: float) -> Self:
-        shape, unit = (len(trust),) * 3, math.hypot(1, added_noise)
-        both = gains(whitening.kernel, shape), whitening.into_answer(shape)
-        shown, target = (one.to(trust.device) / unit for one in both)
-        return cls(shown, target, trust)
 
 
 class Adapted(FromHalves):
@@ -71,7 +54,10 @@ class Adapted(FromHalves):
                 0.95 * least <= size <= 1.05 * most for size in sizes
             ),
         }
-        return next((why for why in objections if objections[why]), None)
+        if why := next(filter(objections.get, objections), None):
+            return why
+        insists = settings.recipe or settings.resume_from_checkpoint
+        return None if insists or _signal_share(folder) < _CLEAN else "the halves have little noise"
 
     @classmethod
     def default_box(cls, folder: SubtomoFolder, device_type: str) -> int:
@@ -104,11 +90,16 @@ class Adapted(FromHalves):
             Whitening.of(own.float() ** 2).signed(-1 if contrast < 0 else 1)
             for own, contrast in zip(amplitudes, contrasts, strict=True)
         ]
+        shape, device, own = (self.box,) * 3, model.device, self.constants
+        unit = math.hypot(1, own.added_noise)  # so that an input has the usual deviation
         self._gains = [
-            _Gains.of(whitening, self._trust(weights, model.device), self.constants.added_noise)
-            for whitening, weights in zip(self._whitenings, self._weights, strict=True)
+            torch.stack([gains(one.kernel, shape), one.into_answer(shape)]).to(device) / unit
+            for one in self._whitenings
         ]
-        self._emphasis = error_weights((self.box,) * 3, model.device)
+        self._emphasis = error_weights(shape, device)
+        self._trust = 1 / (
+            1 + (radii(shape, device) * own.trusted_angstrom / self._voxel_size) ** 8
+        )
 
     def applied(self, model: Model, tomogram: int) -> Model:
         return model.with_whitening(self._whitenings[tomogram])
@@ -125,12 +116,21 @@ class Adapted(FromHalves):
 
     def _example(self, subtomo: Subtomo, rng: np.random.Generator) -> tuple[Tensor, ...]:
         """With the trust in its target."""
-        (shown, target, weight), own = self._real(subtomo, rng), self._gains[subtomo.tomogram]
-        emphasis, trust = weight.clamp(min=1) * self._emphasis, weight.clamp(max=1) * own.trust
-        return filtered(shown, own.shown), target * own.target, emphasis, trust
+        shown, target, weight = self._real(subtomo, rng)
+        into_input, into_answer = self._gains[subtomo.tomogram]
+        emphasis, trust = weight.clamp(min=1) * self._emphasis, weight.clamp(max=1) * self._trust
+        return filtered(shown, into_input), target * into_answer, emphasis, trust
 
-    def _trust(self, weights: Weighting, device: torch.device) -> Tensor:
-        """Clean halves are believed at every frequency."""
-        k = radii((self.box,) * 3, device) / self._voxel_size
-        coarse = 1 / (1 + (k * self.constants.trusted_angstrom) ** 8)
-        return coarse + (1 - coarse) * weights.snr_level
+
+def _signal_share(folder: SubtomoFolder) -> float:
+    """In a typical subtomogram, so that a few with gold do not count."""
+    manifest = folder.manifest
+    assert manifest
+
+    def share(subtomo: SubtomoId) -> float:
+        tomogram, halves = folder.tomogram_of(subtomo), folder.halves(subtomo)
+        wedge = manifest.tomograms[tomogram].wedge or Wedge(-60, 60)
+        manifest.scales[tomogram].standardize(halves)
+        return Signal.of(measure_halves(halves, wedge).double(), 1, wedge).share
+
+    return float(np.median([*map(share, folder.subtomos("fitting", _SAMPLED_SUBTOMOS))]))

@@ -12,7 +12,7 @@ class Constants:
     # With few rotated examples, a long fit learns the noise of the upright ones by heart.
     rotated_shares: tuple[float, float] = (0.6, 0.95)
     interpolated_share: float = 0.75  # of the rotations of clean data; others only permute axes
-    trusted_angstrom: float = 100.0  # an adapted fit learns no finer detail from noisy halves
+    trusted_angstrom: float = 100.0  # an adapted fit learns no finer detail from the halves
 
     # Simulated examples. Times are shares of the fit.
     prior_alone: float = 0.15

@@ -9,8 +9,10 @@ from torch import Tensor
 
 from ddw.distributed.world import World
 from ddw.errors import InputError
+from ddw.formats.mrc import Moments
 from ddw.physics.agreement import Agreement
 from ddw.physics.coverage import Coverage, find_coverage, mean_power_spectrum
+from ddw.physics.scale import Scale
 from ddw.physics.wedge import Wedge
 from ddw.tomograms.blank import Blanks, blank_voxels
 from ddw.tomograms.scan import scan
@@ -129,8 +131,9 @@ def _standardized_blocks(
         for half, value in zip(halves.numpy(), blanks.values, strict=False):
             if not (blank := blank_voxels(half, value)).all():
                 half[blank] = half[~blank].mean(dtype=float)
-        block = halves.double()
-        deviation, mean = torch.std_mean(block, (1, 2, 3), keepdim=True)
-        if deviation.min() > 0:
-            blocks.append(((block - mean) / deviation).float())
+        moments = [Moments.of(half) for half in halves.numpy()]
+        if all(one.low < one.high for one in moments):
+            for half, one in zip(halves, moments, strict=True):
+                Scale(one.mean, one.deviation).standardize(half)
+            blocks.append(halves)
     return blocks

@@ -7,6 +7,8 @@ straight, a voxel thin, missing from the rows beside it, and as strong from one 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
+from itertools import starmap
 
 import torch
 from torch import Tensor
@@ -25,7 +27,7 @@ _LEAST_LENGTH = 24  # voxels
 _REACH, _FINE = 4, 3  # voxels on each side of a ray, and the steps of its profile in a voxel
 _MOST_POINTS, _MOST_TILT = 4000, 80.0
 _MISSES = 3  # lines that are no ray, which end the search in a plane
-_AT_ONCE = 2**19  # voxels; sorting their neighbours takes 100 bytes for each
+_AT_ONCE = 2**19  # voxels
 _PATIENCE = 8  # rows without a ray, in the order of suspicion, that end the search
 
 
@@ -81,7 +83,8 @@ def _suspect_rows(read: Reader, box: Sequence[range]) -> list[int]:
     step = len(y) * len(x) // _AT_ONCE | 1
 
     def loudest(depth: int) -> Tensor:
-        excess = _excess(read((range(depth, depth + 1), rows, x)))[0]
+        section = read((range(depth, depth + 1), rows, x))
+        excess = torch.cat([*map(_excess, section.split(_AT_ONCE // len(rows) + 1, 2))], 2)[0]
         sample = excess.flatten()[::step]
         return excess.abs().amax(1) / median_deviation(sample[sample != 0])
 
@@ -91,13 +94,18 @@ def _suspect_rows(read: Reader, box: Sequence[range]) -> list[int]:
 
 
 def _excess(block: Tensor) -> Tensor:
-    """Of each row over those beside it. `_ROWS` are lost at each end."""
-    parts, rows = [], max(_AT_ONCE // block[:, 0].numel(), 1)
-    for around in block.unfold(1, 2 * _ROWS + 1, 1).split(rows, 1):
-        others = torch.cat([around[..., :_ROWS], around[..., _ROWS + 1 :]], -1).sort(-1).values
-        parts.append(around[..., _ROWS] - others[..., _ROWS - 1 : _ROWS + 1].mean(-1))
-        heartbeat.beat()
-    return torch.cat(parts, 1)
+    """Of each row over the median of the six beside it. `_ROWS` are lost at each end.
+
+    Sorting each three rows once is much faster than sorting each six.
+    """
+    heartbeat.beat()
+    a, b, c = block[:, :-2], block[:, 1:-1], block[:, 2:]
+    low, high = a.minimum(b), a.maximum(b)
+    ordered = low.minimum(c), c.clamp(low, high), high.maximum(c)
+    pairs = [(x[:, :-4], y[:, 4:]) for x, y in zip(ordered, reversed(ordered), strict=True)]
+    third = reduce(torch.maximum, starmap(torch.minimum, pairs))
+    fourth = reduce(torch.minimum, starmap(torch.maximum, pairs))
+    return block[:, _ROWS:-_ROWS] - (third + fourth) / 2
 
 
 def _rays_in(excess: Tensor, row: int, depths: range, columns: range) -> list[Ray]:

@@ -256,7 +256,7 @@ def test_f4_two_fits_at_once_get_their_own_versions(subtomos, models, tmp_path, 
     (tmp_path / "meeting").mkdir()
     environ = with_hook(tmp_path / "hook", RACE + ("" if guarded else NO_CLAIM))
     environ["MEETING"] = str(tmp_path / "meeting")
-    recipes = RECIPES[-2:]
+    recipes = RECIPES[:2]
     with ExitStack() as stack:
         options = [
             tiny_fit(r, num_epochs=4, subtomo_dir=subtomos, logdir=tmp_path / "logs")

@@ -26,7 +26,7 @@ def stepper_and_model(recipe, device_batch=5, dtype=torch.float32):
     model = new_model(card)
     model.dtype = dtype
     fitted, subtomos = recipe_for(card), batch_of(2).subtomos
-    if (measure := fitted.measure(subtomos[0])) is not None:
+    if (measure := fitted.measure(subtomos[0], model)) is not None:
         fitted.calibrate(torch.cat([torch.ones(1), measure])[None], [subtomos[0].wedge], model, 0)
         fitted.initialize(model, fresh=True)
     module = FitModule(model, fitted, {"lr": 1e-3})

@@ -30,7 +30,6 @@ from ddw.physics.fourier import filtered
 from ddw.physics.wedge import Wedge
 from ddw.recipes.base import Recipe
 from ddw.recipes.matched import Matched
-from ddw.recipes.registry import NAMES
 from ddw.settings.stages import UnetParams
 from tests.support import TINY_SUBTOMOS, correlation, halves_in, rewritten, tiny_fit
 
@@ -83,10 +82,12 @@ def rules(folder, phantom):
 
 
 def steps(folder, phantom):
-    """From the start of each step to that of the next, with a CTF and resident subtomograms."""
+    """From the start of each step to that of the next, with resident subtomograms."""
     options = TINY_SUBTOMOS | {"subtomo_extraction_strides": [8, 12, 16], "max_subtomos": 16}
-    ddw.prepare_data(**halves_in(phantom), **options, defocus_um=2, project_dir=folder)
-    return {recipe: steps_of(recipe, folder) for recipe in NAMES[:1]}
+    optics = {"adapted": {}, "matched": {"defocus_um": 2}}
+    for recipe, ctf in optics.items():
+        ddw.prepare_data(**halves_in(phantom), **options, **ctf, project_dir=folder / recipe)
+    return {recipe: steps_of(recipe, folder / recipe) for recipe in optics}
 
 
 def steps_of(recipe, folder):
@@ -104,9 +105,8 @@ def steps_of(recipe, folder):
 
     within, every = [], {"update_subtomo_missing_wedges_every_n_epochs": 2}
     with patch.object(Stepper, "step", counted):
-        ddw.fit_model(
-            project_dir=folder, recipe=recipe, gpu=0, width=4, num_epochs=4, seed=0, **every
-        )
+        options = every | {"recipe": recipe, "width": 4 if recipe == "matched" else None}
+        ddw.fit_model(project_dir=folder, gpu=0, num_epochs=4, seed=0, **options)
     between = [by_kind(after - before) for before, after in pairwise(ledgers)]
     return {"between": between, "within": within, "shapes": len(shapes)}
 

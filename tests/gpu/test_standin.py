@@ -47,7 +47,7 @@ def test_the_standin_counts_uploads_and_waits_and_refuses_to_mix(outcome):
     }
 
 
-@pytest.mark.parametrize("recipe", NAMES[:1])
+@pytest.mark.parametrize("recipe", NAMES[:2])
 def test_an_ordinary_step_has_no_wait_no_read_and_no_upload(outcome, recipe):
     """Three steps fill caches and make graphs. After the last two, nothing ends or is read."""
     fit = outcome("steps")[recipe]

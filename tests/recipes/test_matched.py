@@ -32,7 +32,7 @@ def calibrated(wedge, signal, prior):
         recipe="matched", network={"width": 4}, subtomo_size=BOX[0], voxel_size=10, prior=prior
     )
     recipe = Matched(card)
-    means = torch.stack([recipe.measure(one) for one in subtomos]).double().mean(0)
+    means = torch.stack([recipe.measure(one, None) for one in subtomos]).double().mean(0)
     row = torch.cat([torch.tensor([len(subtomos)]), means])
     recipe.calibrate(row[None], [wedge], new_model(card), 0)
     return recipe, subtomos
@@ -168,7 +168,7 @@ def test_turned_examples_count_texture_as_noise_as_upright_ones_do():
 def test_a_step_goes_the_same_way_and_as_far_whatever_the_size_of_its_loss():
     recipe, subtomos = calibrated(Wedge(-60, 60), signal=1.0, prior=False)
     model = new_model(recipe.card)
-    means = torch.stack([recipe.measure(one) for one in subtomos]).double().mean(0)
+    means = torch.stack([recipe.measure(one, None) for one in subtomos]).double().mean(0)
     recipe.calibrate(torch.cat([torch.tensor([16]), means])[None], [subtomos[0].wedge], model, 0)
 
     def gradient(factor):

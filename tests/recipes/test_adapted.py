@@ -1,0 +1,139 @@
+"""The default fit, which starts from the general model."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import ddw
+from ddw.checkpoints.checkpoint import read_checkpoint
+from ddw.errors import SettingsError
+from ddw.models.general import SHIPPED_WEIGHTS
+from ddw.physics.fourier import radii, spectrum
+from ddw.physics.wedge import Wedge
+from ddw.recipes.adapted import Adapted
+from ddw.subtomos.dataset import Subtomo
+from tests.specimens import balls_and_bilayer, halves_of, written
+from tests.support import correlation, halves_in
+
+pytestmark = pytest.mark.slow
+
+CUTTING = {"subtomo_size": 24, "subtomo_extraction_strides": [14, 14, 20], "val_fraction": 0.2}
+SHORT = {"num_epochs": 1, "logger": "csv", "seed": 0, "verbose": False}
+
+
+def prepared(folder, noise=12, voxel_size=10, **options):
+    written(folder, halves_of(balls_and_bilayer(), noise), voxel_size)
+    ddw.prepare_data(**halves_in(folder), **CUTTING, **options, project_dir=folder, seed=0)
+    return folder
+
+
+def fitted(folder, **options):
+    return read_checkpoint(Path(ddw.fit_model(project_dir=folder, **SHORT | options)))
+
+
+@pytest.fixture(scope="module")
+def noisy(tmp_path_factory):
+    return prepared(tmp_path_factory.mktemp("noisy"))
+
+
+@pytest.fixture(scope="module")
+def calibrated():
+    """On one subtomogram of the specimen, and on its negative as a second tomogram."""
+    general = read_checkpoint(SHIPPED_WEIGHTS).to_adapt()
+    card = general.card.model_copy(update={"subtomo_size": 32, "voxel_size": 10.0})
+    recipe, model, wedge = Adapted(card, Adapted.default_constants), general.model(), Wedge(-60, 60)
+    halves = torch.tensor(np.stack(halves_of(balls_and_bilayer(), 12)))[..., 10:58]
+    halves = (halves - halves.mean()) / halves.std()
+    subtomos = [Subtomo(halves * sign, None, wedge, None, n) for n, sign in enumerate((1, -1))]
+    rows = [torch.cat([torch.ones(1), recipe.measure(one, model)]) for one in subtomos]
+    recipe.calibrate(torch.stack(rows).double(), [wedge] * 2, model, 0)
+    return recipe, model, subtomos
+
+
+def test_the_halves_teach_only_coarse_detail(calibrated):
+    recipe, model, subtomos = calibrated
+    rngs = [np.random.default_rng(seed) for seed in range(6)]
+    batch = recipe.examples(subtomos[:1] * 6, rngs, 0.5)
+    errors, k = (spectrum(model(batch.inputs)) - batch.targets).abs(), radii((32,) * 3)
+    assert errors[:, k > 0.2].mean() < 0.002 * errors[:, k < 0.1].mean()
+
+
+def test_each_tomogram_is_fitted_and_filled_with_its_own_contrast(calibrated):
+    recipe, model, subtomos = calibrated
+    dark, bright = (recipe.examples([one], [np.random.default_rng(0)], 0.5) for one in subtomos)
+    assert torch.allclose(dark.inputs, bright.inputs, atol=1e-4)
+    truth = balls_and_bilayer()[..., 10:58].numpy()
+    for subtomo, sign in zip(subtomos, (1, -1), strict=True):
+        answer = recipe.applied(model, subtomo.tomogram)(subtomo.halves.mean(0)[None])
+        assert correlation(sign * answer[0].detach().numpy(), truth) > 0.55
+
+
+def test_the_default_fit_is_no_worse_than_no_fit_and_keeps_the_general_weights(noisy):
+    final = ddw.fit_model(project_dir=noisy, **SHORT | {"num_epochs": 4})
+    checkpoint, truth = read_checkpoint(Path(final)), balls_and_bilayer()
+    assert checkpoint.card.recipe == "adapted"
+    kept = checkpoint.model().before_fit().unet.state_dict()
+    shipped = read_checkpoint(SHIPPED_WEIGHTS).model().unet.state_dict()
+    assert all(torch.equal(kept[name], shipped[name]) for name in shipped)
+    halves = halves_of(truth, 12)
+    with_fit, without = (
+        correlation(ddw.restore(halves, voxel_size_angstrom=10, model=model), truth.numpy())
+        for model in (final, None)
+    )
+    assert with_fit > without - 0.005
+
+
+def test_the_tiny_fit_that_other_tests_compare_has_changed_its_weights(models):
+    assert not read_checkpoint(Path(models["adapted"])).model().is_as_before_fit
+
+
+def test_a_fit_that_does_harm_is_undone_and_the_report_says_so(noisy, tmp_path, monkeypatch):
+    monkeypatch.setattr(Adapted, "rates", lambda *_: [0.0, 1.0])
+    options = {"project_dir": tmp_path, "subtomo_size": 16, "num_epochs": 1, "seed": 0}
+    ddw.run(noisy / "even.mrc", noisy / "odd.mrc", **options)
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert read_checkpoint(Path(report["fit"]["checkpoint"])).model().is_as_before_fit
+    assert "the general model's weights were kept" in " ".join(report["notes"])
+
+
+@pytest.mark.parametrize(
+    ("data", "options", "reason"),
+    [
+        ({"noise": 0.5}, {}, "little noise"),
+        ({"voxel_size": 25}, {}, "voxels of"),
+        ({"voxel_size": 25}, {"init_from": SHIPPED_WEIGHTS}, "voxels of"),
+        ({"defocus_um": 2}, {}, "CTF"),
+        ({}, {"prior": False}, "simulations"),
+        ({}, {"width": 8}, "width"),
+    ],
+)
+def test_where_the_general_model_does_not_suit_the_fit_starts_from_nothing(
+    tmp_path, capfd, data, options, reason
+):
+    assert fitted(prepared(tmp_path, **data), **options, verbose=True).card.recipe == "matched"
+    said = " ".join("".join(capfd.readouterr()).split())
+    assert reason in said.partition("not from the general model")[2][:60]
+
+
+@pytest.mark.parametrize(
+    ("options", "fix"),
+    [
+        ({"recipe": "adapted", "width": 8}, "--recipe"),
+        ({"init_from": SHIPPED_WEIGHTS, "prior": False}, "--init-from"),
+        ({"resume_from_checkpoint": SHIPPED_WEIGHTS}, "without the checkpoint"),
+    ],
+)
+def test_options_that_contradict_that_start_are_refused(noisy, options, fix):
+    with pytest.raises(SettingsError, match=fix):
+        fitted(noisy, **options)
+
+
+def test_a_fit_goes_on_from_a_users_own_general_weights_or_from_another_fit(
+    noisy, models, tmp_path
+):
+    for start in (shutil.copy(SHIPPED_WEIGHTS, tmp_path), models["adapted"]):
+        assert fitted(noisy, init_from=start).card.recipe == "adapted"
