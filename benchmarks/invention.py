@@ -73,8 +73,8 @@ def measures(truth: np.ndarray, volume: np.ndarray) -> dict[str, float]:
     )
 
 
-def main(epochs: int = 100, snr: float = 0.01, seed: int = 0) -> None:
-    """With no fit; and unless `epochs` is 0, after fits with the prior and without it.
+def main(epochs: int = 20, snr: float = 0.01, seed: int = 0) -> None:
+    """With no fit; and unless `epochs` is 0, after a default fit and one with no prior.
 
     The SNR is that of one half, as in a crowded lamella.
     """
@@ -92,7 +92,7 @@ def main(epochs: int = 100, snr: float = 0.01, seed: int = 0) -> None:
         files = [Path(name) / f"{half}.mrc" for half in ("even", "odd")]
         for file, half in zip(files, pair, strict=True):
             mrcfile.write(file, np.ascontiguousarray(half), voxel_size=10)
-        for label, prior in (("with the prior", True), ("without it", False)):
+        for label, prior in (("the default fit", True), ("with no prior", False)):
             (result,) = ddw.run(
                 *files,
                 project_dir=Path(name) / label,

@@ -9,7 +9,7 @@ from ddw.networks.whitened import WhitenedNet
 from ddw.physics.whitening import Whitening
 
 SHIPPED_WEIGHTS = Path(__file__).with_name("general.safetensors")
-VOXEL_SIZES = 7.0, 14.0  # Å. In coarser ones, it merges the leaflets of a membrane.
+VOXEL_SIZES = 9.0, 14.0  # Å. It does better on other tomograms once they are resampled.
 
 
 class GeneralModel(Model):
