@@ -98,14 +98,15 @@ def peer(command: str, shape: Shape = (96, 96, 192)) -> None:
 
 
 @app.command()
-def cores(shape: Shape = LARGE) -> None:
+def cores(shape: Shape = LARGE, precision: str = "auto") -> None:
     """Two cores against one, by the clock: the machine must be quiet."""
     own, times = sorted(os.sched_getaffinity(0)), {}
     with _pair(shape) as folder:
         for ranks, threads in ((1, 1), (1, 2), (2, 1)):
             os.sched_setaffinity(0, own[: ranks * threads])
             environ = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS"], str(threads))
-            cost = _run(folder, "--no-fit", "--num-processes", str(ranks), **environ)
+            words = "--no-fit", "--precision", precision, "--num-processes", str(ranks)
+            cost = _run(folder, *words, **environ)
             times[ranks, threads] = cost.seconds
             print(
                 f"{ranks} rank(s) of {threads} thread(s): {cost.seconds:.1f} s, "
