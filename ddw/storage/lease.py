@@ -102,6 +102,7 @@ def holder(folder: Path) -> str:
 
 def live_leases(parent: Path) -> list[Path]:
     """The leases in `parent` whose owners live. The others are removed."""
+    _sweep(parent)
     for folder in parent.glob("*"):
         with suppress(OSError):
             reclaim(folder)
@@ -110,9 +111,6 @@ def live_leases(parent: Path) -> list[Path]:
 
 def reclaim(folder: Path) -> None:
     """Remove a dead owner's lease. Of the processes that try at once, one does."""
-    if folder.name.startswith(".released-"):
-        shutil.rmtree(folder, ignore_errors=True)
-        return
     owner = _owner(folder)
     if not _stale(folder, owner):
         return
@@ -183,4 +181,11 @@ def _remove(folder: Path) -> None:
     released = folder.with_name(f".released-{secrets.token_hex(8)}")
     with suppress(OSError):
         folder.rename(released)
-    shutil.rmtree(released, ignore_errors=True)
+    _sweep(folder.parent)
+
+
+def _sweep(parent: Path) -> None:
+    """Released leases, also those of a process that was killed while it removed one."""
+    with suppress(OSError):
+        for released in parent.glob(".released-*"):
+            shutil.rmtree(released, ignore_errors=True)

@@ -82,3 +82,14 @@ def test_space_and_folders_are_checked_before_the_work(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(StorageError, match="file/sub"), leased(tmp_path / "file/sub/lease", "it"):
         pass
+
+
+def test_what_a_kill_left_of_a_released_lease_goes_with_the_next(tmp_path, monkeypatch):
+    with monkeypatch.context() as killed:
+        killed.setattr("shutil.rmtree", lambda *_, **__: None)
+        with leased(tmp_path / ".lease", "the fit"):
+            pass
+    assert list(tmp_path.iterdir())
+    with leased(tmp_path / ".lease", "the fit"):
+        pass
+    assert not list(tmp_path.iterdir())
