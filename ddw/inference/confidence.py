@@ -1,32 +1,33 @@
-"""The confidence map: V / (V + E), for a result's variance V and its expected squared error E.
+"""The confidence map: the chance that a feature of the result is real.
 
-E is a weighted sum of three local powers. One compares the answers to m + a d and m − a d, which
-hold the same specimen under other noise. `benchmarks.confidence` fits the weights on lamellae.
+Its odds rise with the result's local contrast, and fall with what more noise changes in the result
+around it. `benchmarks.confidence` fits the weights on simulated tomograms.
 """
 
 from collections.abc import Iterator
+from functools import reduce
+from statistics import median
 
-import torch
 from torch import Tensor
 
 from ddw import heartbeat
 from ddw.distributed.world import World
 from ddw.inference.adapted import AdaptedTomogram
-from ddw.inference.blocks import network_answers, spread_boxes
+from ddw.inference.blocks import spread_boxes
 from ddw.inference.inputs import InputReader
 from ddw.inference.restorer import Restorer
 from ddw.inference.runner import OnProgress, Runner
 from ddw.models.model import Model
 from ddw.networks.streams import RowBuffer, Rows
-from ddw.physics.wedge import Wedge
 from ddw.tomograms.cells import local_mean
 from ddw.volumes.filtering import widened
 from ddw.volumes.volume import hull, needed_for, offsets
 
-WEIGHTS = (12.4, 5.0, 0.4)  # of what noise changes, what was predicted, and all that is shown
-_MIX = 0.6
+WEIGHTS = (1.9, -1.0, -3.0)  # in the log odds: of the log contrast, of the log change, and of 1
+_MIXES = (0.6, -0.6)  # of half the halves' difference
+_FLOOR = 0.01  # of the input's variance, so that halves without noise do not make all certain
 _REACH_ANGSTROM, _MOST_REACH = 20.0, 3
-_REACHES, _BACKGROUND_REACH = (1, 2, 1), 3  # in those, for each power and for the local mean
+_CHANGE_REACH, _BACKGROUND_REACH = 2, 3  # in those
 _SAMPLE_EDGE, _SAMPLES = 64, 6
 
 
@@ -35,11 +36,12 @@ def confidence_slabs(
 ) -> Iterator[tuple[int, Tensor]]:
     """This rank's (first row, slab)s of the map, on the tomogram's own grid."""
     model, shape = restorer.model, source.shape
-    variance, wedge = result_variance(model, source), source.tomogram.wedge or model.card.wedge
+    wedge = source.tomogram.wedge or model.card.wedge
     unfiltered = AdaptedTomogram(source.tomogram, source.scales, source.factor)
     voxel_size = source.tomogram.angstrom_per_voxel * source.factor
     reach = min(max(round(_REACH_ANGSTROM / voxel_size), 1), _MOST_REACH)
-    halo = 2 * (max(_REACHES) + _BACKGROUND_REACH) * reach + (wedge.context_rows if wedge else 0)
+    variance = _input_variance(model, source, reach)
+    halo = 2 * (_CHANGE_REACH + _BACKGROUND_REACH) * reach
 
     def compute(runner: Runner, slabs: list[range]) -> Iterator[Tensor]:
         needs = [needed_for(widened(unfiltered.rows_for(own), halo), shape[1]) for own in slabs]
@@ -50,38 +52,41 @@ def confidence_slabs(
             planes = reader.planes(runner.input_rows(wanted))
             return (one.mean(0) for one in runner.answers(planes, wanted, progress))
 
-        changed = RowBuffer(map(torch.sub, answers(_MIX), answers(-_MIX)), wanted.start)
-        shown = RowBuffer(answers(0.0, on_progress), wanted.start)
+        streams = [answers(0.0, on_progress), *map(answers, _MIXES)]
+        buffers = [RowBuffer(stream, wanted.start) for stream in streams]
         for own, wide in zip(slabs, needs, strict=True):
             rows = unfiltered.rows_for(own)
-            both = (runner.require_finite(one.slab(wide)).cpu() for one in (changed, shown))
-            error = _expected_error(next(both).div_(2), next(both), wedge, reach)
-            confidence = variance / error[:, offsets(rows, wide)].add_(variance)
+            shown, *noisier = (runner.require_finite(one.slab(wide)).cpu() for one in buffers)
+            confidence = _confidence(shown, noisier, variance, reach)[:, offsets(rows, wide)]
             yield unfiltered.undo(confidence, rows, own).clamp_(0, 1)
 
-    return restorer.shared_out(source, world, halo, compute, streams=3)
+    return restorer.shared_out(source, world, halo, compute, streams=1 + len(_MIXES))
 
 
-def _expected_error(changed: Tensor, shown: Tensor, wedge: Wedge | None, reach: int) -> Tensor:
-    """Both volumes are used up."""
-    parts = (
-        changed,
-        shown - wedge.measured_part(shown) if wedge else torch.zeros_like(shown),
-        shown.sub_(_smoothed(shown, _BACKGROUND_REACH * reach)),
-    )
-    error = torch.zeros_like(shown)
-    for weight, part, times in zip(WEIGHTS, parts, _REACHES, strict=True):
-        error.add_(_smoothed(part.square_(), times * reach), alpha=weight)
-    return error
+def _confidence(shown: Tensor, noisier: list[Tensor], variance: float, reach: int) -> Tensor:
+    """The volumes are used up."""
+
+    def log_power(squares: Tensor, reach: int) -> Tensor:
+        return _smoothed(squares, reach).div_(variance).add_(_FLOOR).log_()
+
+    changes = reduce(Tensor.add_, (_detail(one.sub_(shown), reach).square_() for one in noisier))
+    change = log_power(changes, _CHANGE_REACH * reach)
+    contrast = log_power(_detail(shown, reach).square_(), reach)
+    return contrast.mul_(WEIGHTS[0]).add_(change, alpha=WEIGHTS[1]).add_(WEIGHTS[2]).sigmoid_()
 
 
-def result_variance(model: Model, source: AdaptedTomogram) -> float:
-    """From a few blocks on the specimen."""
-    edge = round(model.test_edge(_SAMPLE_EDGE) * source.factor)
+def _input_variance(model: Model, source: AdaptedTomogram, reach: int) -> float:
+    """Of the input's coarse detail. It holds the noise, so what is made of noise alone is faint."""
+    edge = round(_SAMPLE_EDGE * source.factor)
     blocks = source.blocks(model, spread_boxes(source.tomogram, edge, _SAMPLES))
-    shown = (blocks.filtered(model.shown(halves, blocks.wedge)) for halves in blocks.halves)
-    variances = [float(network_answers(model, one).mean(0).var()) for one in shown]
-    return max(sum(variances) / len(variances), 1e-30)
+    means = (blocks.filtered(halves.mean(0)) for halves in blocks.halves)
+    variances = [float(_detail(_smoothed(mean, reach), reach).var()) for mean in means]
+    return max(median(variances), 1e-30)
+
+
+def _detail(volume: Tensor, reach: int) -> Tensor:
+    """Takes the background out of the volume."""
+    return volume.sub_(_smoothed(volume, _BACKGROUND_REACH * reach))
 
 
 def _smoothed(volume: Tensor, reach: int) -> Tensor:

@@ -255,7 +255,7 @@ class Output(Folders):
         False, "Also restore each half by itself. Their FSC is not a gold standard."
     )
     confidence_map: bool = option(
-        False, "Also write a map from 0 to 1 that is low where the result is likely to be wrong."
+        False, "Also write a map of the chance, from 0 to 1, that each feature is real."
     )
     check_result: bool = option(
         True, "Fail, and add _REJECTED to its name, if a result is not borne out by its input."

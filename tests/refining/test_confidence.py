@@ -4,9 +4,12 @@ import mrcfile
 import numpy as np
 import pytest
 import torch
+from scipy.ndimage import distance_transform_edt
 
 import ddw
 from ddw.errors import SettingsError
+from ddw.models.general import SHIPPED_WEIGHTS
+from tests.specimens import SHAPE, balls_and_bilayer, halves_of, written
 from tests.support import RECIPES, halves_in, rewritten, use_thin_slabs
 
 
@@ -32,18 +35,27 @@ def test_the_map_has_no_seams_and_leaves_the_result_alone(refine, recipe, tmp_pa
     assert (refine(recipe)[1] - whole).abs().max() < 1e-3
 
 
-def test_confidence_falls_where_the_halves_disagree(refine, phantom, tmp_path):
-    rng = np.random.default_rng(0)
+@pytest.fixture
+def map_of(refine, tmp_path):
+    def run(truth, noise):
+        even, _ = written(tmp_path / str(noise), halves_of(truth, noise), voxel_size=10)
+        general = {"model_checkpoint_file": SHIPPED_WEIGHTS, "allow_uncorrelated": True}
+        return refine(folder=even.parent, **general)[1]
 
-    def noisier(values):
-        part = values[:, : values.shape[1] // 3]
-        return np.hstack(
-            [part + values.std() * rng.standard_normal(part.shape, "f4"), values[:, len(part[0]) :]]
-        )
+    return run
 
-    change = refine(folder=rewritten(phantom, tmp_path / "noisier", noisier))[1] / refine()[1]
-    third = change.shape[1] // 3
-    assert change[:, :third].mean() < 0.9 * change[:, -third:].mean()
+
+def test_real_features_score_high_and_less_so_under_more_noise(map_of):
+    truth = balls_and_bilayer()
+    clear, noisy = map_of(truth, 12), map_of(truth, 60)
+    dense, empty = truth < -0.5, torch.from_numpy(distance_transform_edt(truth > -0.01) > 8)
+    assert clear[dense].mean() > 0.9
+    assert noisy[dense].mean() < clear[dense].mean() - 0.1
+    assert clear[empty].quantile(0.99) < 0.5
+
+
+def test_what_is_made_of_pure_noise_scores_low(map_of):
+    assert map_of(torch.zeros(SHAPE), 12).max() < 0.5
 
 
 def test_the_map_ignores_units_and_contrast(refine, phantom, tmp_path):
