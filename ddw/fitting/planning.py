@@ -12,19 +12,21 @@ from functools import cached_property
 
 import torch
 
-from ddw.checkpoints.checkpoint import Checkpoint, read_checkpoint
+from ddw.checkpoints.checkpoint import Checkpoint
 from ddw.checkpoints.plan import MAX_MEASURED_SUBTOMOS, Plan, Task
 from ddw.distributed.world import World
 from ddw.errors import SettingsError
+from ddw.fitting.origin import Origin, origin_of
 from ddw.fitting.schedule import subtomos_per_update
 from ddw.fitting.timing import step_seconds
 from ddw.inference.adapting import has_other_contrast
 from ddw.inference.blocks import Blocks
 from ddw.models.model import ModelCard
-from ddw.models.registry import new_model
+from ddw.models.registry import MODELS, new_model
+from ddw.physics.resampling import resampling_factor
 from ddw.physics.wedge import Wedge, typical_wedge
 from ddw.recipes.base import Arguments, Recipe
-from ddw.recipes.registry import NAMES, RECIPES, asked_recipe, recipe_named
+from ddw.recipes.registry import asked_recipe
 from ddw.settings.groups import check_per_pair
 from ddw.settings.stages import FitSettings
 from ddw.subtomos.folder import SubtomoFolder
@@ -80,7 +82,7 @@ class Planner:
             network=self._network(),
             subtomo_size=self._box,
             wedge=None if any(contradicts(typical, one) for one in self.wedges) else typical,
-            voxel_size=self._voxel_size,
+            voxel_size=self._seen.voxel_size,
             standardized=bool(manifest and manifest.standardized),
             ctf_corrected=bool(optics),
             optics=dict(sorted(set.intersection(*optics))) if optics else {},
@@ -103,50 +105,20 @@ class Planner:
         )
 
     @cached_property
-    def origin(self) -> Checkpoint | None:
-        """Where the first weights come from. None: they are random."""
-        start, shipped = self.start, self._recipe.first_weights
-        if start and self._recipe_of_start != self._recipe.name:
-            return None
-        start = start or (read_checkpoint(shipped) if shipped else None)
-        return start.to_adapt() if start and start.card.recipe == "general" else start
+    def origin(self) -> Origin:
+        return origin_of(self.settings, self.folder, self.start)
 
     @property
-    def _recipe_of_start(self) -> str | None:
-        name = self.start.card.recipe if self.start else None
-        return NAMES[0] if name == "general" and self.settings.init_from else name
-
-    @cached_property
-    def objection(self) -> str | None:
-        """Why the general model is no start for this fit, which then has random weights."""
-        return self._wanted_recipe.objection(self.settings, self.folder)
-
-    @cached_property
-    def _wanted_recipe(self) -> type[Recipe]:
-        name = self._recipe_of_start or asked_recipe(self.settings)
-        if name and name not in RECIPES:
-            raise SettingsError(
-                f"That checkpoint holds a {name} model, which restores but "
-                "cannot be fitted. Start a new fit without the checkpoint."
-            )
-        return recipe_named(name)
-
-    @cached_property
     def _recipe(self) -> type[Recipe]:
-        if not self.objection:
-            return self._wanted_recipe
-        settings = self.settings
-        insisting = {
-            "--recipe": settings.recipe == self._wanted_recipe.name,
-            "--resume-from-checkpoint": settings.resume_from_checkpoint,
-            "--init-from": self.start and (settings.width or settings.prior is False),
-        }
-        for option in filter(insisting.get, insisting):
-            raise SettingsError(
-                f"This fit cannot start from the general model: {self.objection}. "
-                f"Leave out {option}."
-            )
-        return recipe_named(NAMES[1])
+        return self.origin.recipe
+
+    @property
+    def _first(self) -> Checkpoint | None:
+        return self.origin.checkpoint
+
+    @cached_property
+    def _seen(self) -> SubtomoFolder:
+        return self._recipe.resampled(self.folder)
 
     @cached_property
     def _earlier(self) -> Plan | None:
@@ -159,8 +131,8 @@ class Planner:
         return self._recipe.asked_network(self.settings)
 
     def _network(self) -> Arguments:
-        if self.origin:
-            return self.origin.card.network
+        if self._first:
+            return self._first.card.network
         if self._asked_network:
             return self._asked_network
         # A recipe with a fixed network need not time its steps.
@@ -172,61 +144,57 @@ class Planner:
         asked, name = self.settings.prior, self._recipe.name
         if asked and not self._recipe.takes_prior:
             raise SettingsError(f"The {name} recipe has no prior. Leave out --prior.")
-        if self.origin and self.origin.card.prior and asked is False:
+        if self._first and self._first.card.prior and asked is False:
             raise SettingsError(
                 "That checkpoint was fitted with a prior. Leave out --no-prior, or start afresh."
             )
-        default = self.origin.card.prior if self.origin else self._recipe.takes_prior
+        default = self._first.card.prior if self._first else self._recipe.takes_prior
         return default if asked is None else asked
 
     @cached_property
     def _inverted(self) -> bool:
         """Weights from data of the other contrast go on as they were: they are shown negatives."""
-        start, folder = self.origin, self.folder
-        if self._recipe.first_weights:  # it finds the contrast of each tomogram
+        start, folder = self._first, self.folder
+        if MODELS[self._recipe.name].whitens:  # it finds the contrast of each tomogram
             return False
         if not (start and self.settings.init_from) or start.card.is_deepdewedges:
             return bool(start and start.card.inverted)
         some = folder.subtomos("fitting", _CONTRAST_SUBTOMOS)
         pairs = (torch.stack([folder.read(subtomo, half) for half in (0, 1)]) for subtomo in some)
         halves = [(pair - pair.mean()) / pair.std() for pair in pairs]
-        blocks = Blocks(halves, self.wedges[0], voxel_size=self._voxel_size)
+        blocks = Blocks(halves, self.wedges[0], voxel_size=folder.voxel_size)
         model = start.model().placed(self.world.device, self.settings.precision).eval()
         return start.card.inverted != has_other_contrast(model, blocks)
 
     @property
-    def _voxel_size(self) -> float:
-        return self.folder.manifest.tomograms[0].voxel_size if self.folder.manifest else 0.0
-
-    @property
     def _is_warm(self) -> bool:
         """Weights from another voxel size have learned other shapes, and need a whole fit."""
-        if not (self.origin and self.settings.init_from):
+        if not (self._first and self.settings.init_from):
             return False
-        return self.origin.model().suited_voxel_size(self._voxel_size) == self._voxel_size
+        return resampling_factor(self.folder.voxel_size, self._first.model().voxel_sizes) == 1
 
     def _require_compatible(self) -> None:
         settings, name = self.settings, self._recipe.name
         source = settings.init_from or settings.resume_from_checkpoint
         if settings.recipe not in (None, name):
             raise SettingsError(f"{source} is of the {name} recipe. Leave out --recipe.")
-        if self.origin and not (
+        if self._first and not (
             asked_recipe(settings) in (None, name)
-            and self._asked_network.items() <= self.origin.card.network.items()
+            and self._asked_network.items() <= self._first.card.network.items()
         ):
             raise SettingsError(
-                f"{source} holds the {name} network {self.origin.card.network}. "
+                f"{source} holds the {name} network {self._first.card.network}. "
                 f"Leave out {'--width' if settings.width else '--unet-params-dict'}."
             )
 
     @cached_property
     def _box(self) -> int:
-        folder, recipe = self.folder, self._recipe
-        stride = recipe.stride(self.origin.card.network if self.origin else self._asked_network)
+        folder, recipe, asked = self.folder, self._recipe, self.settings.subtomo_size
+        stride = recipe.stride(self._first.card.network if self._first else self._asked_network)
         default = self._earlier and self._earlier.card.subtomo_size
-        default = default or recipe.default_box(folder, self.world.device.type)
-        box = self.settings.subtomo_size or max(default // stride, 1) * stride
-        if box > folder.edge:
+        default = default or recipe.default_box(self._seen, self.world.device.type)
+        box = asked or max(default // stride, 1) * stride
+        if box > (folder if asked else self._seen).edge:
             raise SettingsError(
                 f"The network needs subtomograms of {box}, but those in {folder.root} have an edge "
                 f"of {folder.edge}. Lower --subtomo-size, or prepare larger subtomograms."
@@ -236,7 +204,8 @@ class Planner:
                 f"--subtomo-size is {box}, but this network needs a multiple of {stride}, "
                 f"such as {max(box // stride, 1) * stride}."
             )
-        return box
+        shrunk = min(self._seen.edge / folder.edge, 1) if asked else 1
+        return max(int(box * shrunk) // stride, 1) * stride
 
     @cached_property
     def _global_batch(self) -> int:
@@ -293,7 +262,7 @@ class Planner:
         if self._cadences()["update"]:
             return None
         affordable = subtomos_per_update(
-            self._samples, (self.folder.edge / self._box) ** 3, self._recipe.update_share
+            self._samples, (self._seen.edge / self._box) ** 3, self._recipe.update_share
         )
         validated = min(self.folder.counts["val"], self._validated_subtomos())
         count = max(affordable - validated, _LEAST_FILLED, self._global_batch)
@@ -311,5 +280,5 @@ class Planner:
         card = ModelCard(recipe=self._recipe.name, network=base, subtomo_size=self._box)
         model = new_model(card).placed(self.world.device, self.settings.precision)
         batch = self._global_batch // self.world.size or 1
-        step = step_seconds(model, self.folder.edge, self.wedges[0], batch)
+        step = step_seconds(model, self._seen.edge, self.wedges[0], batch)
         return step * (1 + self._recipe.update_share + _VALIDATING_OVER_STEPS)

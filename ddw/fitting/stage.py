@@ -57,12 +57,14 @@ def _fit(settings: FitSettings, world: World, stack: ExitStack) -> str:
         return world.on_rank_zero(lambda: str(version.final_checkpoint()))
 
     plan = saved.fit.plan if saved else plan
-    schedule, recipe = Schedule(plan, folder), recipe_for(plan.card, plan.constants)
+    recipe = recipe_for(plan.card, plan.constants)
+    folder = recipe.resampled(folder)
+    schedule = Schedule(plan, folder)
     resumed = saved or (asked.start if settings.resume_from_checkpoint else None)
     state = saved.fit.state if saved else schedule.carried_over(resumed) if resumed else FitState()
-    origin = resumed or world.on_rank_zero(lambda: asked.origin)
-    if world.is_rank_zero and not origin and asked.objection:
-        note(f"The fit starts from random weights, not from the general model: {asked.objection}.")
+    origin = resumed or world.on_rank_zero(lambda: asked.origin.checkpoint)
+    if world.is_rank_zero and not origin and (why := asked.origin.objection):
+        note(f"The fit starts from random weights, not from the general model: {why}.")
     model = _model(plan, origin, state.step * world.size + world.rank)
     model.placed(world.device, settings.precision)
     filled = len(schedule.subtomos_to_fill(1))
@@ -141,6 +143,8 @@ def _announce(fit: Fit, version: Version) -> None:
         f"({network}), batch {plan.global_batch} of {fit.recipe.box}³, for {length}, on "
         f"{world.size} × {world.device.type} in {str(fit.model.dtype).split('.')[1]}."
     )
+    if fit.schedule.folder.factors:
+        note(f"The subtomograms are resampled to {plan.card.voxel_size:.4g} Å for it.")
     if not fit.schedule.folder.counts["val"]:
         note("There are no validation subtomograms, so there is no validation.")
     if world.is_rank_zero and fit.recipe.box < (least := fit.recipe.smallest_good_box):

@@ -51,8 +51,8 @@ class AdaptedTomogram:
         return [change for change in made if made[change]]
 
     def beads_from(self, corner: Sequence[int]) -> list[Bead]:
-        beads = (Bead(*(x / self.factor for x in bead)) for bead in self.tomogram.statistics.beads)
-        return [bead.seen_from(corner) for bead in beads]
+        beads = self.tomogram.statistics.beads
+        return [bead.resampled(self.factor).seen_from(corner) for bead in beads]
 
     def read(self, box: Sequence[range], device: torch.device = HOST) -> Tensor:
         """(volumes, z, y, x)."""

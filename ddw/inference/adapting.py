@@ -19,11 +19,11 @@ from ddw.inference.blocks import Blocks, Box, network_answers, shared_reach, sig
 from ddw.inference.evidence import measure_denoising
 from ddw.models.model import Model
 from ddw.physics.contrast import contrast_match
+from ddw.physics.resampling import LEAST_FACTOR, MOST_FACTOR, resampling_factor
 from ddw.physics.scale import Scale
 from ddw.physics.whitening import CUBE, Whitening
 from ddw.tomograms.tomogram import ASSUMED_VOXEL_SIZE, Tomogram
 
-_MOST_ENLARGEMENT, _MOST_BINNING = 3.0, 4.0
 _EDGE, _BLOCKS = 64, 4
 _SPECTRUM_GRID = (3, 2, 7)
 _SMALLEST_EDGE = 16
@@ -35,22 +35,20 @@ _MOST_DEVIATION = 1.5  # of a filtered half; in much more, the specimen would be
 _CLEARLY_BETTER = 0.01  # of the signal
 
 
-def resampling_factor(tomogram: Tomogram, model: Model) -> float:
+def factor_for(tomogram: Tomogram, model: Model) -> float:
     """The network's voxel size over the tomogram's. Reads no voxels."""
-    if not (size := tomogram.voxel_size):
-        return 1.0
-    wanted = model.suited_voxel_size(size)
-    if not 1 / _MOST_ENLARGEMENT <= wanted / size <= _MOST_BINNING:
+    size = tomogram.voxel_size
+    if not LEAST_FACTOR <= (factor := resampling_factor(size, model.voxel_sizes)) <= MOST_FACTOR:
         raise SettingsError(
-            f"{tomogram.name} has voxels of {size:g} Å, too far from the model's {wanted:g} Å. "
-            "Fit a model on this tomogram. If its header is wrong, give --voxel-size-angstrom."
+            f"{tomogram.name} has voxels of {size:g} Å, too far from the model's {size * factor:g} "
+            "Å. Fit a model on this tomogram. If its header is wrong, give --voxel-size-angstrom."
         )
-    return wanted / size
+    return factor
 
 
 def adapt(tomogram: Tomogram, model: Model, scales: Sequence[Scale] = ()) -> AdaptedTomogram:
     """Tries the model on a few blocks of a measured tomogram. Its own data is left as it is."""
-    factor = resampling_factor(tomogram, model)
+    factor = factor_for(tomogram, model)
     plain = AdaptedTomogram(tomogram, scales or model.scales(tomogram.statistics), factor)
     if model.whitens:
         return _whitened(plain, model)

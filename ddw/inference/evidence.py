@@ -19,12 +19,11 @@ from torch import Tensor
 
 from ddw.inference.blocks import Blocks
 from ddw.models.model import Model
-from ddw.physics.fourier import filtered, multiplicity, radii, spectrum, taper
+from ddw.physics.fourier import BLOCK_RAMP, filtered, multiplicity, radii, spectrum, taper
 from ddw.physics.signal import RINGS
 from ddw.tomograms.tomogram import ASSUMED_VOXEL_SIZE
 
 SIGNIFICANT = 3.0  # standard errors
-RAMP = 10  # voxels of a block's taper; a longer one would waste much of the little unseen data
 
 _SHELL_ANGSTROM = 320.0  # a shell is one cycle in this length wide, within these counts
 _FEWEST_SHELLS, _MOST_SHELLS = 16, 32
@@ -143,7 +142,7 @@ def _sums(answers: Tensor, halves: Tensor, mix: float, region: Tensor, blocks: B
     the model was shown into the region, and copying the input would count as a match.
     """
     shape, device = tuple(halves.shape[1:]), halves.device
-    window = taper(shape, device, RAMP)
+    window = taper(shape, device, BLOCK_RAMP)
     p, both = (spectrum(filtered(cubes, region) * window) for cubes in (answers, halves))
     a, b, d = _mixed(both, mix), _mixed(both, -1 / mix), both.diff(dim=0) / 2
     passed_on = p.diff(dim=0) / (2 * mix)

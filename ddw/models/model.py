@@ -19,8 +19,6 @@ from ddw.storage.versioned import Stored
 from ddw.tomograms.tomogram import Statistics
 from ddw.volumes.tiling import Halos, Tiling
 
-_SAME_SIZE = 1.05
-
 
 class ModelCard(Stored):
     """A checkpoint of DeepDeWedge's gives only the first two."""
@@ -87,13 +85,6 @@ class Model(nn.Module):
     def voxel_sizes(self) -> tuple[float, float]:
         """The least and the most that it suits, in Å; 0 if they are not known."""
         return self.card.voxel_size, self.card.voxel_size
-
-    def suited_voxel_size(self, size: float) -> float:
-        """The nearest of `voxel_sizes`, or this one if it is near enough or either is not known."""
-        least, most = self.voxel_sizes
-        if not (size and most) or least / _SAME_SIZE <= size <= most * _SAME_SIZE:
-            return size
-        return min(max(size, least), most)
 
     def fitted_signals(self) -> list[Signal]:
         """Of the tomograms that it was fitted on, if it knows them and depends on them."""

@@ -28,16 +28,17 @@ class Residual(nn.Module):
 
 def without_nyquist(volumes: Tensor) -> Tensor:
     """A filter with a zero at Nyquist along all axes but the first. It rules out a checkerboard."""
-    volumes = functional.pad(volumes, (3, 3) * (volumes.ndim - 1), mode="replicate")
-    for axis in range(1, volumes.ndim):
-        volumes = notched(partial(volumes.narrow, axis, length=volumes.shape[axis] - 6))
+    lengths = volumes.shape[1:]
+    volumes = functional.pad(volumes, (NOTCH_REACH,) * 2 * len(lengths), mode="replicate")
+    for axis, length in enumerate(lengths, 1):
+        volumes = notched(partial(volumes.narrow, axis, length=length))
     return volumes
 
 
 def notched(shifted: Callable[[int], Tensor]) -> Tensor:
-    """That filter along one axis, from the values at each shift from 0 to 6."""
+    """That filter along one axis, from the values at each shift from 0 to twice its reach."""
     *outer, centre = _NOTCH
-    total = shifted(3) * centre
+    total = shifted(NOTCH_REACH) * centre
     for shift, tap in enumerate(outer):
-        total.add_(shifted(shift), alpha=tap).add_(shifted(6 - shift), alpha=tap)
+        total.add_(shifted(shift), alpha=tap).add_(shifted(2 * NOTCH_REACH - shift), alpha=tap)
     return total

@@ -36,6 +36,9 @@ class Bead(NamedTuple):
     def seen_from(self, corner: Sequence[int]) -> "Bead":
         return Bead(self.z - corner[0], self.y - corner[1], self.x - corner[2], self.radius)
 
+    def resampled(self, factor: float) -> "Bead":
+        return Bead(*(length / factor for length in self))
+
 
 @dataclass(frozen=True)
 class Patch:

@@ -5,12 +5,11 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
-from ddw.physics.fourier import radii, spectrum, taper
+from ddw.physics.fourier import BLOCK_RAMP, radii, spectrum, taper
 
 # Molecules and membranes show the contrast. In finer detail, the CTF's fringes can reverse it.
 _BAND_ANGSTROM = (400.0, 125.0)
 _LEAST_PREFERENCE = 0.01  # of the answers' power: the part that depends on the contrast
-_RAMP = 10  # voxels
 
 
 def contrast_match(
@@ -28,7 +27,7 @@ def contrast_match(
         k = radii(shown.shape) / voxel_size
         band = (k > 1 / _BAND_ANGSTROM[0]) & (k < 1 / _BAND_ANGSTROM[1])
         centred = volumes - volumes.mean((1, 2, 3), keepdim=True)
-        x, even, odd = spectrum(centred * taper(shown.shape, ramp=_RAMP))[:, band]
+        x, even, odd = spectrum(centred * taper(shown.shape, ramp=BLOCK_RAMP))[:, band]
         terms = (even * x.conj()).real
         sums += torch.stack([terms, terms**2, even.abs() ** 2, odd.abs() ** 2]).sum(1)
     match, squares, even_power, odd_power = sums.tolist()

@@ -10,6 +10,7 @@ from torch import Tensor
 from ddw import heartbeat
 
 VOLUME_AXES = (-3, -2, -1)
+BLOCK_RAMP = 10  # voxels of a tested block's taper; a longer one would waste much of the block
 
 _FILTERED_VOXELS = 2**22
 
@@ -100,7 +101,7 @@ def multiplicity(width: int, device: torch.device | None = None) -> Tensor:
 
 def mean_power(coefficients: Tensor, weight: Tensor, width: int) -> Tensor:
     """The mean of weight · |coefficient|² over the full FFT of each volume of this x width."""
-    power = (coefficients.real**2 + coefficients.imag**2) * weight
+    power = power_of(coefficients) * weight
     voxels = coefficients.shape[-3] * coefficients.shape[-2] * width
     return (power * multiplicity(width, power.device)).sum(VOLUME_AXES) / voxels
 

@@ -1,8 +1,19 @@
-"""Fourier cropping along one axis, as a matrix, so that any ratio of voxel sizes is exact."""
+"""Changing the voxel size: by how much for a model, and by Fourier cropping for any ratio."""
 
 import math
 
 import numpy as np
+
+LEAST_FACTOR, MOST_FACTOR = 1 / 3, 4.0  # by which a tomogram is resampled for a model
+_SAME_SIZE = 1.05
+
+
+def resampling_factor(size: float, suited: tuple[float, float]) -> float:
+    """To the nearest voxel size in a range. 1 if that is near enough, or if either is 0."""
+    least, most = suited
+    if not (size and most) or least / _SAME_SIZE <= size <= most * _SAME_SIZE:
+        return 1.0
+    return min(max(size, least), most) / size
 
 
 def resampling_matrix(length: int, count: int, step: float) -> np.ndarray:

@@ -12,11 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ddw.models.adapted import AdaptedModel
 from ddw.models.general import SHIPPED_WEIGHTS, VOXEL_SIZES
 from ddw.models.model import Model
 from ddw.models.weights import Weights
 from ddw.physics.contrast import contrast_match
 from ddw.physics.fourier import filtered, radii, spectrum
+from ddw.physics.resampling import LEAST_FACTOR, MOST_FACTOR
 from ddw.physics.signal import Signal, measure_halves
 from ddw.physics.wedge import Wedge
 from ddw.physics.whitening import CELLS, CUBE, Whitening, error_weights, gains, power_by_cell
@@ -30,6 +32,7 @@ from ddw.subtomos.folder import SubtomoFolder, SubtomoId
 _STEPS = 1000  # of a default fit on one device
 _CLEAN = 0.28  # the share of signal from which a fit from random weights is the better one
 _SAMPLED_SUBTOMOS = 12
+_LEAST_RESAMPLED_EDGE = 28
 _LARGEST_BOX = {"cpu": 48, "cuda": 64}
 
 
@@ -40,18 +43,24 @@ class Adapted(FromHalves):
     )
     bias_rate = 0.0008
     first_weights = SHIPPED_WEIGHTS
+    voxel_sizes = VOXEL_SIZES
 
     @classmethod
     def objection(cls, settings: FitSettings, folder: SubtomoFolder) -> str | None:
-        origins = folder.manifest.tomograms if folder.manifest else []
-        sizes, (least, most) = [one.voxel_size for one in origins] or [0], VOXEL_SIZES
+        """Why the general model is no start for this fit."""
+        origins, seen = folder.manifest.tomograms if folder.manifest else [], cls.resampled(folder)
         objections = {
             "it was trained on simulations": settings.prior is False,
             "it has its own width": settings.width,
             "it does not correct the CTF": any(one.ctf for one in origins),
-            "it needs to know the voxel size": not all(sizes),
-            f"it is for voxels of {least:g} to {most:g} Å": not all(
-                0.95 * least <= size <= 1.05 * most for size in sizes
+            "it needs to know the voxel size": not (
+                origins and all(one.voxel_size for one in origins)
+            ),
+            "its voxel size is too far from theirs": not all(
+                LEAST_FACTOR <= factor <= MOST_FACTOR for factor in seen.factors
+            ),
+            "the subtomograms are too small for its larger voxels": (
+                seen.edge < min(folder.edge, _LEAST_RESAMPLED_EDGE)
             ),
         }
         if why := next(filter(objections.get, objections), None):
@@ -85,7 +94,8 @@ class Adapted(FromHalves):
         counts, contrasts, amplitudes, halves = means.tensor_split([1, 2, 2 + CELLS], dim=1)
         signals = map(Signal.of, halves, counts[:, 0].tolist(), wedges)
         self._prepare(signals, wedges, model)
-        self._general = model.before_fit() or model
+        assert isinstance(model, AdaptedModel)
+        self._general = model.before_fit()
         self._whitenings = [
             Whitening.of(own.float() ** 2).signed(-1 if contrast < 0 else 1)
             for own, contrast in zip(amplitudes, contrasts, strict=True)

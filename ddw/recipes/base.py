@@ -5,7 +5,7 @@ M is a subtomogram's wedge mask, and M_R that mask after a rotation R.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, ClassVar
@@ -17,6 +17,7 @@ from torch import Tensor
 from ddw.models.model import Model, ModelCard
 from ddw.physics.ctf import Ctf
 from ddw.physics.fourier import from_spectrum, mean_power, radii, spectrum
+from ddw.physics.resampling import resampling_factor
 from ddw.physics.wedge import Wedge
 from ddw.recipes.constants import Constants
 from ddw.settings.stages import FitSettings, RecipeName
@@ -25,6 +26,8 @@ from ddw.subtomos.folder import SubtomoFolder
 
 Generators = Sequence[np.random.Generator]
 Arguments = dict[str, Any]
+
+_MOST_GROWTH = 1.75
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,7 @@ class Recipe(ABC):
     epochs_between_tasks: ClassVar[int | None] = None  # None: they are spaced by steps
     update_share: ClassVar[float] = 0.06  # of a fit, for wedge updates that are spaced by steps
     first_weights: ClassVar[Path | None] = None  # None: random ones
+    voxel_sizes: ClassVar[tuple[float, float]] = (0, 0)  # in Å, that it fits at; 0: any
     takes_prior: ClassVar[bool] = False
     smallest_good_box: ClassVar[int] = 0
     replayable: ClassVar[bool] = False  # whether its network can be captured as a CUDA graph
@@ -73,6 +77,20 @@ class Recipe(ABC):
     def objection(cls, settings: FitSettings, folder: SubtomoFolder) -> str | None:
         """Why its `first_weights` do not suit this fit."""
         return None
+
+    @classmethod
+    def resampled(cls, folder: SubtomoFolder) -> SubtomoFolder:
+        """The subtomograms as its fit reads them."""
+        sizes = [one.voxel_size for one in folder.manifest.tomograms] if folder.manifest else []
+        return folder.resampled([resampling_factor(size, cls.voxel_sizes) for size in sizes])
+
+    @classmethod
+    def cutting(cls, device_type: str, voxel_size: float) -> Defaults:
+        """Subtomograms that will shrink when they are resampled are larger, and fewer."""
+        usual = cls.defaults[device_type]
+        growth = min(max(resampling_factor(voxel_size, cls.voxel_sizes), 1), _MOST_GROWTH)
+        size, count = round(usual.subtomo_size * growth), round(usual.max_subtomos / growth**3)
+        return replace(usual, subtomo_size=size, max_subtomos=count)
 
     @classmethod
     @abstractmethod

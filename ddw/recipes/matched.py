@@ -40,8 +40,7 @@ class Matched(FromHalves):
     @classmethod
     def default_box(cls, folder: SubtomoFolder, device_type: str) -> int:
         """Coarse voxels give the same context in a smaller box, and so more steps."""
-        voxel_size = folder.manifest.tomograms[0].voxel_size if folder.manifest else 0
-        shrunk = np.interp(voxel_size, _SHRINKING_VOXELS, (1, _SMALLEST_BOX_SHARE))
+        shrunk = np.interp(folder.voxel_size, _SHRINKING_VOXELS, (1, _SMALLEST_BOX_SHARE))
         return min(int(0.87 * folder.edge), int(shrunk * _LARGEST_BOX[device_type]))
 
     @classmethod

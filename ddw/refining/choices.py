@@ -7,7 +7,7 @@ from ddw.checkpoints.finding import checkpoint_at
 from ddw.checkpoints.versions import newest_finished
 from ddw.errors import SettingsError
 from ddw.events import note
-from ddw.inference.adapting import resampling_factor
+from ddw.inference.adapting import factor_for
 from ddw.models.model import Model
 from ddw.physics.scale import Scale
 from ddw.settings.groups import flag
@@ -42,7 +42,7 @@ def check_choices(tomogram: Tomogram, settings: Output) -> None:
 def matched_to_model(tomogram: Tomogram, model: Model) -> Tomogram:
     """With a wedge if the model needs one. Refuses what `adapt` cannot make right."""
     name, ctf, card = tomogram.name, tomogram.ctf, model.card
-    resampling_factor(tomogram, model)
+    factor_for(tomogram, model)
     takes_any_filter = model.whitens or (tomogram.wedge and model.fitted_signals())
     if card.ctf_corrected != bool(ctf) and not takes_any_filter:
         raise SettingsError(

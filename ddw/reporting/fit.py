@@ -5,6 +5,7 @@ import io
 import math
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from ddw.checkpoints.checkpoint import Checkpoint, read_checkpoint
@@ -38,7 +39,7 @@ class Fitted:
     def is_general(self) -> bool:
         return self.checkpoint.card.recipe == "general"
 
-    @property
+    @cached_property
     def gained_nothing(self) -> bool:
         """Whether a fit from the general model has ended with that model's weights."""
         return self.finished and self.checkpoint.model().is_as_before_fit

@@ -3,7 +3,8 @@
 import hashlib
 import io
 import os
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -12,12 +13,14 @@ from torch import Tensor
 
 from ddw.errors import InputError, reading
 from ddw.physics.beads import Bead
+from ddw.physics.resampling import resampling_matrix
 from ddw.storage.archive import verified
 from ddw.storage.atomic import write_file
 from ddw.subtomos.manifest import SPLITS, Manifest, Split, read_manifest
 from ddw.subtomos.ownership import half_folder
 
 _REMEDY = "Run prepare-data with --overwrite."
+_ROOMY_EDGE = 80
 
 
 class SubtomoId(NamedTuple):
@@ -30,8 +33,11 @@ class SubtomoFolder:
     root: Path
     manifest: Manifest | None
     counts: dict[Split, int]
-    edge: int
+    edge: int  # of `halves`
     identity: str  # changes when the subtomograms do
+    factors: tuple[
+        float, ...
+    ] = ()  # by which `halves` resamples each tomogram's; none: it does not
 
     @classmethod
     def open(cls, root: Path) -> Self:
@@ -47,6 +53,18 @@ class SubtomoFolder:
         digest = hashlib.sha256(first.numpy().tobytes() + repr(counts).encode())
         return cls(root, None, counts, len(first), digest.hexdigest()[:16])
 
+    def resampled(self, factors: Sequence[float]) -> Self:
+        """With voxels that many times as large. Cubes that would grow large are cropped."""
+        if set(factors) <= {1}:
+            return self
+        edge = min(int((self.edge - 1) / max(factors)) + 1, max(self.edge, _ROOMY_EDGE))
+        return replace(self, edge=edge, factors=tuple(factors))
+
+    @property
+    def voxel_size(self) -> float:
+        """Of the first tomogram's `halves`; 0 if it is not known."""
+        return self.manifest.tomograms[0].voxel_size * self._factor(0) if self.manifest else 0.0
+
     def subtomos(self, split: Split, at_most: int | None = None) -> list[SubtomoId]:
         """All the subtomograms of a split, or some that are spread evenly over it."""
         count = self.counts[split]
@@ -61,15 +79,26 @@ class SubtomoFolder:
         if self.manifest is None:
             return []
         tomogram, *corner = self.manifest.subtomos[subtomo.split][subtomo.number]
-        return [bead.seen_from(corner) for bead in self.manifest.tomograms[tomogram].beads]
+        beads, factor = self.manifest.tomograms[tomogram].beads, self._factor(tomogram)
+        return [bead.seen_from(corner).resampled(factor) for bead in beads]
 
     def read(self, subtomo: SubtomoId, half: int) -> Tensor:
-        return read_subtomo(
-            half_folder(self.root, subtomo.split, half) / f"{subtomo.number}.pt", self.edge
-        )
+        """As it is stored."""
+        path = half_folder(self.root, subtomo.split, half) / f"{subtomo.number}.pt"
+        return read_subtomo(path, self.manifest.stored_edge if self.manifest else self.edge)
 
     def halves(self, subtomo: SubtomoId) -> Tensor:
-        return torch.stack([self.read(subtomo, half) for half in (0, 1)])
+        stored = torch.stack([self.read(subtomo, half) for half in (0, 1)])
+        if not self.factors:
+            return stored
+        factor = self._factor(self.tomogram_of(subtomo))
+        matrix = torch.from_numpy(resampling_matrix(stored.shape[-1], self.edge, factor))
+        for _ in range(3):
+            stored = torch.tensordot(stored, matrix, ([1], [1]))
+        return stored
+
+    def _factor(self, tomogram: int) -> float:
+        return self.factors[tomogram] if self.factors else 1.0
 
 
 def write_subtomo(path: Path, subtomo: Tensor) -> None:

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from ddw.errors import SettingsError
 from ddw.inference.adapted import AdaptedTomogram
-from ddw.inference.adapting import adapt, resampling_factor
+from ddw.inference.adapting import adapt, factor_for
 from ddw.models.model import ModelCard
 from ddw.models.registry import new_model
 from ddw.physics.fourier import filtered, radii
@@ -98,7 +98,7 @@ def test_a_tomogram_goes_to_the_nearest_voxel_size_of_a_models_range(smooth, mon
     monkeypatch.setattr(type(model), "voxel_sizes", (8.0, 16.0))
     sizes = {0: 1, 4: 2, 7.8: 1, 12: 1, 20: 0.8}
     for size, factor in sizes.items():
-        assert resampling_factor(replace(smooth, voxel_size=size), model) == factor
+        assert factor_for(replace(smooth, voxel_size=size), model) == factor
     for size in (1.9, 49):
         with pytest.raises(SettingsError, match="too far from the model's"):
-            resampling_factor(replace(smooth, voxel_size=size), model)
+            factor_for(replace(smooth, voxel_size=size), model)

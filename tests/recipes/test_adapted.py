@@ -12,10 +12,13 @@ import ddw
 from ddw.checkpoints.checkpoint import read_checkpoint
 from ddw.errors import SettingsError
 from ddw.models.general import SHIPPED_WEIGHTS
+from ddw.physics.beads import Bead
 from ddw.physics.fourier import radii, spectrum
 from ddw.physics.wedge import Wedge
 from ddw.recipes.adapted import Adapted
 from ddw.subtomos.dataset import Subtomo
+from ddw.subtomos.folder import SubtomoFolder, SubtomoId, write_subtomo
+from ddw.subtomos.ownership import half_folder
 from tests.specimens import balls_and_bilayer, halves_of, written
 from tests.support import correlation, halves_in
 
@@ -87,6 +90,37 @@ def test_the_default_fit_is_no_worse_than_no_fit_and_keeps_the_general_weights(n
     assert with_fit > without - 0.005
 
 
+@pytest.mark.parametrize(("size", "fitted_size", "box"), [(7.5, 9, 16), (18, 14, 24)])
+def test_other_voxel_sizes_are_resampled_for_the_fit(tmp_path, size, fitted_size, box):
+    final = ddw.fit_model(project_dir=prepared(tmp_path, voxel_size=size), subtomo_size=24, **SHORT)
+    card, truth = read_checkpoint(Path(final)).card, balls_and_bilayer()
+    assert (card.recipe, card.subtomo_size) == ("adapted", box)
+    assert card.voxel_size == pytest.approx(fitted_size)
+    halves = halves_of(truth, 12)
+    with_fit, without = (
+        correlation(ddw.restore(halves, voxel_size_angstrom=size, model=model), truth.numpy())
+        for model in (final, None)
+    )
+    assert with_fit > without - 0.005
+
+
+@pytest.mark.parametrize("factor", [0.7, 1.3])
+def test_a_resampled_subtomogram_keeps_its_beads_where_their_voxels_are(tmp_path, factor):
+    folder = SubtomoFolder.open(prepared(tmp_path) / "subtomos")
+    _, *corner = folder.manifest.subtomos["fitting"][0]
+    place = torch.tensor([20.0, 9, 26])
+    grid = torch.stack(torch.meshgrid(*[torch.arange(folder.edge)] * 3, indexing="ij"), -1)
+    for half in (0, 1):
+        blob = (-(grid - place).square().sum(-1) / 18).exp()
+        write_subtomo(half_folder(folder.root, "fitting", half) / "0.pt", blob)
+    folder.manifest.tomograms[0].beads[:] = [Bead(*(place + torch.tensor(corner)).tolist(), 3)]
+    seen, first = folder.resampled([factor]), SubtomoId("fitting", 0)
+    cube, (bead,) = seen.halves(first)[1], seen.beads_around(first)
+    assert cube.shape == (seen.edge,) * 3
+    assert np.unravel_index(int(cube.argmax()), cube.shape) == pytest.approx(bead[:3], abs=0.5)
+    assert (bead.radius, seen.voxel_size) == pytest.approx((3 / factor, 10 * factor))
+
+
 def test_the_tiny_fit_that_other_tests_compare_has_changed_its_weights(models):
     assert not read_checkpoint(Path(models["adapted"])).model().is_as_before_fit
 
@@ -104,8 +138,9 @@ def test_a_fit_that_does_harm_is_undone_and_the_report_says_so(noisy, tmp_path, 
     ("data", "options", "reason"),
     [
         ({"noise": 0.5}, {}, "little noise"),
-        ({"voxel_size": 25}, {}, "voxels of"),
-        ({"voxel_size": 25}, {"init_from": SHIPPED_WEIGHTS}, "voxels of"),
+        ({"voxel_size": 50}, {}, "voxel size"),
+        ({"voxel_size": 50}, {"init_from": SHIPPED_WEIGHTS}, "voxel size"),
+        ({"voxel_size": 4}, {}, "too small"),
         ({"defocus_um": 2}, {}, "CTF"),
         ({}, {"prior": False}, "simulations"),
         ({}, {"width": 8}, "width"),
