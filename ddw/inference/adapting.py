@@ -6,6 +6,7 @@ The last undoes any filter that only one of the two has had, such as a correctio
 
 import itertools
 from collections.abc import Sequence
+from contextlib import ContextDecorator
 from dataclasses import replace
 from functools import partial
 
@@ -13,12 +14,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ddw.distributed.world import World
 from ddw.errors import SettingsError
 from ddw.inference.adapted import AdaptedTomogram
 from ddw.inference.blocks import Blocks, Box, network_answers, shared_reach, signal_of, spread_boxes
 from ddw.inference.evidence import measure_denoising
-from ddw.models.model import Model
-from ddw.physics.contrast import contrast_match
+from ddw.models.model import Model, memory_advice
+from ddw.physics.contrast import contrast_match, contrast_terms
 from ddw.physics.resampling import LEAST_FACTOR, MOST_FACTOR, resampling_factor
 from ddw.physics.scale import Scale
 from ddw.physics.whitening import CUBE, Whitening
@@ -46,12 +48,20 @@ def factor_for(tomogram: Tomogram, model: Model) -> float:
     return factor
 
 
-def adapt(tomogram: Tomogram, model: Model, scales: Sequence[Scale] = ()) -> AdaptedTomogram:
-    """Tries the model on a few blocks of a measured tomogram. Its own data is left as it is."""
-    factor = factor_for(tomogram, model)
+def adapt(
+    tomogram: Tomogram, model: Model, scales: Sequence[Scale] = (), world: World | None = None
+) -> AdaptedTomogram:
+    """Tries the model on a few blocks of a measured tomogram. All ranks of `world` share that."""
+    factor, world = factor_for(tomogram, model), world or World()
     plain = AdaptedTomogram(tomogram, scales or model.scales(tomogram.statistics), factor)
     if model.whitens:
-        return _whitened(plain, model)
+        return _whitened(plain, model, world)
+    return world.on_rank_zero(_advised(model)(lambda: _as_fitted(plain, model)))
+
+
+def _as_fitted(plain: AdaptedTomogram, model: Model) -> AdaptedTomogram:
+    """With the contrast and the noise of the model's own data, which is left as it is."""
+    tomogram, factor = plain.tomogram, plain.factor
     if model.card.is_deepdewedges or min(plain.shape) < _SMALLEST_EDGE:
         return plain
     edge = model.test_edge(_EDGE)
@@ -79,17 +89,27 @@ def adapt(tomogram: Tomogram, model: Model, scales: Sequence[Scale] = ()) -> Ada
 
 def has_other_contrast(model: Model, blocks: Blocks) -> bool:
     """Whether density is bright in the blocks and dark for the model, or the other way round."""
-    return _contrast_match(model, blocks) < -_CHANCE
+    return contrast_match(_terms(model, blocks, one) for one in blocks.halves) < -_CHANCE
 
 
-def _whitened(source: AdaptedTomogram, model: Model) -> AdaptedTomogram:
+def _whitened(source: AdaptedTomogram, model: Model, world: World) -> AdaptedTomogram:
     """No contrast is the usual one for such a model, so the likelier one is taken."""
     tomogram, factor = source.tomogram, source.factor
-    cubes = source.blocks(model, _spectrum_boxes(tomogram.data_box, round(CUBE * factor))).halves
-    whitening = Whitening.measured_in(halves.mean(0)[:CUBE, :CUBE, :CUBE] for halves in cubes)
-    blocks = source.blocks(model, spread_boxes(tomogram, round(_EDGE * factor), 2 * _BLOCKS))
-    match = _contrast_match(model.with_whitening(whitening), blocks)
+
+    def sample() -> tuple[Whitening, Blocks]:
+        cubes = source.blocks(model, _spectrum_boxes(tomogram.data_box, round(CUBE * factor)))
+        means = (halves.mean(0)[:CUBE, :CUBE, :CUBE] for halves in cubes.halves)
+        boxes = spread_boxes(tomogram, round(_EDGE * factor), 2 * _BLOCKS)
+        return Whitening.measured_in(means), source.blocks(model, boxes)
+
+    whitening, blocks = world.on_rank_zero(sample)
+    terms = _advised(model)(lambda halves: _terms(model.with_whitening(whitening), blocks, halves))
+    match = contrast_match(world.map_partitioned(blocks.halves, terms))
     return replace(source, gains=source.gains * (-1 if match < 0 else 1), whitening=whitening)
+
+
+def _advised(model: Model) -> ContextDecorator:
+    return memory_advice(model.device, "Free it, or choose another --gpu")
 
 
 def _spectrum_boxes(data: Sequence[range], edge: int) -> list[Box]:
@@ -103,10 +123,10 @@ def _spectrum_boxes(data: Sequence[range], edge: int) -> list[Box]:
     return list(itertools.product(*map(spans, data, _SPECTRUM_GRID)))
 
 
-def _contrast_match(model: Model, blocks: Blocks) -> float:
-    device, voxel_size = model.device, blocks.voxel_size or ASSUMED_VOXEL_SIZE
-    shown = (blocks.filtered(model.shown(one.to(device), blocks.wedge)[0]) for one in blocks.halves)
-    return contrast_match(partial(network_answers, model), shown, voxel_size)
+def _terms(model: Model, blocks: Blocks, halves: Tensor) -> Tensor:
+    shown = blocks.filtered(model.shown(halves.to(model.device), blocks.wedge)[0])
+    voxel_size = blocks.voxel_size or ASSUMED_VOXEL_SIZE
+    return contrast_terms(partial(network_answers, model), shown, voxel_size)
 
 
 def _gains_to_fitted_noise(model: Model, blocks: Blocks, factor: float) -> Tensor | None:

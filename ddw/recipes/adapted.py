@@ -16,7 +16,7 @@ from ddw.models.adapted import AdaptedModel
 from ddw.models.general import SHIPPED_WEIGHTS, VOXEL_SIZES
 from ddw.models.model import Model
 from ddw.models.weights import Weights
-from ddw.physics.contrast import contrast_match
+from ddw.physics.contrast import contrast_match, contrast_terms
 from ddw.physics.fourier import filtered, radii, spectrum
 from ddw.physics.resampling import LEAST_FACTOR, MOST_FACTOR
 from ddw.physics.signal import Signal, measure_halves
@@ -86,9 +86,9 @@ class Adapted(FromHalves):
         power = power_by_cell(cube.cpu())
         answer = model.with_whitening(Whitening.of(power)).on_any_size
         with torch.no_grad():
-            contrast = contrast_match(answer, [cube], self._voxel_size) if power.any() else 0.0
+            terms = [contrast_terms(answer, cube, self._voxel_size)] if power.any() else []
         signal = measure_halves(subtomo.halves, subtomo.wedge).cpu()
-        return torch.cat([torch.tensor([contrast]), power.sqrt(), signal])
+        return torch.cat([torch.tensor([contrast_match(terms)]), power.sqrt(), signal])
 
     def calibrate(self, means: Tensor, wedges: Sequence[Wedge], model: Model, seed: int) -> None:
         counts, contrasts, amplitudes, halves = means.tensor_split([1, 2, 2 + CELLS], dim=1)

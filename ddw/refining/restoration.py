@@ -7,12 +7,10 @@ from torch import Tensor
 
 from ddw.distributed.world import World
 from ddw.events import Progress, note
-from ddw.inference.adapted import AdaptedTomogram
 from ddw.inference.adapting import adapt
 from ddw.inference.confidence import confidence_slabs
 from ddw.inference.guard import Guard
 from ddw.inference.restorer import OutputOptions, Restorer
-from ddw.models.model import memory_advice
 from ddw.refining.choices import scales_for
 from ddw.refining.naming import Part
 from ddw.settings.stages import Refining
@@ -33,7 +31,8 @@ class Restoration:
         )
         self.tomogram, self.restorer = tomogram, replace(restorer, options=options)
         self.settings, self.world, self.confidence = settings, world, part == "confidence"
-        self.source = world.on_rank_zero(self._adapted)
+        scales = world.on_rank_zero(lambda: scales_for(tomogram, settings, restorer.model))
+        self.source = adapt(tomogram, restorer.model, scales, world)
         self.restorer.model = restorer.model.with_whitening(self.source.whitening)
         voxel_size = tomogram.angstrom_per_voxel * self.source.factor
         self.guard = Guard(tomogram, cell_edge(self.source.shape, voxel_size))
@@ -77,8 +76,3 @@ class Restoration:
         }
         made = ", ".join(choice for choice in choices if choices[choice])
         return [method, f"ddw {made}"] if made else [method]
-
-    def _adapted(self) -> AdaptedTomogram:
-        model = self.restorer.model
-        with memory_advice(model.device, "Free it, or choose another --gpu"):
-            return adapt(self.tomogram, model, scales_for(self.tomogram, self.settings, model))
