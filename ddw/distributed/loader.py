@@ -1,15 +1,10 @@
 """The DataLoader that gives each rank its own share of some work."""
 
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeVar
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, DistributedSampler
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 
 class UnpaddedSampler(DistributedSampler):
@@ -38,24 +33,3 @@ def partitioned_loader(items: Sequence[Any], rank: int, size: int) -> DataLoader
         collate_fn=lambda item: item,
         generator=torch.Generator(),  # or each pass would draw from dropout's random numbers
     )
-
-
-def read_ahead(items: Iterable[T], read: Callable[[T], R], threads: int) -> Iterator[R]:
-    """`read` of each item, in order.
-
-    Threads rather than worker processes: they need no shared memory, and cannot outlive the rank.
-    """
-    if threads == 0:
-        yield from map(read, items)
-        return
-    pending: deque[Future[R]] = deque()
-    pool = ThreadPoolExecutor(threads)
-    try:
-        for item in items:
-            pending.append(pool.submit(read, item))
-            if len(pending) > threads:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)

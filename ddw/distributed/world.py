@@ -17,10 +17,11 @@ import torch.distributed as dist
 
 from ddw import heartbeat
 from ddw.distributed import gpus
-from ddw.distributed.loader import UnpaddedSampler, partitioned_loader, read_ahead
+from ddw.distributed.loader import UnpaddedSampler, partitioned_loader
 from ddw.errors import DdwError, StorageError
 from ddw.events import note, warn
 from ddw.storage.atomic import make_folder, write_file
+from ddw.threads import read_ahead
 
 T = TypeVar("T")
 R = TypeVar("R")

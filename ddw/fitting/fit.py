@@ -15,7 +15,6 @@ from ddw import heartbeat
 from ddw.checkpoints.checkpoint import Checkpoint, model_from, weights_of
 from ddw.checkpoints.state import FitState, Row, SavedFit
 from ddw.checkpoints.versions import checkpoint_name
-from ddw.distributed.loader import read_ahead
 from ddw.distributed.signals import StopRequest
 from ddw.distributed.world import World
 from ddw.errors import Interrupted
@@ -31,6 +30,7 @@ from ddw.physics.scale import Scale
 from ddw.recipes.base import Recipe
 from ddw.settings.stages import FitSettings
 from ddw.subtomos.dataset import SubtomoDataset
+from ddw.threads import read_ahead
 
 
 @dataclass

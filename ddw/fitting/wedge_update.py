@@ -9,7 +9,6 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ddw.distributed.loader import read_ahead
 from ddw.distributed.world import World, await_file
 from ddw.errors import DdwError, StorageError
 from ddw.events import Progress
@@ -18,6 +17,7 @@ from ddw.storage.lease import leased, live_leases
 from ddw.subtomos.dataset import Subtomo, SubtomoDataset, filled_path
 from ddw.subtomos.folder import SubtomoFolder, SubtomoId, write_subtomo
 from ddw.subtomos.ownership import PRIVATE
+from ddw.threads import read_ahead
 
 _WRITERS = 4  # threads
 

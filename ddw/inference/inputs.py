@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from ddw.distributed.loader import read_ahead
 from ddw.inference.adapted import AdaptedTomogram
 from ddw.models.model import Model
 from ddw.networks.streams import RowBuffer, Rows
 from ddw.physics.beads import CONTEXT_ROWS, Patch, erase_beads
 from ddw.physics.wedge import Wedge
+from ddw.threads import read_ahead
 from ddw.volumes.filtering import widened
 from ddw.volumes.volume import cut_span, offsets
 

@@ -18,6 +18,7 @@ from ddw.physics.fourier import (
     taper,
 )
 from ddw.physics.outliers import median_deviation
+from ddw.threads import CHECKING_THREADS, read_ahead
 
 _CUTOFFS = (0.015, 0.03, 0.06, 0.12, 0.25, 0.5)  # cycles a voxel
 _SHELLS = 32  # up to Nyquist
@@ -61,11 +62,14 @@ class Agreement:
         """From standardized (2, z, y, x) halves."""
         shape, terms = tuple(blocks[0].shape[1:]), [torch.zeros(())] * 4
         window, ramp = taper(shape), taper(shape, ramp=_RAMP)
-        for block in blocks:
+
+        def terms_of(block: Tensor) -> tuple[Tensor, ...]:
             bare = _without_outline(block, int(axis.abs().argmax())).mul_(ramp)
             cosines = torch.stack([_cosines(spectrum(one)) for one in (block, bare)])
             tapered = spectrum(block * window)
-            own = tapered[0] * tapered[1].conj(), power_of(tapered), cosines, cosines**2
+            return tapered[0] * tapered[1].conj(), power_of(tapered), cosines, cosines**2
+
+        for own in read_ahead(blocks, terms_of, CHECKING_THREADS):
             terms = [term.add_(total) for total, term in zip(terms, own, strict=True)]
         return cls(shape, axis, *terms)
 

@@ -17,6 +17,7 @@ from torch.nn import functional
 
 from ddw.physics.fourier import power_of, radii
 from ddw.physics.wedge import LEAST_TURN, Span, Wedge
+from ddw.threads import CHECKING_THREADS, read_ahead
 
 MIN_EDGE = 24  # smaller blocks blur the wedge's edges by more than its limits are worth
 
@@ -52,14 +53,15 @@ class Coverage:
 
 def mean_power_spectrum(blocks: Iterable[Tensor]) -> Tensor:
     """The full, centred power spectrum of tapered blocks, each of which counts equally."""
-    total = torch.tensor(0.0)
-    for block in blocks:
+
+    def power_in(block: Tensor) -> Tensor:
         z, y, x = (torch.hann_window(n + 2, periodic=False)[1:-1] for n in block.shape)
         centred = block - block.mean()
         centred /= centred.abs().max().clamp(min=1e-37)
         power = power_of(torch.fft.fftn(centred.mul_(z[:, None, None] * y[:, None]).mul_(x)))
-        total = total + power / power.mean().clamp(min=1e-30)
-    return torch.fft.fftshift(total)
+        return power.div_(power.mean().clamp(min=1e-30))
+
+    return torch.fft.fftshift(sum(read_ahead(blocks, power_in, CHECKING_THREADS), torch.zeros(())))
 
 
 def find_coverage(power: Tensor) -> Coverage | None:

@@ -18,7 +18,6 @@ from torch import Tensor, nn
 from torch.optim.swa_utils import AveragedModel
 
 from ddw import heartbeat
-from ddw.distributed.loader import read_ahead
 from ddw.distributed.world import World
 from ddw.errors import DdwError, SettingsError
 from ddw.events import note
@@ -32,6 +31,7 @@ from ddw.pretraining.examples import Slab, loss
 from ddw.settings.pretraining import PretrainSettings
 from ddw.storage.atomic import make_folder, write_file
 from ddw.storage.lease import leased
+from ddw.threads import read_ahead
 
 NETWORK = {"widths": [32, 64, 96], "down_blocks": [1, 2], "up_blocks": [1, 1]}
 _MIRRORS = [(0,), (1,), (2,)]  # a mirrored measurement is as likely as the measurement

@@ -7,7 +7,6 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ddw.distributed.loader import read_ahead
 from ddw.distributed.memory import MemoryBudget
 from ddw.distributed.world import World
 from ddw.errors import DdwError, InputError
@@ -23,6 +22,7 @@ from ddw.refining.refinement import CLAIMS, Outcome, Refiner
 from ddw.settings.stages import RefineSettings, Refining
 from ddw.storage.lease import live_leases
 from ddw.storage.remote import Destination
+from ddw.threads import read_ahead
 from ddw.tomograms.opening import open_tomogram
 from ddw.tomograms.tomogram import Tomogram
 

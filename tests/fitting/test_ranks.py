@@ -155,7 +155,7 @@ from ddw.subtomos import dataset
 await_file, dataset.await_file = dataset.await_file, awaiting
 """
 NO_SAMPLER = """
-from ddw.distributed.loader import read_ahead
+from ddw.threads import read_ahead
 World.loader = lambda world, items, read, threads=0: read_ahead(items, read, threads)
 """
 NO_BARRIER = """
