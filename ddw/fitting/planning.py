@@ -82,7 +82,7 @@ class Planner:
             network=self._network(),
             subtomo_size=self._box,
             wedge=None if any(contradicts(typical, one) for one in self.wedges) else typical,
-            voxel_size=self._seen.voxel_size,
+            voxel_size=self._seen.voxel_size(),
             standardized=bool(manifest and manifest.standardized),
             ctf_corrected=bool(optics),
             optics=dict(sorted(set.intersection(*optics))) if optics else {},
@@ -162,7 +162,7 @@ class Planner:
         some = folder.subtomos("fitting", _CONTRAST_SUBTOMOS)
         pairs = (torch.stack([folder.read(subtomo, half) for half in (0, 1)]) for subtomo in some)
         halves = [(pair - pair.mean()) / pair.std() for pair in pairs]
-        blocks = Blocks(halves, self.wedges[0], voxel_size=folder.voxel_size)
+        blocks = Blocks(halves, self.wedges[0], voxel_size=folder.voxel_size())
         model = start.model().placed(self.world.device, self.settings.precision).eval()
         return start.card.inverted != has_other_contrast(model, blocks)
 
@@ -171,7 +171,7 @@ class Planner:
         """Weights from another voxel size have learned other shapes, and need a whole fit."""
         if not (self._first and self.settings.init_from):
             return False
-        return resampling_factor(self.folder.voxel_size, self._first.model().voxel_sizes) == 1
+        return resampling_factor(self.folder.voxel_size(), self._first.model().voxel_sizes) == 1
 
     def _require_compatible(self) -> None:
         settings, name = self.settings, self._recipe.name
@@ -194,10 +194,11 @@ class Planner:
         default = self._earlier and self._earlier.card.subtomo_size
         default = default or recipe.default_box(self._seen, self.world.device.type)
         box = asked or max(default // stride, 1) * stride
-        if box > (folder if asked else self._seen).edge:
+        if box > (edge := (folder if asked else self._seen).edge):
             raise SettingsError(
                 f"The network needs subtomograms of {box}, but those in {folder.root} have an edge "
-                f"of {folder.edge}. Lower --subtomo-size, or prepare larger subtomograms."
+                f"of {edge}{' once resampled' * (edge != folder.edge)}. "
+                "Lower --subtomo-size, or prepare larger subtomograms."
             )
         if box % stride:
             raise SettingsError(
@@ -205,7 +206,7 @@ class Planner:
                 f"such as {max(box // stride, 1) * stride}."
             )
         shrunk = min(self._seen.edge / folder.edge, 1) if asked else 1
-        return max(int(box * shrunk) // stride, 1) * stride
+        return max(int(box * shrunk) // stride * stride, min(box, recipe.smallest_good_box))
 
     @cached_property
     def _global_batch(self) -> int:

@@ -144,7 +144,8 @@ def _announce(fit: Fit, version: Version) -> None:
         f"{world.size} × {world.device.type} in {str(fit.model.dtype).split('.')[1]}."
     )
     if fit.schedule.folder.factors:
-        note(f"The subtomograms are resampled to {plan.card.voxel_size:.4g} Å for it.")
+        least, most = fit.recipe.voxel_sizes
+        note(f"Subtomograms with voxels outside {least:g} to {most:g} Å are resampled for it.")
     if not fit.schedule.folder.counts["val"]:
         note("There are no validation subtomograms, so there is no validation.")
     if world.is_rank_zero and fit.recipe.box < (least := fit.recipe.smallest_good_box):

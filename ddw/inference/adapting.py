@@ -96,6 +96,7 @@ def _whitened(source: AdaptedTomogram, model: Model, world: World) -> AdaptedTom
     """No contrast is the usual one for such a model, so the likelier one is taken."""
     tomogram, factor = source.tomogram, source.factor
 
+    @_advised(model)
     def sample() -> tuple[Whitening, Blocks]:
         cubes = source.blocks(model, _spectrum_boxes(tomogram.data_box, round(CUBE * factor)))
         means = (halves.mean(0)[:CUBE, :CUBE, :CUBE] for halves in cubes.halves)

@@ -33,7 +33,7 @@ class Bead(NamedTuple):
     x: float
     radius: float
 
-    def seen_from(self, corner: Sequence[int]) -> "Bead":
+    def seen_from(self, corner: Sequence[float]) -> "Bead":
         return Bead(self.z - corner[0], self.y - corner[1], self.x - corner[2], self.radius)
 
     def resampled(self, factor: float) -> "Bead":

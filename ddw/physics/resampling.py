@@ -16,8 +16,8 @@ def resampling_factor(size: float, suited: tuple[float, float]) -> float:
     return min(max(size, least), most) / size
 
 
-def resampling_matrix(length: int, count: int, step: float) -> np.ndarray:
-    """(count, length): from a line's values to its values at 0, step, 2 step, and so on.
+def resampling_matrix(length: int, count: int, step: float, first: float = 0) -> np.ndarray:
+    """(count, length): from a line's values to its values at first, first + step, and so on.
 
     Frequencies below both Nyquist limits are kept as they are, and all others are dropped. The
     line is mirrored at its ends first, so that one face of a volume does not ring into the other.
@@ -30,5 +30,6 @@ def resampling_matrix(length: int, count: int, step: float) -> np.ndarray:
 
     places, matrix = np.arange(length), np.empty((count, length), np.float32)
     for index, row in enumerate(matrix):
-        row[:] = dirichlet(index * step - places) + dirichlet(index * step + places + 1)
+        place = first + index * step
+        row[:] = dirichlet(place - places) + dirichlet(place + places + 1)
     return matrix

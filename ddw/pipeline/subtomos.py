@@ -57,8 +57,8 @@ def new_subtomos(
     as_many = earlier and earlier.record.fit_on in (None, settings.fit_on)
     before = earlier.tomograms if earlier and as_many else []
     fitted = chosen_for_fit(inventory, settings, before, world)
-    defaults = recipe_named(settings.recipe).cutting(world.device.type, fitted[0].voxel_size)
-    options = subtomo_options(fitted, defaults, settings.subtomo_size)
+    recipe = recipe_named(settings.recipe)
+    options = subtomo_options(fitted, recipe, world.device.type, settings.subtomo_size)
     choices = ", ".join(f"{name} {value}" for name, value in options.items())
     note(f"Fitting on {', '.join(one.short_name for one in fitted)}, with {choices}.")
     if not earlier:

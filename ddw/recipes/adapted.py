@@ -29,7 +29,7 @@ from ddw.settings.stages import FitSettings
 from ddw.subtomos.dataset import Subtomo
 from ddw.subtomos.folder import SubtomoFolder, SubtomoId
 
-_STEPS = 1000  # of a default fit on one device
+_STEPS = 600  # of a default fit on one device
 _CLEAN = 0.28  # the share of signal from which a fit from random weights is the better one
 _SAMPLED_SUBTOMOS = 12
 _LEAST_RESAMPLED_EDGE = 28
@@ -66,7 +66,7 @@ class Adapted(FromHalves):
         if why := next(filter(objections.get, objections), None):
             return why
         insists = settings.recipe or settings.resume_from_checkpoint
-        return None if insists or _signal_share(folder) < _CLEAN else "the halves have little noise"
+        return None if insists or _signal_share(seen) < _CLEAN else "the halves have little noise"
 
     @classmethod
     def default_box(cls, folder: SubtomoFolder, device_type: str) -> int:
@@ -82,11 +82,12 @@ class Adapted(FromHalves):
 
     def measure(self, subtomo: Subtomo, model: Model) -> Tensor:
         """Its contrast, its amplitudes, which a few odd ones hardly move, and its signal."""
-        cube = subtomo.halves[:, :CUBE, :CUBE, :CUBE].mean(0)
+        middle = slice(start := max(subtomo.halves.shape[-1] - CUBE, 0) // 2, start + CUBE)
+        cube = subtomo.halves[:, middle, middle, middle].mean(0)
         power = power_by_cell(cube.cpu())
         answer = model.with_whitening(Whitening.of(power)).on_any_size
         with torch.no_grad():
-            terms = [contrast_terms(answer, cube, self._voxel_size)] if power.any() else []
+            terms = [contrast_terms(answer, cube, subtomo.voxel_size)] if power.any() else []
         signal = measure_halves(subtomo.halves, subtomo.wedge).cpu()
         return torch.cat([torch.tensor([contrast_match(terms)]), power.sqrt(), signal])
 
@@ -107,9 +108,7 @@ class Adapted(FromHalves):
             for one in self._whitenings
         ]
         self._emphasis = error_weights(shape, device)
-        self._trust = 1 / (
-            1 + (radii(shape, device) * own.trusted_angstrom / self._voxel_size) ** 8
-        )
+        self._radii = radii(shape, device)
 
     def applied(self, model: Model, tomogram: int) -> Model:
         return model.with_whitening(self._whitenings[tomogram])
@@ -128,7 +127,9 @@ class Adapted(FromHalves):
         """With the trust in its target."""
         shown, target, weight = self._real(subtomo, rng)
         into_input, into_answer = self._gains[subtomo.tomogram]
-        emphasis, trust = weight.clamp(min=1) * self._emphasis, weight.clamp(max=1) * self._trust
+        fineness = self._radii * (self.constants.trusted_angstrom / subtomo.voxel_size)
+        emphasis = weight.clamp(min=1) * self._emphasis
+        trust = weight.clamp(max=1) / (1 + fineness**8)
         return filtered(shown, into_input), target * into_answer, emphasis, trust
 
 

@@ -5,7 +5,7 @@ M is a subtomogram's wedge mask, and M_R that mask after a rotation R.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, ClassVar
@@ -26,8 +26,6 @@ from ddw.subtomos.folder import SubtomoFolder
 
 Generators = Sequence[np.random.Generator]
 Arguments = dict[str, Any]
-
-_MOST_GROWTH = 1.75
 
 
 @dataclass(frozen=True)
@@ -83,14 +81,6 @@ class Recipe(ABC):
         """The subtomograms as its fit reads them."""
         sizes = [one.voxel_size for one in folder.manifest.tomograms] if folder.manifest else []
         return folder.resampled([resampling_factor(size, cls.voxel_sizes) for size in sizes])
-
-    @classmethod
-    def cutting(cls, device_type: str, voxel_size: float) -> Defaults:
-        """Subtomograms that will shrink when they are resampled are larger, and fewer."""
-        usual = cls.defaults[device_type]
-        growth = min(max(resampling_factor(voxel_size, cls.voxel_sizes), 1), _MOST_GROWTH)
-        size, count = round(usual.subtomo_size * growth), round(usual.max_subtomos / growth**3)
-        return replace(usual, subtomo_size=size, max_subtomos=count)
 
     @classmethod
     @abstractmethod

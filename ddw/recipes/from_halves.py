@@ -29,7 +29,6 @@ from ddw.recipes.turning import randomly_rotated, upright
 from ddw.recipes.weighting import Weighting
 from ddw.settings.stages import FitSettings
 from ddw.subtomos.dataset import Subtomo
-from ddw.tomograms.tomogram import ASSUMED_VOXEL_SIZE
 
 _VOXELS_PER_STEP, _LARGEST_BATCH = {"cpu": 2**16, "cuda": 2**20}, 4  # on each device
 
@@ -127,10 +126,6 @@ class FromHalves(Recipe):
         mean = first.lerp(second, 0.5)
         difference = (first if rng.random() < 0.5 else second) - mean
         return mean, self._weights[subtomo.tomogram].as_noise(difference)
-
-    @property
-    def _voxel_size(self) -> float:
-        return self.card.voxel_size or ASSUMED_VOXEL_SIZE
 
     def _mask(self, subtomo: Subtomo) -> Tensor:
         if subtomo.wedge not in self._masks:

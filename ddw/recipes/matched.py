@@ -22,6 +22,7 @@ from ddw.recipes.prior import Prior, Reference
 from ddw.recipes.weighting import network_filters, snr_level
 from ddw.subtomos.dataset import Subtomo
 from ddw.subtomos.folder import SubtomoFolder
+from ddw.tomograms.tomogram import ASSUMED_VOXEL_SIZE
 
 _WIDTH = 16
 # The least budget, in voxels fitted at the usual width, at which each width is chosen.
@@ -40,7 +41,7 @@ class Matched(FromHalves):
     @classmethod
     def default_box(cls, folder: SubtomoFolder, device_type: str) -> int:
         """Coarse voxels give the same context in a smaller box, and so more steps."""
-        shrunk = np.interp(folder.voxel_size, _SHRINKING_VOXELS, (1, _SMALLEST_BOX_SHARE))
+        shrunk = np.interp(folder.voxel_size(), _SHRINKING_VOXELS, (1, _SMALLEST_BOX_SHARE))
         return min(int(0.87 * folder.edge), int(shrunk * _LARGEST_BOX[device_type]))
 
     @classmethod
@@ -51,6 +52,10 @@ class Matched(FromHalves):
     @classmethod
     def default_network(cls, voxels: float) -> Arguments:
         return {"width": max(width for width, least in _WIDTHS.items() if voxels >= least)}
+
+    @property
+    def _voxel_size(self) -> float:
+        return self.card.voxel_size or ASSUMED_VOXEL_SIZE
 
     def measure(self, subtomo: Subtomo, model: Model) -> Tensor:
         (first, second), voxel_size = subtomo.halves, self._voxel_size

@@ -16,6 +16,7 @@ from ddw.physics.placing import HOST, uploaded
 from ddw.physics.scale import Scale
 from ddw.physics.wedge import Wedge
 from ddw.subtomos.folder import SubtomoFolder, SubtomoId, read_subtomo
+from ddw.tomograms.tomogram import ASSUMED_VOXEL_SIZE
 
 _GENERATION_REMEDY = "To make it anew, run the command again; to fit-model, add --resume."
 
@@ -29,6 +30,7 @@ class Subtomo:
     wedge: Wedge
     ctf: Ctf | None
     tomogram: int = 0
+    voxel_size: float = ASSUMED_VOXEL_SIZE
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,7 @@ class SubtomoDataset(Dataset[Subtomo]):
             self.wedges[tomogram],
             manifest.tomograms[tomogram].ctf if manifest else None,
             tomogram,
+            self.folder.voxel_size(tomogram) or ASSUMED_VOXEL_SIZE,
         )
 
     def scale_of(self, subtomo: SubtomoId) -> Scale:

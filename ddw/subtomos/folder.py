@@ -35,9 +35,7 @@ class SubtomoFolder:
     counts: dict[Split, int]
     edge: int  # of `halves`
     identity: str  # changes when the subtomograms do
-    factors: tuple[
-        float, ...
-    ] = ()  # by which `halves` resamples each tomogram's; none: it does not
+    factors: tuple[float, ...] = ()  # by which `halves` resamples each tomogram, if any
 
     @classmethod
     def open(cls, root: Path) -> Self:
@@ -54,16 +52,16 @@ class SubtomoFolder:
         return cls(root, None, counts, len(first), digest.hexdigest()[:16])
 
     def resampled(self, factors: Sequence[float]) -> Self:
-        """With voxels that many times as large. Cubes that would grow large are cropped."""
+        """With voxels that many times as large. Cubes that would grow large keep their middle."""
         if set(factors) <= {1}:
             return self
         edge = min(int((self.edge - 1) / max(factors)) + 1, max(self.edge, _ROOMY_EDGE))
         return replace(self, edge=edge, factors=tuple(factors))
 
-    @property
-    def voxel_size(self) -> float:
-        """Of the first tomogram's `halves`; 0 if it is not known."""
-        return self.manifest.tomograms[0].voxel_size * self._factor(0) if self.manifest else 0.0
+    def voxel_size(self, tomogram: int = 0) -> float:
+        """Of that tomogram's `halves`; 0 if it is not known."""
+        stored = self.manifest.tomograms[tomogram].voxel_size if self.manifest else 0.0
+        return stored * self._factor(tomogram)
 
     def subtomos(self, split: Split, at_most: int | None = None) -> list[SubtomoId]:
         """All the subtomograms of a split, or some that are spread evenly over it."""
@@ -80,7 +78,8 @@ class SubtomoFolder:
             return []
         tomogram, *corner = self.manifest.subtomos[subtomo.split][subtomo.number]
         beads, factor = self.manifest.tomograms[tomogram].beads, self._factor(tomogram)
-        return [bead.seen_from(corner).resampled(factor) for bead in beads]
+        first = [at + self._first_place(tomogram) for at in corner]
+        return [bead.seen_from(first).resampled(factor) for bead in beads]
 
     def read(self, subtomo: SubtomoId, half: int) -> Tensor:
         """As it is stored."""
@@ -91,14 +90,20 @@ class SubtomoFolder:
         stored = torch.stack([self.read(subtomo, half) for half in (0, 1)])
         if not self.factors:
             return stored
-        factor = self._factor(self.tomogram_of(subtomo))
-        matrix = torch.from_numpy(resampling_matrix(stored.shape[-1], self.edge, factor))
+        tomogram = self.tomogram_of(subtomo)
+        grid = self.edge, self._factor(tomogram), self._first_place(tomogram)
+        matrix = torch.from_numpy(resampling_matrix(stored.shape[-1], *grid))
         for _ in range(3):
             stored = torch.tensordot(stored, matrix, ([1], [1]))
         return stored
 
     def _factor(self, tomogram: int) -> float:
         return self.factors[tomogram] if self.factors else 1.0
+
+    def _first_place(self, tomogram: int) -> float:
+        """Of `halves`, in stored voxels."""
+        assert self.manifest
+        return (self.manifest.stored_edge - 1 - (self.edge - 1) * self._factor(tomogram)) / 2
 
 
 def write_subtomo(path: Path, subtomo: Tensor) -> None:

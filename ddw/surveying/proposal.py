@@ -4,7 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from ddw.recipes.base import Defaults
+from ddw.physics.resampling import resampling_factor
+from ddw.recipes.base import Recipe
 from ddw.settings.stages import enlarged
 from ddw.tomograms.tomogram import Tomogram
 
@@ -12,19 +13,26 @@ _SMALLEST_BOX = 16
 _SMALL_BOX = 32  # is never made smaller for the sake of validation
 _LEAST_AREA = 5  # stored edges squared; in less, validation would take half of the tomogram
 _STRIDE = 0.55  # of the stored edge, at most
+_LEAST_GROWTH, _MOST_GROWTH = 0.72, 1.75  # a fit from random weights can use those too
 
 
 def subtomo_options(
-    tomograms: Sequence[Tomogram], defaults: Defaults, box: int | None
+    tomograms: Sequence[Tomogram], recipe: type[Recipe], device_type: str, box: int | None
 ) -> dict[str, Any]:
-    """Subtomograms that overlap by about half and reach both ends of the smallest tomogram."""
+    """Subtomograms that overlap by about half and reach both ends of the smallest tomogram.
+
+    If the fit will resample them, they have about the usual edge afterwards, and no more voxels.
+    """
+    defaults = recipe.defaults[device_type]
+    factor = max(resampling_factor(one.voxel_size, recipe.voxel_sizes) for one in tomograms)
+    growth = min(max(factor, _LEAST_GROWTH), _MOST_GROWTH)
     shapes = [[len(span) for span in one.data_box] for one in tomograms]
     shape = [min(lengths) for lengths in zip(*shapes, strict=True)]
-    sizes = range(_SMALLEST_BOX, defaults.subtomo_size + 1, 4)
+    sizes = range(_SMALLEST_BOX, round(defaults.subtomo_size * growth) + 1, 4)
     area = sum(height * width for _, height, width in shapes)
     room = min(*shape, max(math.sqrt(area / _LEAST_AREA), enlarged(_SMALL_BOX)))
     box = box or max((size for size in sizes if enlarged(size) <= room), default=_SMALLEST_BOX)
-    edge = enlarged(box)
+    edge, grown = enlarged(box), max(min(box / defaults.subtomo_size, growth), 1)
     steps = [math.ceil((length - edge) / (_STRIDE * edge)) for length in shape]
     return {
         "subtomo_size": box,
@@ -33,7 +41,7 @@ def subtomo_options(
             for length, count in zip(shape, steps, strict=True)
         ],
         "pad_before_subtomo_extraction": edge > min(shape),
-        "max_subtomos": defaults.max_subtomos,
+        "max_subtomos": round(defaults.max_subtomos / grown**3),
         "val_split": "region",
     }
 

@@ -36,8 +36,7 @@ def inspect(settings: InspectSettings) -> Inspection:
     tomograms, device = inventory.tomograms, "cuda" if torch.cuda.is_available() else "cpu"
     warn_of_mixed_voxel_sizes([one.voxel_size for one in tomograms])
     fitted, recipe = good_and_varied(tomograms, settings.fit_on, list), recipe_named(None)
-    defaults = recipe.cutting(device, (fitted or tomograms)[0].voxel_size)
-    cutting = subtomo_options(fitted or tomograms, defaults, settings.subtomo_size)
+    cutting = subtomo_options(fitted or tomograms, recipe, device, settings.subtomo_size)
     rows = ranked(inventory.rows())
     described = [_findings(one) for one in tomograms]
     chosen = {"device": device, "recipe": recipe.name, "fit_on": [one.short_name for one in fitted]}

@@ -90,7 +90,7 @@ def test_the_default_fit_is_no_worse_than_no_fit_and_keeps_the_general_weights(n
     assert with_fit > without - 0.005
 
 
-@pytest.mark.parametrize(("size", "fitted_size", "box"), [(7.5, 9, 16), (18, 14, 24)])
+@pytest.mark.parametrize(("size", "fitted_size", "box"), [(7.5, 9, 24), (18, 14, 24)])
 def test_other_voxel_sizes_are_resampled_for_the_fit(tmp_path, size, fitted_size, box):
     final = ddw.fit_model(project_dir=prepared(tmp_path, voxel_size=size), subtomo_size=24, **SHORT)
     card, truth = read_checkpoint(Path(final)).card, balls_and_bilayer()
@@ -104,11 +104,11 @@ def test_other_voxel_sizes_are_resampled_for_the_fit(tmp_path, size, fitted_size
     assert with_fit > without - 0.005
 
 
-@pytest.mark.parametrize("factor", [0.7, 1.3])
+@pytest.mark.parametrize("factor", [0.35, 0.7, 1.3])
 def test_a_resampled_subtomogram_keeps_its_beads_where_their_voxels_are(tmp_path, factor):
     folder = SubtomoFolder.open(prepared(tmp_path) / "subtomos")
     _, *corner = folder.manifest.subtomos["fitting"][0]
-    place = torch.tensor([20.0, 9, 26])
+    place = torch.tensor([20.0, 9, 23])
     grid = torch.stack(torch.meshgrid(*[torch.arange(folder.edge)] * 3, indexing="ij"), -1)
     for half in (0, 1):
         blob = (-(grid - place).square().sum(-1) / 18).exp()
@@ -118,7 +118,17 @@ def test_a_resampled_subtomogram_keeps_its_beads_where_their_voxels_are(tmp_path
     cube, (bead,) = seen.halves(first)[1], seen.beads_around(first)
     assert cube.shape == (seen.edge,) * 3
     assert np.unravel_index(int(cube.argmax()), cube.shape) == pytest.approx(bead[:3], abs=0.5)
-    assert (bead.radius, seen.voxel_size) == pytest.approx((3 / factor, 10 * factor))
+    assert (bead.radius, seen.voxel_size()) == pytest.approx((3 / factor, 10 * factor))
+
+
+@pytest.mark.parametrize("factors", [[0.35], [0.7, 1.3]])
+def test_a_resampled_subtomogram_shows_the_middle_of_the_stored_one(tmp_path, factors):
+    folder = SubtomoFolder.open(prepared(tmp_path) / "subtomos")
+    ramp = torch.linspace(-1, 1, folder.edge)
+    for half in (0, 1):
+        slope = ramp[:, None, None] + ramp[:, None] + ramp
+        write_subtomo(half_folder(folder.root, "fitting", half) / "0.pt", slope)
+    assert folder.resampled(factors).halves(SubtomoId("fitting", 0)).mean().abs() < 1e-4
 
 
 def test_the_tiny_fit_that_other_tests_compare_has_changed_its_weights(models):

@@ -9,7 +9,7 @@ import ddw
 from ddw.physics.projection import detector_width, project, reconstruct
 from ddw.preparing.masks import candidates_in_specimen
 from ddw.preparing.selection import grid_corners, split_corners
-from ddw.recipes.base import Defaults
+from ddw.recipes.adapted import Adapted
 from ddw.settings.groups import Halves
 from ddw.settings.stages import Cutting
 from ddw.simulating.specimen import specimen
@@ -82,14 +82,31 @@ def test_validation_lies_on_a_specimen_that_leaves_the_corners_empty(tmp_path, m
 
 def test_a_small_tomogram_gets_subtomos_that_leave_most_of_it_to_the_fit(tmp_path):
     shape = (64, 96, 128)
-    entries = [SimpleNamespace(data_box=list(map(range, shape)))]
-    options = subtomo_options(entries, Defaults(48, 256, 1), None)
+    entries = [SimpleNamespace(data_box=list(map(range, shape)), voxel_size=10)]
+    options = subtomo_options(entries, Adapted, "cpu", None)
     cutting, used = Cutting(project_dir=tmp_path, **options), np.zeros(shape, bool)
     split = split_corners(grid_corners(shape, cutting, ""), 256, cutting, 0)
     for corner in split["fitting"]:
         used[tuple(slice(at, at + cutting.stored_edge) for at in corner)] = True
     assert len(split["val"])
     assert used.mean() > 0.7
+
+
+@pytest.mark.parametrize(
+    ("voxel_sizes", "depth", "asked", "expected"),
+    [
+        ([10], 400, None, (56, 256)),
+        ([12, 6], 400, None, (84, 76)),
+        ([6], 400, 32, (32, 256)),
+        ([6], 80, None, (56, 256)),
+        ([28], 400, None, (40, 256)),
+    ],
+)
+def test_subtomos_are_cut_for_the_voxels_that_the_fit_sees(voxel_sizes, depth, asked, expected):
+    box = range(depth), range(900), range(900)
+    entries = [SimpleNamespace(data_box=box, voxel_size=size) for size in voxel_sizes]
+    options = subtomo_options(entries, Adapted, "cpu", asked)
+    assert (options["subtomo_size"], options["max_subtomos"]) == expected
 
 
 @pytest.mark.slow
