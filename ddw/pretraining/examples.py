@@ -34,7 +34,6 @@ class Slab:
     """A whitened tomogram with bright density and its truth."""
 
     volumes: Tensor  # (2, z, y, x)
-    whitening: Whitening
 
     @classmethod
     def random(cls, rng: Generator) -> Self:
@@ -58,7 +57,7 @@ class Slab:
         whitening = Whitening.measured_in(cubes)
         gain = series.ideal_transfer(radii(shape)) * whitening.into_answer(shape)
         shown, truth = filtered(tomogram, gains(whitening.kernel, shape)), filtered(truth, gain)
-        return cls(torch.stack([shown, truth])[:, :, _SEAM:-_SEAM].half(), whitening)
+        return cls(torch.stack([shown, truth])[:, :, _SEAM:-_SEAM].half())
 
     def box(self, shape: tuple[int, ...], rng: Generator) -> Tensor:
         """Often the fuller of two. Favouring membranes makes the model draw wisps in real cells."""
