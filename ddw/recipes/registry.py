@@ -9,12 +9,13 @@ from ddw.recipes.paper import Paper
 from ddw.settings.stages import FitSettings, RecipeName
 
 RECIPES: dict[str, type[Recipe]] = {"adapted": Adapted, "matched": Matched, "paper": Paper}
+NAMES = tuple(RECIPES)
 FROM_RANDOM_WEIGHTS = Matched  # takes over where the general model does not suit
 
 
 def recipe_named(name: str | None) -> type[Recipe]:
     """None gives the default."""
-    return RECIPES[name or Adapted.name]
+    return RECIPES[name or NAMES[0]]
 
 
 def asked_recipe(settings: FitSettings) -> RecipeName | None:
