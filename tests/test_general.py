@@ -13,7 +13,7 @@ import ddw
 from ddw.models.general import SHIPPED_WEIGHTS
 from ddw.models.weights import Weights
 from ddw.pipeline import run
-from tests.specimens import SHAPE, balls_and_bilayer, halves_of
+from tests.specimens import balls_and_bilayer, halves_of, recorded
 from tests.support import correlation, run_command, with_hook
 
 pytestmark = pytest.mark.slow
@@ -74,10 +74,13 @@ def test_it_needs_no_halves_and_follows_units_and_contrast(halves, restored):
     assert shares == sorted(shares) and shares[-1] == pytest.approx(1)
 
 
-def test_noise_gives_a_faint_result():
-    noise = halves_of(torch.zeros(SHAPE), 12)[0]
+@pytest.mark.parametrize("white", [False, True])
+def test_noise_leaves_under_a_hundredth_of_its_deviation(white):
+    noise = np.random.default_rng(0).standard_normal((96, 128, 192), np.float32)
+    if not white:
+        noise = np.subtract(*recorded(noise, 1, by_tilt=False).numpy())
     result = ddw.restore(noise, voxel_size_angstrom=10, check_result=False)
-    assert result.std() < 0.05 * noise.std()
+    assert result.std() < 0.01 * noise.std()
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,16 @@
 """The general model's network: a U-Net between a tomogram's own whitening and its undoing."""
 
 from collections.abc import Sequence
+from itertools import islice
 
 import torch
 from torch import Tensor
 
 from ddw.networks.blocks import NOTCH_REACH, without_nyquist
+from ddw.networks.damping import PLANE_REACH, Damping, moments
 from ddw.networks.gated import GatedUNet
 from ddw.networks.row_layers import filtered, without_nyquist_rows
-from ddw.networks.streams import Rows
+from ddw.networks.streams import Rows, forked
 from ddw.physics.fourier import VOLUME_AXES, smooth_size
 from ddw.physics.whitening import REACH, Whitening, gains
 
@@ -21,13 +23,17 @@ class WhitenedNet(GatedUNet):
     ) -> None:
         super().__init__(widths, down_blocks, up_blocks)
         unet_reach = 16 + 16 * down_blocks[1] + 8 * (down_blocks[0] + up_blocks[1])
-        self.reach = 2 * REACH + unet_reach + 8 * -(-up_blocks[0] // 2)
+        unet_reach += 8 * -(-up_blocks[0] // 2)
+        self.row_reach = 2 * REACH + unet_reach
+        self.reach = REACH + unet_reach + PLANE_REACH
 
     def forward(self, volumes: Tensor, whitening: Whitening | None = None) -> Tensor:
         if whitening is None:
             return super().forward(volumes)
-        answer = super().forward(_convolved(volumes, whitening.kernel))
-        return _convolved(without_nyquist(answer), whitening.undo)
+        inputs = _convolved(volumes, whitening.kernel)
+        answers = super().forward(inputs)
+        results = _convolved(without_nyquist(answers), whitening.undo)
+        return Damping(whitening.undo.sum()).applied(results, answers, inputs)
 
     def streamed(
         self,
@@ -42,9 +48,13 @@ class WhitenedNet(GatedUNet):
             _symmetric(one).to(self.stem.weight.device)
             for one in (whitening.kernel, whitening.undo)
         )
+        needless = max(first - self.row_reach, 0) // self.stride * self.stride
+        planes, first = islice(planes, needless, None), first - needless
         start = max(first - REACH - NOTCH_REACH, 0)
-        answers = self.unet_rows(filtered(planes, kernel, shape), dtype, start)
-        return filtered(without_nyquist_rows(answers), undo, shape, first - start)
+        inputs, input_moments = forked(filtered(planes, kernel, shape), moments, start)
+        answers, answer_moments = forked(self.unet_rows(inputs, dtype, start), moments)
+        results = filtered(without_nyquist_rows(answers), undo, shape, first - start)
+        return Damping(undo.sum()).streamed(results, answer_moments, input_moments, first - start)
 
 
 def _symmetric(kernel: Tensor) -> Tensor:

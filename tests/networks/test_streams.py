@@ -49,16 +49,16 @@ def test_the_whitened_networks_reach_is_the_least_that_holds(down, up):
         cells = streamed(network, volume, torch.float32, whitening)[0, :, 0].view(-1, 8)
         starts = 8 * cells.isnan().any(1).nonzero()
         furthest = max(furthest, row - (starts.min() + 7), starts.max() - row)
-    assert network.reach - 8 < furthest <= network.reach
+    assert network.row_reach - 8 < furthest <= network.row_reach
 
 
 @pytest.mark.parametrize(
     "shape", [("filtered",), ("whitened", (1, 2), (1, 1)), ("whitened", (2, 1), (3, 2))]
 )
 def test_a_stream_may_leave_out_its_first_rows(shape):
-    (network, *more), volume = network_of(*shape), torch.randn(8, 96, 8)
+    (network, *more), volume = network_of(*shape), torch.randn(8, 144, 8)
     whole = network(volume[None], *more)[0]
-    for first in (1, 20, *range(64, 72), 95):
+    for first in (1, 20, *range(64, 72), 95, 113, 143):
         answer = streamed(network, volume, torch.float32, *more, first=first)
         assert (answer - whole[:, first:]).abs().max() < 2e-5 * whole.std()
 
