@@ -76,14 +76,14 @@ def calibrate(folders: list[Path]) -> None:
     terms, labels = [], []
     for folder in folders:
         logs = []
-        for weights in (_PROBE, 0, 0), (0, _PROBE, 0):
+        for weights in _PROBE * np.eye(len(confidence.WEIGHTS))[:-1]:
             with mock.patch.object(confidence, "WEIGHTS", weights):
                 features, alone = _restored(folder)
             logs.append(special.logit(alone[features.places]) / _PROBE)
         terms.append(np.stack([*logs, np.ones(len(logs[0]))], 1))
         labels.append(np.mean([*features.is_real.values()], 0))
     x, y = np.concatenate(terms), np.concatenate(labels)
-    best = optimize.minimize(lambda w: (np.logaddexp(0, x @ w) - y * (x @ w)).mean(), np.zeros(3))
+    best = optimize.minimize(lambda w: (np.logaddexp(0, x @ w) - y * (x @ w)).mean(), np.zeros(4))
     print(best.x.round(2))
 
 

@@ -91,8 +91,7 @@ class Bench:
     def tiny_fit(self, recipe: str, **options: Any) -> Path:
         unet = {"unet_params_dict": {"chans": 4, "num_downsample_layers": 2}}
         short = {"num_epochs": 2, "batch_size": 2, "precision": "float32"}
-        # A GPU makes more specimens for the prior, so with that its fit is not the CPU's.
-        networks = {"paper": unet, "matched": {"width": 8, "prior": False}}
+        networks = {"paper": unet, "matched": {"width": 8}}
         network: dict[str, Any] = networks.get(recipe, {})
         return self.fit(recipe=recipe, **network | short | options)
 

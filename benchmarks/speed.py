@@ -51,13 +51,13 @@ def main(box: int = 96, device: str = "cpu") -> None:
             recipe.losses(model, [sample], [rng]).sum().backward()
         optimizer.step()
 
-    ours = seconds(lambda: recipe.examples([sample], [rng], 1.0))
+    ours = seconds(lambda: recipe.examples([sample], [rng], False))
     print(f"| at box {box} on {device}, {model.dtype} | seconds | |\n|---|---|---|")
     print(f"| a sample: both halves and the masks | {ours:.3f} | |")
     for name, size in (("as DeepDeWedge uses them", edge), ("on the crop alone", box)):
         theirs = seconds(partial(with_splines, size))
         print(f"| scipy's splines, {name} | {theirs:.3f} | {theirs / ours:.1f} times as long |")
-    inputs = recipe.examples([sample], [rng], 1.0).inputs
+    inputs = recipe.examples([sample], [rng], False).inputs
     network = seconds(lambda: model(inputs).sum().backward(), 1 if device == "cpu" else 3)
     rest = seconds(step)
     share = network / (network + rest)

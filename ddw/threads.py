@@ -3,16 +3,20 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from itertools import islice, repeat
 from typing import TypeVar
+
+import torch
 
 T = TypeVar("T")
 R = TypeVar("R")
 
-CHECKING_THREADS = 2  # for what one rank measures while the others wait; more need too much memory
 
-
-def read_ahead(items: Iterable[T], read: Callable[[T], R], threads: int) -> Iterator[R]:
-    """`read` of each item, in order.
+def read_ahead(
+    items: Iterable[T], read: Callable[[T], R], threads: int, depth: int = 1
+) -> Iterator[R]:
+    """`read` of each item, in order. Each thread is at most `depth` items ahead.
 
     Threads rather than worker processes: they need no shared memory, and cannot outlive the rank.
     """
@@ -24,9 +28,39 @@ def read_ahead(items: Iterable[T], read: Callable[[T], R], threads: int) -> Iter
     try:
         for item in items:
             pending.append(pool.submit(read, item))
-            if len(pending) > threads:
+            if len(pending) > threads * depth:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
+
+
+def made_ahead(items: Iterator[T], depth: int) -> Iterator[T]:
+    """Another thread makes them, on half the cores, while the caller uses them. None is no item."""
+    yield from islice(items, 1)  # until then the caller has nothing to do
+    with halved_cores() as has_two:
+        for item in read_ahead(repeat(items), lambda own: next(own, None), has_two, depth):
+            if item is None:
+                return
+            yield item
+
+
+@contextmanager
+def halved_cores() -> Iterator[bool]:
+    """For two threads that compute side by side. Gives whether each has cores of its own.
+
+    Most steps on one plane or block are too small to keep all cores busy. Two at once do.
+    """
+    cores = torch.get_num_threads()
+    torch.set_num_threads(max(cores // 2, 1))  # of this thread, and of new ones
+    try:
+        yield cores > 1
+    finally:
+        torch.set_num_threads(cores)
+
+
+def two_at_once(items: Iterable[T], work: Callable[[T], R]) -> Iterator[R]:
+    """For what one rank measures while the others wait. More would need too much memory."""
+    with halved_cores():
+        yield from read_ahead(items, work, 2)

@@ -76,7 +76,7 @@ def test_it_needs_no_halves_and_follows_units_and_contrast(halves, restored):
 
 @pytest.mark.parametrize("white", [False, True])
 def test_noise_leaves_under_a_hundredth_of_its_deviation(white):
-    noise = np.random.default_rng(0).standard_normal((96, 128, 192), np.float32)
+    noise = np.random.default_rng(0).standard_normal((96, 160, 192), np.float32)
     if not white:
         noise = np.subtract(*recorded(noise, 1, by_tilt=False).numpy())
     result = ddw.restore(noise, voxel_size_angstrom=10, check_result=False)

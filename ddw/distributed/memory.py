@@ -22,6 +22,7 @@ _CPU_RESIDENT_BYTES = 2**30
 _PROGRAM_BYTES = 400 * 2**20
 _CUDA_PROGRAM_BYTES = 3 * 2**30  # with the libraries of CUDA and NCCL; an estimate
 _LARGE_PROCESS_BYTES, _MOST_GROWTH = 1300 * 2**20, 64 * 2**20
+_M_ARENA_MAX = -8  # as in malloc.h
 _ROWS_HELD = 700  # by a stream through the general model, and by its reading and writing
 
 
@@ -73,6 +74,12 @@ def resident_bytes(world: World) -> int:
     if world.device.type == "cuda":
         return torch.cuda.mem_get_info(world.device)[0] // 3
     return min(_free_on_host() // (4 * world.local_size), _CPU_RESIDENT_BYTES)
+
+
+def share_freed_memory() -> None:
+    """Among this process's threads. glibc would keep the freed blocks of each thread apart."""
+    with suppress(AttributeError):
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 class FreedMemory:

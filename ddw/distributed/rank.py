@@ -18,7 +18,7 @@ import torch.distributed as dist
 
 from ddw.distributed import failures, gpus, signals
 from ddw.distributed.job import Job
-from ddw.distributed.memory import warn_if_short
+from ddw.distributed.memory import share_freed_memory, warn_if_short
 from ddw.distributed.topology import RankInfo, threads_for
 from ddw.distributed.watchdog import Abort, Watchdog
 from ddw.distributed.world import COLLECTIVE_TIMEOUT, World
@@ -36,6 +36,8 @@ class Rank:
 
     def run(self, abort: Abort | None) -> Any:
         """The stage's result. With `abort`, a stall or a peer's failure ends the process."""
+        if abort:  # a caller's own process is left as it is
+            share_freed_memory()
         module, _, name = self.job.stage.partition(":")
         with signals.interruptible():
             stage: Callable[[Any, World], Any] = getattr(import_module(module), name)

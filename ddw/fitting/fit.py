@@ -236,7 +236,8 @@ class Fit:
             self.recipe, self.model, prepared, self.schedule, self.world
         )
         means = torch.tensor(state.calibration, dtype=torch.float64)
-        self.recipe.calibrate(means, self.dataset.wedges, self.model, self.schedule.plan.seed)
+        imagings = [*map(self.dataset.imaging, range(len(self.dataset.wedges)))]
+        self.recipe.calibrate(means, imagings, self.model)
         if not known:
             self.recipe.initialize(self.model, fresh)
 

@@ -16,6 +16,7 @@ from ddw.checkpoints.checkpoint import Checkpoint
 from ddw.checkpoints.plan import MAX_MEASURED_SUBTOMOS, Plan, Task
 from ddw.distributed.world import World
 from ddw.errors import SettingsError
+from ddw.events import warn
 from ddw.fitting.origin import Origin, origin_of
 from ddw.fitting.schedule import subtomos_per_update
 from ddw.fitting.timing import step_seconds
@@ -141,15 +142,14 @@ class Planner:
 
     def _prior(self) -> bool:
         """Weights that have seen a prior are never passed off as free of one."""
-        asked, name = self.settings.prior, self._recipe.name
-        if asked and not self._recipe.takes_prior:
-            raise SettingsError(f"The {name} recipe has no prior. Leave out --prior.")
-        if self._first and self._first.card.prior and asked is False:
+        prior = bool(self._first and self._first.card.prior)
+        if prior and self.settings.prior is False:
             raise SettingsError(
                 "That checkpoint was fitted with a prior. Leave out --no-prior, or start afresh."
             )
-        default = self._first.card.prior if self._first else self._recipe.takes_prior
-        return default if asked is None else asked
+        if self.settings.prior and not prior:
+            warn("--prior has no effect: this fit does not start from the general model.")
+        return prior
 
     @cached_property
     def _inverted(self) -> bool:

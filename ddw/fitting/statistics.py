@@ -48,7 +48,7 @@ def next_scale(
         return None
 
     def network_input(subtomo: Subtomo, draw: Draw) -> Tensor:
-        return recipe.examples([subtomo], [draw.generator()], 1.0).inputs
+        return recipe.examples([subtomo], [draw.generator()], validating=False).inputs
 
     return _scale_of(network_input, dataset, schedule.fixed_draws("fitting"), world)
 

@@ -53,13 +53,13 @@ class FitModule(LightningModule):
         self._replayed = Replayed(self._loss_and_gradients) if graphs and suited else None
         self.weights = dict(model.named_parameters())
 
-    def forward(self, batch: Batch, part: slice, progress: float) -> Tensor:
+    def forward(self, batch: Batch, part: slice) -> Tensor:
         """The sum of the losses of a part of the batch."""
         rngs = [draw.generator() for draw in batch.draws[part]]
         subtomos = batch.subtomos[part]
         if self._replayed is None:
-            return self.recipe.losses(self.model, subtomos, rngs, progress).sum() * batch.weight
-        known = self._replayed(self.recipe.task(subtomos, rngs, progress))
+            return self.recipe.losses(self.model, subtomos, rngs).sum() * batch.weight
+        known = self._replayed(self.recipe.task(subtomos, rngs))
         return _KnownGradients.apply(known, *self.weights.values()) * batch.weight
 
     def _loss_and_gradients(self, task: Sequence[Tensor]) -> list[Tensor]:
@@ -117,7 +117,7 @@ class Stepper:
         for start in starts:
             waits = start != starts[-1]
             with torch.enable_grad(), self._fabric.no_backward_sync(self._distributed, waits):
-                loss = self._distributed(batch, slice(start, start + self._device_batch), progress)
+                loss = self._distributed(batch, slice(start, start + self._device_batch))
                 # DDP takes the mean over ranks; this makes it the mean over the global batch.
                 self._fabric.backward(self.scaler.scale(loss * (self._world.size / batch.count)))
             losses.append(loss.detach().double())

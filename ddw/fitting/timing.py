@@ -8,7 +8,7 @@ import torch
 from ddw.models.model import Model
 from ddw.physics.wedge import Wedge
 from ddw.recipes.registry import recipe_for
-from ddw.subtomos.dataset import Subtomo
+from ddw.subtomos.dataset import Imaging, Subtomo
 
 _MOST_STEPS = 6
 _ENOUGH_SECONDS = 1.0
@@ -21,7 +21,7 @@ def step_seconds(model: Model, edge: int, wedge: Wedge, batch: int) -> float:
     subtomo = Subtomo(halves.to(model.device), None, wedge, None)
     if (measured := recipe.measure(subtomo, model)) is not None:
         means = torch.cat([torch.ones(1), measured.cpu()]).double()[None]
-        recipe.calibrate(means, [wedge], model, 0)
+        recipe.calibrate(means, [Imaging(wedge)], model)
     optimizers, seconds = recipe.optimizers(model, {}), list[float]()
     # The first step is slow, because the libraries choose their kernels.
     while len(seconds) < 2 or (len(seconds) < _MOST_STEPS and sum(seconds[1:]) < _ENOUGH_SECONDS):

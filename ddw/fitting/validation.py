@@ -26,7 +26,7 @@ def validation_loss(
     """None without validation subtomograms."""
 
     def loss(subtomo: Subtomo, draw: Draw) -> Tensor:
-        return recipe.losses(model, [subtomo], [draw.generator()])
+        return recipe.losses(model, [subtomo], [draw.generator()], validating=True)
 
     if not (draws := schedule.fixed_draws("val", schedule.plan.validated_subtomos)):
         return None
@@ -70,7 +70,7 @@ def is_better(
     """On many examples from the validation subtomograms, which are the same for both."""
 
     def gain(subtomo: Subtomo, draw: Draw) -> Tensor:
-        task = recipe.task([subtomo], [draw.generator()], 1.0)
+        task = recipe.task([subtomo], [draw.generator()], validating=True)
         return recipe.losses_on(other, *task) - recipe.losses_on(model, *task)
 
     each = schedule.fixed_draws("val", schedule.plan.validated_subtomos)

@@ -50,7 +50,8 @@ class Moments:
             values = plane.astype(np.float64).ravel()
             low, high, mean = float(values.min()), float(values.max()), float(values.mean())
             values -= mean
-            total += cls(values.size, mean, float(values @ values), low, high)
+            squares = np.einsum("i,i", values, values)  # with @, idle BLAS threads would spin
+            total += cls(values.size, mean, float(squares), low, high)
         return total
 
     def __add__(self, other: "Moments") -> "Moments":

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 
 import torch
@@ -80,8 +80,8 @@ class AdaptedTomogram:
         for box, halves in read_together(wanted, partial(resampled, standardized, step=factor)):
             erase_from_halves(halves, self.beads_from([span.start for span in box]), tomogram.wedge)
             found.append(halves)
-        ctf = tomogram.ctf if model.card.ctf_corrected else None
-        ctf = ctf and replace(ctf, voxel_size=ctf.voxel_size * factor)
+        corrects = model.whitens or model.card.ctf_corrected
+        ctf = tomogram.ctf.resampled(factor) if tomogram.ctf and corrects else None
         return Blocks(found, tomogram.wedge, ctf, tomogram.voxel_size * factor, gains=self.gains)
 
     def rows_for(self, own_rows: range) -> range:

@@ -101,7 +101,7 @@ def _whitened(source: AdaptedTomogram, model: Model, world: World) -> AdaptedTom
         cubes = source.blocks(model, _spectrum_boxes(tomogram.data_box, round(CUBE * factor)))
         means = (halves.mean(0)[:CUBE, :CUBE, :CUBE] for halves in cubes.halves)
         boxes = spread_boxes(tomogram, round(_EDGE * factor), 2 * _BLOCKS)
-        return Whitening.measured_in(means), source.blocks(model, boxes)
+        return Whitening.measured_in(means, cubes.ctf), source.blocks(model, boxes)
 
     whitening, blocks = world.on_rank_zero(sample)
     terms = _advised(model)(lambda halves: _terms(model.with_whitening(whitening), blocks, halves))

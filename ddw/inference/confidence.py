@@ -1,9 +1,10 @@
 """The confidence map: the chance that a feature of the result is real.
 
-Its odds rise with the result's local contrast, and fall with what more noise changes in the result
-around it. `benchmarks.confidence` fits the weights on simulated tomograms.
+Its odds rise with the result's local contrast. They fall with the speckled part of that contrast,
+and with what more noise changes around it. `benchmarks.confidence` fits the weights on simulations.
 """
 
+import math
 from collections.abc import Iterator
 from functools import reduce
 from statistics import median
@@ -23,7 +24,7 @@ from ddw.tomograms.cells import local_mean
 from ddw.volumes.filtering import widened
 from ddw.volumes.volume import hull, needed_for, offsets
 
-WEIGHTS = (1.9, -1.0, -3.0)  # in the log odds: of the log contrast, of the log change, and of 1
+WEIGHTS = (2.1, -0.2, -1.0, -3.2)  # in the log odds: of log contrast, speckle and change, and of 1
 _MIXES = (0.6, -0.6)  # of half the halves' difference
 _FLOOR = 0.01  # of the input's variance, so that halves without noise do not make all certain
 _REACH_ANGSTROM, _MOST_REACH = 20.0, 3
@@ -70,9 +71,11 @@ def _confidence(shown: Tensor, noisier: list[Tensor], variance: float, reach: in
         return _smoothed(squares, reach).div_(variance).add_(_FLOOR).log_()
 
     changes = reduce(Tensor.add_, (_detail(one.sub_(shown), reach).square_() for one in noisier))
-    change = log_power(changes, _CHANGE_REACH * reach)
-    contrast = log_power(_detail(shown, reach).square_(), reach)
-    return contrast.mul_(WEIGHTS[0]).add_(change, alpha=WEIGHTS[1]).add_(WEIGHTS[2]).sigmoid_()
+    odds = log_power(changes, _CHANGE_REACH * reach).mul_(WEIGHTS[2]).add_(WEIGHTS[3])
+    detail = _detail(shown, reach)
+    speckle = _smoothed(detail, math.ceil(reach / 2)).sub_(detail)
+    odds.add_(log_power(speckle.square_(), reach), alpha=WEIGHTS[1])
+    return odds.add_(log_power(detail.square_(), reach), alpha=WEIGHTS[0]).sigmoid_()
 
 
 def _input_variance(model: Model, source: AdaptedTomogram, reach: int) -> float:

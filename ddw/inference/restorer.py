@@ -125,9 +125,10 @@ class Restorer:
                 removed = measured.slab(rows, overlap).sub_(slab)
                 slab.add_(_measured_part(removed, tomogram.wedge), alpha=1 - options.strength)
                 del removed
-            for row in () if options.erase_beads else reader.patches.keys() & rows:
-                reader.patches[row].blend_into(slab[:, row - rows.start])
-            reader.patches = {y: one for y, one in reader.patches.items() if y >= following.start}
+            for row in rows:  # another thread may be adding later patches
+                take = reader.patches.pop if row < following.start else reader.patches.get
+                if (patch := take(row, None)) and not options.erase_beads:
+                    patch.blend_into(slab[:, row - rows.start])
             slab = slab if options.fill_wedge else _measured_part(slab, wedge)
             slab = units.undo(source.undo(slab, rows, own)).cpu()
             guard.add(before.slab(rows), after)

@@ -5,6 +5,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -15,12 +16,14 @@ from ddw.distributed.memory import FreedMemory, MemoryBudget
 from ddw.errors import DdwError
 from ddw.events import note
 from ddw.models.model import Model, out_of_memory
-from ddw.networks.streams import RowBuffer, Rows
+from ddw.networks.streams import Handover, RowBuffer, Rows
 from ddw.physics.placing import HOST, uploaded
+from ddw.threads import made_ahead
 from ddw.volumes.tiling import Tiling, Window, Windows, covered, run_tiles
 from ddw.volumes.volume import cut_span, needed_for, offsets, reflected
 
 _MIN_SLAB_ROWS = 32
+_QUEUED_ROWS = 8  # between the halves of a stream, whose coarse levels give rows in bursts
 _MAX_TILE_ELEMENTS = 2**31  # cuDNN indexes with 32 bits
 
 OnProgress = Callable[[float], None]
@@ -126,7 +129,9 @@ class Runner:
 
         zeros = itertools.repeat(torch.zeros(size, device=device))
         tiles = itertools.islice(itertools.chain(map(tile, planes), zeros), len(y.source))
-        answers = self.model.streamed(tiles, size, y.kept.start - y.source.start)
+        in_two = device == HOST and self.streams == 1
+        handover: Handover = partial(made_ahead, depth=_QUEUED_ROWS) if in_two else iter
+        answers = self.model.streamed(tiles, size, y.kept.start - y.source.start, handover)
         for answer in itertools.islice(answers, len(y.kept)):
             heartbeat.beat()
             self._freed.limit()

@@ -16,7 +16,7 @@ class AdaptedModel(GeneralModel):
     techniques = (
         "recorrupted inputs (Pang et al., 2021)",
         "the Muon optimizer (Jordan et al., 2024)",
-        "finer detail than 100 Å held to the general model's answer",
+        "fine detail held to the general model's answer",
     )
     general_weights: Tensor
 

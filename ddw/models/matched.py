@@ -18,6 +18,6 @@ class MatchedModel(Model):
     streams = True
 
     def fitted_signals(self) -> list[Signal]:
-        """A row holds a count of subtomograms, two moments, and their mean `measure_halves`."""
+        """A row holds a count of subtomograms, and their mean `measure_halves`."""
         rows, wedge = torch.tensor(self.calibration).double(), self.card.wedge or Wedge(-60, 60)
-        return [Signal.of(row[3:], float(row[0]), wedge) for row in rows]
+        return [Signal.of(row[1:], float(row[0]), wedge) for row in rows]

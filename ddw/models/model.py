@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ddw.errors import DdwError, SettingsError
-from ddw.networks.streams import Rows
+from ddw.networks.streams import Handover, Rows
 from ddw.physics.scale import Scale
 from ddw.physics.signal import Signal
 from ddw.physics.wedge import Wedge
@@ -133,12 +133,13 @@ class Model(nn.Module):
             return network()
         return output
 
-    def streamed(self, planes: Rows, shape: tuple[int, int], first: int) -> Rows:
+    def streamed(
+        self, planes: Rows, shape: tuple[int, int], first: int, handover: Handover = iter
+    ) -> Rows:
         """`forward` on a stream of (z, x) planes of this shape, from row `first` on."""
         signed = partial(map, torch.neg) if self.card.inverted else iter
-        return signed(
-            self.unet.streamed(signed(planes), shape, first, self.dtype, *self.network_arguments)
-        )
+        arguments = shape, first, self.dtype, handover, *self.network_arguments
+        return signed(self.unet.streamed(signed(planes), *arguments))
 
     def on_any_size(self, volumes: Tensor) -> Tensor:
         """Pads the far ends with the mean, up to a size that the network takes."""

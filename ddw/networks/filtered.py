@@ -10,8 +10,9 @@ from ddw.networks.blocks import NOTCH_REACH, without_nyquist
 from ddw.networks.gated import GatedUNet
 from ddw.networks.mirrors import BLOCK
 from ddw.networks.row_layers import filtered, without_nyquist_rows
-from ddw.networks.streams import Rows, forked
+from ddw.networks.streams import Handover, Rows, forked
 from ddw.physics.fourier import VOLUME_AXES, smooth_size
+from ddw.physics.signal import Signal, by_frequency
 
 FILTER_REACH = 5  # voxels
 
@@ -51,13 +52,18 @@ class FilteredNet(GatedUNet):
         return (linear * self.bypass).add_(added)
 
     def streamed(
-        self, planes: Rows, shape: tuple[int, int], first: int, dtype: torch.dtype
+        self,
+        planes: Rows,
+        shape: tuple[int, int],
+        first: int,
+        dtype: torch.dtype,
+        handover: Handover,
     ) -> Rows:
         """`forward` on a stream of planes of this shape, from row `first` on."""
         evening, linear = (self.kernels[:, 0] + self.kernels[:, 0].flip(1, 2, 3)) / 2
         start = max(first - max(FILTER_REACH, NOTCH_REACH), 0)
         planes, again = forked(planes, start=start)
-        answers = self.unet_rows(filtered(planes, evening, shape), dtype, start)
+        answers = self.unet_rows(filtered(planes, evening, shape), dtype, start, handover)
         added = islice(without_nyquist_rows(answers), first - start, None)
         estimates = filtered(again, linear * self.bypass.detach(), shape, first - start)
         return map(lambda row, estimate: estimate.addcmul(row, self.gain), added, estimates)
@@ -80,3 +86,19 @@ class FilteredNet(GatedUNet):
             ]
             self._gains[self.training] = key, torch.stack(gains)
         return self._gains[self.training][1]
+
+
+def filters_for(signal: Signal) -> Tensor:
+    """The `kernels`. The linear estimate is a steep Wiener filter."""
+    shape = (8 * FILTER_REACH,) * 3
+    power, noise = (by_frequency(curve, shape) for curve in (signal.power, signal.noise))
+    total = power + noise + 1e-3 * (power + noise).mean()
+    before = ((power + 0.02 * noise) / total).sqrt() * total**-0.25
+    gains = torch.stack([before, (power / (power + noise)) ** 4])
+    spread = torch.fft.irfftn(gains, shape, (1, 2, 3)).roll((FILTER_REACH,) * 3, (1, 2, 3))
+    edge = 2 * FILTER_REACH + 1
+    kernels = spread[:, :edge, :edge, :edge].clone()
+    fade = torch.hann_window(edge + 4, periodic=False)[2:-2].sqrt()
+    kernels[0] *= fade[:, None, None] * fade[:, None] * fade
+    kernels[0] /= (0.7 * total * torch.fft.rfftn(kernels[0], shape).abs().square()).mean().sqrt()
+    return kernels

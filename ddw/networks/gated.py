@@ -11,7 +11,7 @@ from ddw.networks import row_layers
 from ddw.networks.blocks import Residual
 from ddw.networks.convolutions import CellConvolution, Convolution
 from ddw.networks.folding import folded, in_each_cell, interpolated, unfolded
-from ddw.networks.streams import Rows, forked
+from ddw.networks.streams import Handover, Rows, forked
 
 _INITIAL_GAIN = 1.7  # over torch's, whose kernels shrink the features in each layer
 
@@ -63,7 +63,7 @@ class GatedUNet(nn.Module):
             features = self.decoders[level](features)
         return unfolded(self.head(features)).float()
 
-    def unet_rows(self, planes: Rows, dtype: torch.dtype, first: int) -> Rows:
+    def unet_rows(self, planes: Rows, dtype: torch.dtype, first: int, handover: Handover) -> Rows:
         """`forward` on a stream of (z, x) planes, computed in `dtype`, from row `first` on.
 
         The stem runs twice: its output is too large to queue while the coarse levels catch up.
@@ -76,7 +76,9 @@ class GatedUNet(nn.Module):
         rows, skips = forked(self._descended(rows, 0, dtype), start=middle // 4)
         rows = islice(self._descended(rows, 1, dtype), middle // 8, None)
         rows = islice(self._ascended(rows, skips, 1, dtype), (fine - middle) // 4, None)
-        rows = self._ascended(rows, row_layers.convolved(late, self.stem, dtype), 0, dtype)
+        rows = self._ascended(
+            handover(rows), row_layers.convolved(late, self.stem, dtype), 0, dtype
+        )
         rows = row_layers.unfolded_rows(row_layers.convolved(rows, self.head, dtype, early=True))
         return islice(rows, first - fine, None)
 

@@ -6,12 +6,14 @@ given. So nothing is computed twice, and memory does not grow with Y.
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from itertools import count, islice, repeat
+from itertools import count, repeat
+from threading import Lock
 
 import torch
 from torch import Tensor
 
 Rows = Iterator[Tensor]
+Handover = Callable[[Rows], Rows]  # between the early and the late half of a network's work
 
 
 class RowBuffer:
@@ -43,19 +45,22 @@ class RowBuffer:
 def forked(
     rows: Rows, kept: Callable[[Tensor], Tensor] = lambda row: row, start: int = 0
 ) -> tuple[Rows, Rows]:
-    """The rows, and what is `kept` of each from `start` on. `itertools.tee` would hold dozens."""
-    first, second, places = deque[Tensor](), deque[Tensor](), count()
+    """The rows, and what is `kept` of each from `start` on. `itertools.tee` would hold dozens.
 
-    def fetched() -> bool:
-        for row in islice(rows, 1):
-            first.append(row)
-            if next(places) >= start:
-                second.append(kept(row))
-            return True
-        return False
+    Each of the two may be read by a thread of its own.
+    """
+    first, second, places, lock = deque[Tensor](), deque[Tensor](), count(), Lock()
+
+    def refilled(queue: deque[Tensor]) -> bool:
+        with lock:
+            while not queue and (row := next(rows, None)) is not None:
+                if next(places) >= start:
+                    second.append(kept(row))
+                first.append(row)
+        return bool(queue)
 
     def emptied(queue: deque[Tensor]) -> Rows:
-        while queue or fetched():
+        while queue or refilled(queue):
             yield queue.popleft()
 
     return emptied(first), emptied(second)

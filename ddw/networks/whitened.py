@@ -10,7 +10,7 @@ from ddw.networks.blocks import NOTCH_REACH, without_nyquist
 from ddw.networks.damping import PLANE_REACH, Damping, moments
 from ddw.networks.gated import GatedUNet
 from ddw.networks.row_layers import filtered, without_nyquist_rows
-from ddw.networks.streams import Rows, forked
+from ddw.networks.streams import Handover, Rows, forked
 from ddw.physics.fourier import VOLUME_AXES, smooth_size
 from ddw.physics.whitening import REACH, Whitening, gains
 
@@ -41,6 +41,7 @@ class WhitenedNet(GatedUNet):
         shape: tuple[int, int],
         first: int,
         dtype: torch.dtype,
+        handover: Handover,
         whitening: Whitening,
     ) -> Rows:
         """`forward` on a stream of planes of this shape, from row `first` on."""
@@ -52,7 +53,7 @@ class WhitenedNet(GatedUNet):
         planes, first = islice(planes, needless, None), first - needless
         start = max(first - REACH - NOTCH_REACH, 0)
         inputs, input_moments = forked(filtered(planes, kernel, shape), moments, start)
-        answers, answer_moments = forked(self.unet_rows(inputs, dtype, start), moments)
+        answers, answer_moments = forked(self.unet_rows(inputs, dtype, start, handover), moments)
         results = filtered(without_nyquist_rows(answers), undo, shape, first - start)
         return Damping(undo.sum()).streamed(results, answer_moments, input_moments, first - start)
 

@@ -1,7 +1,7 @@
 """The contrast transfer function, and the filter that prepares a volume for its correction."""
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cache
 
 import torch
@@ -11,6 +11,7 @@ from ddw.physics.fourier import radii
 
 # Below about this share of its peak, dividing by the CTF would bring up more noise than signal.
 _FLOOR = 0.1
+_MOST_COARSE_GAIN = 4.0
 _GAINS_PER_CYCLE = 4096
 
 
@@ -52,6 +53,15 @@ class Ctf:
     def remainder(self, frequency: Tensor) -> Tensor:
         """What is left of the CTF after `inverse`: near 1, with dips and ripples at its zeros."""
         return self.at(frequency) * self.inverse(frequency)
+
+    def coarse_gain(self, frequency: Tensor) -> Tensor:
+        """Undoes the `remainder` below the first peak, for a volume that is free of noise."""
+        first_peak = self.voxel_size / math.sqrt(2e4 * self.wavelength * self.defocus_um)
+        gain = 1 / self.remainder(frequency).clamp(1 / _MOST_COARSE_GAIN, 1)
+        return gain.where(frequency < first_peak, 1)
+
+    def resampled(self, factor: float) -> "Ctf":
+        return replace(self, voxel_size=self.voxel_size * factor)
 
     @property
     def reach(self) -> int:

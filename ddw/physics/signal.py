@@ -8,7 +8,7 @@ holds its own part of the signal, which shows as opposite streaks, and d is not 
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Self
 
 import torch
@@ -51,7 +51,6 @@ class Signal:
     noise: Tensor  # of the halves' mean
     ring_noise: Tensor  # the same by shell and ring
     streaks: Tensor  # by ring: the share of the signal that the halves' difference holds
-    texture: Tensor  # signal that is not in `power`, and counts as noise
     wedge: Wedge
 
     @classmethod
@@ -74,12 +73,8 @@ class Signal:
             by_shells.float(),
             noise.where(held > 0, by_shells[:, None]).float(),
             streaks.float(),
-            torch.zeros(len(power)),
             wedge,
         )
-
-    def with_texture(self, shares: Tensor) -> Self:
-        return replace(self, power=self.power * (1 - shares), texture=self.power * shares)
 
     @property
     def frequencies(self) -> Tensor:
@@ -104,25 +99,15 @@ class Signal:
         return rings.gather(0, _ring(self.wedge, shape, None)[None])[0].clamp(min=1e-12)
 
     def true_noise(self, shape: tuple[int, ...]) -> Tensor:
-        """At each frequency, the power of the mean's noise and texture over that of d."""
-        power, texture = (by_frequency(curve, shape) for curve in (self.power, self.texture))
-        noise, streaks = self.noise_at(shape), self.streaks[_ring(self.wedge, shape, None)]
-        return (1 + ((1 - streaks) * texture - streaks * power) / noise).clamp(min=0)
+        """At each frequency, the power of the mean's noise over that of d."""
+        streaks = self.streaks[_ring(self.wedge, shape, None)] * by_frequency(self.power, shape)
+        return (1 - streaks / self.noise_at(shape)).clamp(min=0)
 
 
 def by_frequency(curve: Tensor, shape: tuple[int, ...]) -> Tensor:
     """A curve over the shells of a `Signal`, at each frequency of a spectrum."""
     place = (radii(shape) * 2 * (len(curve) - 2)).clamp(max=len(curve) - 1.001)
     return curve[place.long()].lerp(curve[place.long() + 1], place.frac())
-
-
-def by_shell(power: Tensor, like: Tensor) -> Tensor:
-    """The means of a cube's power spectrum over the shells of the curve `like`."""
-    shell = (radii((len(power),) * 3) * 2 * (len(like) - 2)).round().long().flatten()
-    sums, counts = (
-        torch.bincount(shell, w, len(like))[: len(like)] for w in (power.flatten(), None)
-    )
-    return sums / counts.clamp(min=1)
 
 
 def _shell_count(edge: int) -> int:

@@ -13,6 +13,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from ddw.physics.ctf import Ctf
 from ddw.physics.fourier import frequencies, multiplicity, power_of, radii, taper
 
 CUBE = 48  # the edge of the cubes whose spectra are measured
@@ -32,13 +33,14 @@ class Whitening:
     undo: Tensor
 
     @classmethod
-    def measured_in(cls, cubes: Iterable[Tensor]) -> Self:
+    def measured_in(cls, cubes: Iterable[Tensor], ctf: Ctf | None = None) -> Self:
         """From parts of a centred volume, of at most `CUBE`. A few with gold in them do no harm."""
-        return cls.of(torch.stack([*map(power_by_cell, cubes)]).median(0).values)
+        table = torch.stack([*map(power_by_cell, cubes)]).median(0).values
+        return cls.of(table, ctf)
 
     @classmethod
-    def of(cls, table: Tensor) -> Self:
-        """From a typical `power_by_cell`."""
+    def of(cls, table: Tensor, ctf: Ctf | None = None) -> Self:
+        """From a typical `power_by_cell`. `undo` completes the correction of a CTF."""
         grid = frequencies((CUBE,) * 3)
         radius, from_axis = grid.norm(dim=-1), grid[..., 0].hypot(grid[..., 2])
         power = table.flatten()[_cells()]
@@ -48,7 +50,8 @@ class Whitening:
         damping = (1 + (radius / _KNEE) ** 2) ** -0.5 * ((0.54 - from_axis) / 0.08).clamp(0, 1)
         kernel = _kernel(damping * power.rsqrt())
         variance = _means(power * gains(kernel, (CUBE,) * 3) ** 2, shells * 0, 1)
-        return cls(kernel * variance.rsqrt(), _kernel(by_shell.sqrt() * _USUAL_SIGNAL))
+        undo = by_shell.sqrt() * _USUAL_SIGNAL * (ctf.coarse_gain(radius) if ctf else 1)
+        return cls(kernel * variance.rsqrt(), _kernel(undo))
 
     def signed(self, sign: int) -> Self:
         """With −1, the network is shown the negative of a tomogram."""

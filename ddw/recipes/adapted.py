@@ -22,11 +22,11 @@ from ddw.physics.resampling import LEAST_FACTOR, MOST_FACTOR
 from ddw.physics.signal import Signal, measure_halves
 from ddw.physics.wedge import Wedge
 from ddw.physics.whitening import CELLS, CUBE, Whitening, error_weights, gains, power_by_cell
-from ddw.recipes.base import Arguments, Examples, Generators
+from ddw.recipes.base import Arguments, Examples, Generators, as_recorded
 from ddw.recipes.constants import Constants
 from ddw.recipes.from_halves import FromHalves
 from ddw.settings.stages import FitSettings
-from ddw.subtomos.dataset import Subtomo
+from ddw.subtomos.dataset import Imaging, Subtomo
 from ddw.subtomos.folder import SubtomoFolder, SubtomoId
 
 _STEPS = 600  # of a default fit on one device
@@ -48,14 +48,10 @@ class Adapted(FromHalves):
     @classmethod
     def objection(cls, settings: FitSettings, folder: SubtomoFolder) -> str | None:
         """Why the general model is no start for this fit."""
-        origins, seen = folder.manifest.tomograms if folder.manifest else [], cls.resampled(folder)
+        seen = cls.resampled(folder)
         objections = {
             "it was trained on simulations": settings.prior is False,
             "it has its own width": settings.width,
-            "it does not correct the CTF": any(one.ctf for one in origins),
-            "it needs to know the voxel size": not (
-                origins and all(one.voxel_size for one in origins)
-            ),
             "its voxel size is too far from theirs": not all(
                 LEAST_FACTOR <= factor <= MOST_FACTOR for factor in seen.factors
             ),
@@ -91,57 +87,53 @@ class Adapted(FromHalves):
         signal = measure_halves(subtomo.halves, subtomo.wedge).cpu()
         return torch.cat([torch.tensor([contrast_match(terms)]), power.sqrt(), signal])
 
-    def calibrate(self, means: Tensor, wedges: Sequence[Wedge], model: Model, seed: int) -> None:
+    def calibrate(self, means: Tensor, imagings: Sequence[Imaging], model: Model) -> None:
         counts, contrasts, amplitudes, halves = means.tensor_split([1, 2, 2 + CELLS], dim=1)
-        signals = map(Signal.of, halves, counts[:, 0].tolist(), wedges)
-        self._prepare(signals, wedges, model)
+        self._prepare(torch.cat([counts, halves], dim=1), imagings, model)
         assert isinstance(model, AdaptedModel)
         self._general = model.before_fit()
         self._whitenings = [
-            Whitening.of(own.float() ** 2).signed(-1 if contrast < 0 else 1)
-            for own, contrast in zip(amplitudes, contrasts, strict=True)
+            Whitening.of(own.float() ** 2, imaging.ctf).signed(-1 if contrast < 0 else 1)
+            for own, contrast, imaging in zip(amplitudes, contrasts, imagings, strict=True)
         ]
-        shape, device, own = (self.box,) * 3, model.device, self.constants
-        unit = math.hypot(1, own.added_noise)  # so that an input has the usual deviation
-        self._gains = [
-            torch.stack([gains(one.kernel, shape), one.into_answer(shape)]).to(device) / unit
-            for one in self._whitenings
+        self._filters = [
+            self._filters_of(*one).to(model.device)
+            for one in zip(self._whitenings, imagings, strict=True)
         ]
-        self._emphasis = error_weights(shape, device)
-        self._radii = radii(shape, device)
+        self._emphasis = error_weights((self.box,) * 3, model.device)
 
     def applied(self, model: Model, tomogram: int) -> Model:
         return model.with_whitening(self._whitenings[tomogram])
 
     @torch.no_grad()
-    def examples(self, subtomos: Sequence[Subtomo], rngs: Generators, progress: float) -> Examples:
+    def examples(self, subtomos: Sequence[Subtomo], rngs: Generators, validating: bool) -> Examples:
         """They are whitened, for the U-Net alone. Validation is on the trusted halves alone."""
-        examples = map(self._example, subtomos, rngs)
-        inputs, targets, weights, trust = map(torch.stack, zip(*examples, strict=True))
-        if progress >= 1:
+        shown, targets, weights = self._from_halves(subtomos, rngs)
+        filters = torch.stack([self._filters[one.tomogram] for one in subtomos], dim=1)
+        inputs, targets = filtered(shown, filters[0]), targets * filters[1]
+        trust, weights = weights.clamp(max=1) * filters[2], weights.clamp(min=1) * self._emphasis
+        if validating:
             return Examples(inputs, targets, weights * trust)
-        answers = spectrum(self._general(inputs))
+        answers = as_recorded(spectrum(self._general(inputs)), subtomos)
         return Examples(inputs, answers + trust * (targets - answers), weights)
 
-    def _example(self, subtomo: Subtomo, rng: np.random.Generator) -> tuple[Tensor, ...]:
-        """With the trust in its target."""
-        shown, target, weight = self._real(subtomo, rng)
-        into_input, into_answer = self._gains[subtomo.tomogram]
-        fineness = self._radii * (self.constants.trusted_angstrom / subtomo.voxel_size)
-        emphasis = weight.clamp(min=1) * self._emphasis
-        trust = weight.clamp(max=1) / (1 + fineness**8)
-        return filtered(shown, into_input), target * into_answer, emphasis, trust
+    def _filters_of(self, whitening: Whitening, imaging: Imaging) -> Tensor:
+        """The gains into the network's input and into its answer, and the trust in the halves."""
+        shape, own = (self.box,) * 3, self.constants
+        unit = math.hypot(1, own.added_noise)  # so that an input has the usual deviation
+        into_input, into_answer = gains(whitening.kernel, shape), whitening.into_answer(shape)
+        fineness = radii(shape) * (own.trusted_angstrom / imaging.voxel_size)
+        return torch.stack([into_input / unit, into_answer / unit, 1 / (1 + fineness**8)])
 
 
 def _signal_share(folder: SubtomoFolder) -> float:
     """In a typical subtomogram, so that a few with gold do not count."""
-    manifest = folder.manifest
-    assert manifest
 
     def share(subtomo: SubtomoId) -> float:
-        tomogram, halves = folder.tomogram_of(subtomo), folder.halves(subtomo)
-        wedge = manifest.tomograms[tomogram].wedge or Wedge(-60, 60)
-        manifest.scales[tomogram].standardize(halves)
+        halves, manifest = folder.halves(subtomo), folder.manifest
+        wedge = manifest and manifest.tomograms[folder.tomogram_of(subtomo)].wedge
+        wedge = wedge or Wedge(-60, 60)
+        halves = (halves - halves.mean()) / halves.std().clamp(min=1e-30)
         return Signal.of(measure_halves(halves, wedge).double(), 1, wedge).share
 
     return float(np.median([*map(share, folder.subtomos("fitting", _SAMPLED_SUBTOMOS))]))

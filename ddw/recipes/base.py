@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -18,10 +18,9 @@ from ddw.models.model import Model, ModelCard
 from ddw.physics.ctf import Ctf
 from ddw.physics.fourier import from_spectrum, mean_power, radii, spectrum
 from ddw.physics.resampling import resampling_factor
-from ddw.physics.wedge import Wedge
 from ddw.recipes.constants import Constants
 from ddw.settings.stages import FitSettings, RecipeName
-from ddw.subtomos.dataset import Subtomo
+from ddw.subtomos.dataset import Imaging, Subtomo
 from ddw.subtomos.folder import SubtomoFolder
 
 Generators = Sequence[np.random.Generator]
@@ -37,8 +36,7 @@ class Defaults:
     agreement_steps: int  # between the ranks' agreements on the loss, the clock and a stop
 
 
-@dataclass(frozen=True)
-class Examples:
+class Examples(NamedTuple):
     """(batch, z, y, x) inputs, the spectra of their targets, and each frequency's weight."""
 
     inputs: Tensor
@@ -54,7 +52,6 @@ class Recipe(ABC):
     update_share: ClassVar[float] = 0.06  # of a fit, for wedge updates that are spaced by steps
     first_weights: ClassVar[Path | None] = None  # None: random ones
     voxel_sizes: ClassVar[tuple[float, float]] = (0, 0)  # in Å, that it fits at; 0: any
-    takes_prior: ClassVar[bool] = False
     smallest_good_box: ClassVar[int] = 0
     replayable: ClassVar[bool] = False  # whether its network can be captured as a CUDA graph
     gradient_limit: ClassVar[float | None] = None
@@ -122,9 +119,7 @@ class Recipe(ABC):
         """What the recipe needs to know of a tomogram. Its mean over subtomograms is kept."""
         return None
 
-    def calibrate(  # noqa: B027
-        self, means: Tensor, wedges: Sequence[Wedge], model: Model, seed: int
-    ) -> None:
+    def calibrate(self, means: Tensor, imagings: Sequence[Imaging], model: Model) -> None:  # noqa: B027
         """For each tomogram: a count, and the mean `measure`."""
 
     def initialize(self, model: Model, fresh: bool) -> None:  # noqa: B027
@@ -135,19 +130,21 @@ class Recipe(ABC):
         return model
 
     @abstractmethod
-    def examples(self, subtomos: Sequence[Subtomo], rngs: Generators, progress: float) -> Examples:
-        """`progress` runs from 0 to 1 over the fit, and is 1 for validation."""
+    def examples(self, subtomos: Sequence[Subtomo], rngs: Generators, validating: bool) -> Examples:
+        """One from each subtomogram."""
 
     def losses(
-        self, model: Model, subtomos: Sequence[Subtomo], rngs: Generators, progress: float = 1.0
+        self, model: Model, subtomos: Sequence[Subtomo], rngs: Generators, validating: bool = False
     ) -> Tensor:
         """For each subtomogram, the mean over frequencies of weight · |output − target|²."""
-        return self.losses_on(model, *self.task(subtomos, rngs, progress))
+        return self.losses_on(model, *self.task(subtomos, rngs, validating))
 
-    def task(self, subtomos: Sequence[Subtomo], rngs: Generators, progress: float) -> list[Tensor]:
+    def task(
+        self, subtomos: Sequence[Subtomo], rngs: Generators, validating: bool = False
+    ) -> list[Tensor]:
         """The arguments of `losses_on`. All that is random about a step is in them."""
-        batch = self.examples(subtomos, rngs, progress)
-        return [batch.inputs, batch.targets, batch.weights, *_remainders(subtomos, batch.targets)]
+        batch = self.examples(subtomos, rngs, validating)
+        return [*batch, *_remainders(subtomos, batch.targets)]
 
     def losses_on(
         self,

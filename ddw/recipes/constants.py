@@ -14,26 +14,11 @@ class Constants:
     interpolated_share: float = 0.75  # of the rotations of clean data; others only permute axes
     trusted_angstrom: float = 100.0  # an adapted fit learns no finer detail from the halves
 
-    # Simulated examples. Times are shares of the fit.
-    prior_alone: float = 0.15
-    prior_handover: float = 0.2
-    # Until then each specimen has one more membrane, since those take the longest to learn. From
-    # then on the prior gives way, or the fit would draw false wisps in a real cell.
-    prior_fades: float = 0.6
-    prior_shares: tuple[float, float] = (0.5, 0.15)  # of the examples: until it fades, at the end
-    facing_share: float = 0.6  # of those membranes face the beam, so that the wedge erases much
-    contrast_spread: float = 0.25  # of the logarithm
-    noise_range: tuple[float, float] = (0.95, 1.15)  # the least and the most, times the tomogram's
-
     # The loss
     rotated_wedge_weight: float = 4.0
-    simulated_wedge_weight: float = 2.0
     signal_shares: tuple[float, float] = (0.18, 0.35)  # in the halves' mean
     # Of the mean power. The faintest shells of clean data hold only artefacts.
     emphasis_floors: tuple[float, float] = (0.1, 2.0)
-    # Cycles across the box. A specimen is little larger than the box, so its background is not that
-    # of a tomogram. A fit that learns it draws clouds in empty ice.
-    coarsest_simulated: float = 1.8
 
     # Muon, for the kernels. The plan holds Adam's arguments, for the biases.
     kernel_rate: float = 0.04

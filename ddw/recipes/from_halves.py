@@ -7,7 +7,7 @@ With m the halves' mean and d half their difference:
 - rotated: DeepDeWedge's example. The filled m is rotated and loses a new wedge, which was measured.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import ClassVar
 
 import numpy as np
@@ -23,12 +23,11 @@ from ddw.physics.fourier import from_spectrum, spectrum
 from ddw.physics.placing import constants
 from ddw.physics.signal import Signal
 from ddw.physics.wedge import Wedge, shared_mirrors
-from ddw.recipes.base import Arguments, Defaults, Recipe
-from ddw.recipes.recorruption import correlated_part
+from ddw.recipes.base import Arguments, Defaults, Examples, Generators, Recipe
+from ddw.recipes.recorruption import Noise, correlated_part
 from ddw.recipes.turning import randomly_rotated, upright
-from ddw.recipes.weighting import Weighting
 from ddw.settings.stages import FitSettings
-from ddw.subtomos.dataset import Subtomo
+from ddw.subtomos.dataset import Imaging, Subtomo
 
 _VOXELS_PER_STEP, _LARGEST_BATCH = {"cpu": 2**16, "cuda": 2**20}, 4  # on each device
 
@@ -37,7 +36,6 @@ Example = tuple[Tensor, Tensor, Tensor]  # as in `Examples`
 
 class FromHalves(Recipe):
     defaults = {"cpu": Defaults(56, 256, 1), "cuda": Defaults(64, 1024, 16)}
-    takes_prior = True
     smallest_good_box = 24
     gradient_limit = 1.0
     replayable = True
@@ -84,16 +82,25 @@ class FromHalves(Recipe):
         length = nn.utils.get_total_norm([one for one in gradients if one.ndim > 1], foreach=True)
         torch._foreach_mul_(gradients, self.constants.gradient_length / (length + 1e-12))
 
-    def _prepare(self, signals: Iterable[Signal], wedges: Sequence[Wedge], model: Model) -> None:
-        shape, device = (self.box,) * 3, model.device
+    def _prepare(self, measures: Tensor, imagings: Sequence[Imaging], model: Model) -> None:
+        """For each tomogram, `measures` has a count and the mean `measure_halves`."""
+        wedges = [one.wedge for one in imagings]
+        signals = map(Signal.of, measures[:, 1:], measures[:, 0].tolist(), wedges)
         self._parameters = list(model.parameters())
         self._shared = SharedWeights(model.unet.convolutions(), shared_mirrors(wedges))
         self._masks: dict[Wedge, Tensor] = {}
-        self._weights = [Weighting.of(signal, shape, self.constants, device) for signal in signals]
+        self._noises = [
+            Noise(signal, float(np.interp(signal.share, self.constants.signal_shares, (0, 1))))
+            for signal in signals
+        ]
 
-    def _real(self, subtomo: Subtomo, rng: np.random.Generator) -> Example:
+    def _from_halves(self, subtomos: Sequence[Subtomo], rngs: Generators) -> Examples:
+        examples = map(self._example, subtomos, rngs)
+        return Examples(*map(torch.stack, zip(*examples, strict=True)))
+
+    def _example(self, subtomo: Subtomo, rng: np.random.Generator) -> Example:
         """Its weight is 0 where the target was not measured, and otherwise at least 1."""
-        shares, snr = self.constants.rotated_shares, self._weights[subtomo.tomogram].snr_level
+        shares, snr = self.constants.rotated_shares, self._noises[subtomo.tomogram].snr_level
         turned = rng.random() < max(shares[0], shares[1] * snr)
         return self._rotated(subtomo, rng) if turned else self._upright(subtomo, rng)
 
@@ -106,18 +113,18 @@ class FromHalves(Recipe):
         )
 
     def _rotated(self, subtomo: Subtomo, rng: np.random.Generator) -> Example:
-        weights, added = self._weights[subtomo.tomogram], self.constants.added_noise
-        exact = 1 - self.constants.interpolated_share * weights.snr_level
-        both, matrix = randomly_rotated(subtomo, self.box, exact, rng, weights.as_noise)
+        noise, added = self._noises[subtomo.tomogram], self.constants.added_noise
+        exact = 1 - self.constants.interpolated_share * noise.snr_level
+        both, matrix = randomly_rotated(subtomo, self.box, exact, rng, noise.sample)
         (mean, difference), mask = spectrum(both), self._mask(subtomo)
         known = subtomo.wedge.mask(both.shape, both.device, constants(matrix, both.device))
         # A filled wedge has no noise, which the network never meets in what was measured.
         fresh = spectrum(self._cropped(subtomo, rng)[1]) * (1 - known)
         shown = from_spectrum(mask * (mean + added * difference + fresh), both.shape)
         weight = known * (mask + self.constants.rotated_wedge_weight * (1 - mask))
-        taken = (
-            correlated_part(difference, mask, subtomo.wedge) if weights.noisy else mask * difference
-        )
+        taken = mask * difference
+        if noise.is_strong:
+            taken = correlated_part(difference, mask, subtomo.wedge)
         return shown, mean - taken / added, weight
 
     def _cropped(self, subtomo: Subtomo, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
@@ -125,7 +132,7 @@ class FromHalves(Recipe):
         first, second = upright(subtomo.halves, self.box, subtomo.wedge, rng)
         mean = first.lerp(second, 0.5)
         difference = (first if rng.random() < 0.5 else second) - mean
-        return mean, self._weights[subtomo.tomogram].as_noise(difference)
+        return mean, self._noises[subtomo.tomogram].sample(difference)
 
     def _mask(self, subtomo: Subtomo) -> Tensor:
         if subtomo.wedge not in self._masks:

@@ -62,7 +62,7 @@ class Paper(Recipe):
         # With a dict that has no rate, DeepDeWedge gets Adam's own default.
         return {"lr": saved_rate or (1e-3 if settings.adam_params_dict else 4e-4)} | given
 
-    def examples(self, subtomos: Sequence[Subtomo], rngs: Generators, progress: float) -> Examples:
+    def examples(self, subtomos: Sequence[Subtomo], rngs: Generators, validating: bool) -> Examples:
         halves = torch.stack(
             [
                 s.halves if s.filled is None else torch.stack([s.filled, s.halves[1]])

@@ -1,17 +1,45 @@
-"""The noise that the matched recipe adds to an input and takes from its target.
+"""The noise that a fit adds to an input and takes from its target.
 
 It must cancel all that the input's noise tells of the target's, and tell nothing itself. A long fit
 finds any such clue, and then draws in a tomogram what the clue predicts.
 """
 
+from dataclasses import dataclass, field
+
 import torch
 from torch import Tensor
 
-from ddw.physics.fourier import from_spectrum, spectrum
+from ddw.physics.fourier import filtered, from_spectrum, spectrum
+from ddw.physics.signal import Signal
 from ddw.physics.wedge import Wedge
 
 _TIED_VOXELS = 4  # from the faces that cut the streaks
 _BLANK = 0.02  # of the usual amplitude
+
+
+@dataclass(frozen=True)
+class Noise:
+    """Of one tomogram."""
+
+    signal: Signal
+    snr_level: float  # from 0 at real dose to 1 for clean data
+    _gains: dict[tuple[int, ...], Tensor | None] = field(default_factory=dict)
+
+    @property
+    def is_strong(self) -> bool:
+        """Only then does a fit need the corrections below, which take time."""
+        return self.snr_level < 0.5
+
+    def sample(self, difference: Tensor) -> Tensor:
+        """Turns a cube of d into a sample of the noise of m."""
+        shape = tuple(difference.shape)
+        if shape not in self._gains:
+            ratio = self.signal.true_noise(shape)
+            self._gains[shape] = None if (ratio == 1).all() else ratio.sqrt().to(difference.device)
+        if self.is_strong and self.signal.streaks.any():
+            difference = flipped_noise(difference, self.signal.wedge)
+        gain = self._gains[shape]
+        return difference if gain is None else filtered(difference, gain)
 
 
 def correlated_part(noise: Tensor, mask: Tensor, wedge: Wedge) -> Tensor:

@@ -163,7 +163,9 @@ class Fitting(Seeded):
         "does not suit; paper (DeepDeWedge as published) if --unet-params-dict is given.",
     )
     prior: bool | None = option(
-        None, "Also learn from simulated specimens. Default: yes, except with the paper recipe."
+        None,
+        "Start from the general model, which has learned from simulated specimens. Default: yes, "
+        "where it suits.",
     )
     init_from: Location | None = option(None, "Start a new fit from this checkpoint or project.")
     width: Positive | None = option(

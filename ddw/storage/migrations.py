@@ -153,7 +153,14 @@ def _checkpoint_with_its_request(checkpoint: Document, path: Path) -> Document:
     unknown += [] if state["finished"] else ["init_from", "resume_from_checkpoint"]
     given["subtomograms"] = fit["cubes"]
     request = {"given": given, "chosen": chosen, "unknown": unknown}
-    return checkpoint | {"fit": fit | {"request": request}}
+    return checkpoint | {"fit": fit | {"request": request, "state": _without_skewness(card, state)}}
+
+
+def _without_skewness(card: Document, state: Document) -> Document:
+    """A matched fit measured two moments for the simulated specimens that it once made."""
+    if card["recipe"] != "matched":
+        return state
+    return state | {"calibration": [[row[0], *row[3:]] for row in state["calibration"]]}
 
 
 @FIT.upgrade_from(1)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,6 +22,14 @@ from ddw.tomograms.tomogram import ASSUMED_VOXEL_SIZE
 _GENERATION_REMEDY = "To make it anew, run the command again; to fit-model, add --resume."
 
 
+class Imaging(NamedTuple):
+    """How one tomogram's subtomograms show their specimen."""
+
+    wedge: Wedge
+    ctf: Ctf | None = None
+    voxel_size: float = ASSUMED_VOXEL_SIZE
+
+
 @dataclass(frozen=True)
 class Subtomo:
     """Standardized (2, z, y, x) halves. `filled` is their latest wedge update. Both are shared."""
@@ -29,8 +38,8 @@ class Subtomo:
     filled: Tensor | None
     wedge: Wedge
     ctf: Ctf | None
-    tomogram: int = 0
     voxel_size: float = ASSUMED_VOXEL_SIZE
+    tomogram: int = 0
 
 
 @dataclass(frozen=True)
@@ -51,15 +60,13 @@ class SubtomoDataset(Dataset[Subtomo]):
     _filled: dict[SubtomoId, Tensor] = field(default_factory=dict)
 
     def __getitem__(self, subtomo: SubtomoId) -> Subtomo:
-        tomogram, manifest = self.folder.tomogram_of(subtomo), self.folder.manifest
-        return Subtomo(
-            self._read_halves(subtomo),
-            self._read_filled(subtomo, self.generation) if self.generation else None,
-            self.wedges[tomogram],
-            manifest.tomograms[tomogram].ctf if manifest else None,
-            tomogram,
-            self.folder.voxel_size(tomogram) or ASSUMED_VOXEL_SIZE,
-        )
+        tomogram = self.folder.tomogram_of(subtomo)
+        filled = self._read_filled(subtomo, self.generation) if self.generation else None
+        return Subtomo(self._read_halves(subtomo), filled, *self.imaging(tomogram), tomogram)
+
+    def imaging(self, tomogram: int) -> Imaging:
+        voxel_size = self.folder.voxel_size(tomogram) or ASSUMED_VOXEL_SIZE
+        return Imaging(self.wedges[tomogram], self.folder.ctf(tomogram), voxel_size)
 
     def scale_of(self, subtomo: SubtomoId) -> Scale:
         return self.scales[self.folder.tomogram_of(subtomo)]

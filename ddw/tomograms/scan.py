@@ -15,6 +15,7 @@ from ddw.distributed.world import World
 from ddw.errors import InputError
 from ddw.formats.mrc import Moments
 from ddw.physics.outliers import bulk_deviation
+from ddw.threads import halved_cores
 from ddw.tomograms.blank import blank_voxels, count_flat_squares
 from ddw.volumes.volume import SLAB_VOXELS, Volume, cut, cut_span
 
@@ -74,8 +75,8 @@ def scan(volume: Volume, cell: int, blank_value: float | None, world: World) -> 
     def in_pieces(sections: range) -> _Part:
         return reduce(_Part.then, map(measure, cut_span(sections, at_once)))
 
-    threads = 2 if torch.get_num_threads() > 1 and not source.compressed else 0
-    parts = world.map_partitioned(layers, in_pieces, threads)
+    with halved_cores() as has_two:
+        parts = world.map_partitioned(layers, in_pieces, 2 * (has_two and not source.compressed))
     moments = sum((part.moments for part in parts), Moments())
     if moments.low >= moments.high:
         raise InputError(

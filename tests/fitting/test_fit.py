@@ -27,7 +27,7 @@ from ddw.recipes.base import Recipe
 from ddw.recipes.constants import Constants
 from ddw.recipes.matched import Matched
 from ddw.recipes.registry import recipe_for
-from ddw.subtomos.dataset import Subtomo
+from ddw.subtomos.dataset import Imaging, Subtomo
 from tests.support import (
     RECIPES,
     TINY_SUBTOMOS,
@@ -359,7 +359,7 @@ def test_a_step_makes_no_tensor_on_another_device(models, recipe, monkeypatch):
     method = recipe_for(checkpoint.card)
     model = checkpoint.model().placed(device, "float32")
     if means := checkpoint.fit.state.calibration:
-        method.calibrate(torch.tensor(means), [Wedge(-60, 60)] * len(means), model, 0)
+        method.calibrate(torch.tensor(means), [Imaging(Wedge(-60, 60))] * len(means), model)
     halves = torch.zeros(2, 24, 24, 24, device=device)
     sample = Subtomo(halves, halves[0], Wedge(-50, 60), Ctf(3, 10))
     with OneDevice():

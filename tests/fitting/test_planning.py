@@ -41,8 +41,9 @@ def test_the_batch_is_for_each_rank_and_a_short_last_batch_is_a_step():
 @pytest.mark.parametrize(
     ("options", "recipe", "prior", "every"),
     [
-        ({}, "matched", True, None),
+        ({}, "adapted", True, None),
         ({"prior": False}, "matched", False, None),
+        ({"width": 8, "prior": True}, "matched", False, None),
         ({"unet_params_dict": {"chans": 2}}, "paper", False, 10),
     ],
 )
@@ -93,7 +94,6 @@ def test_a_checkpoint_hands_on_its_choices_but_a_new_fit_takes_only_its_network(
     [
         ({"subtomo_size": 32}, "an edge of 24"),
         ({"subtomo_size": 12, "recipe": "paper"}, "a multiple of 8, such as 8"),
-        ({"recipe": "paper", "prior": True}, "has no prior"),
         ({"init_from": "a.ckpt", "prior": False}, "was fitted with a prior"),
         ({"init_from": "a.ckpt", "recipe": "paper"}, "is of the matched recipe"),
         ({"init_from": "a.ckpt", "width": 8}, "holds the matched network"),

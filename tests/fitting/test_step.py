@@ -10,7 +10,7 @@ from ddw.models.model import ModelCard
 from ddw.models.registry import new_model
 from ddw.physics.wedge import Wedge
 from ddw.recipes.registry import recipe_for
-from ddw.subtomos.dataset import Subtomo
+from ddw.subtomos.dataset import Imaging, Subtomo
 from ddw.subtomos.folder import SubtomoId
 
 NETWORKS = {
@@ -27,7 +27,9 @@ def stepper_and_model(recipe, device_batch=5, dtype=torch.float32):
     model.dtype = dtype
     fitted, subtomos = recipe_for(card), batch_of(2).subtomos
     if (measure := fitted.measure(subtomos[0], model)) is not None:
-        fitted.calibrate(torch.cat([torch.ones(1), measure])[None], [subtomos[0].wedge], model, 0)
+        fitted.calibrate(
+            torch.cat([torch.ones(1), measure])[None], [Imaging(Wedge(-60, 60))], model
+        )
         fitted.initialize(model, fresh=True)
     module = FitModule(model, fitted, {"lr": 1e-3})
     return Stepper(module, World(), "gloo", device_batch), model

@@ -130,9 +130,8 @@ def test_the_paper_network_holds_half_as_much_in_16_bits(outcome):
 
 @pytest.mark.usefixtures("cold_start")
 def test_tasks_that_each_see_only_their_own_gpu_fit_over_gloo(subtomos, tmp_path):
-    """Without the prior, of which a GPU makes more specimens."""
     hook = with_hook(tmp_path / "hook", "import tests.gpu.standin")
-    options = tiny_fit("matched", prior=False, batch_size=1, subtomo_dir=subtomos, logdir=tmp_path)
+    options = tiny_fit("matched", batch_size=1, subtomo_dir=subtomos, logdir=tmp_path)
     with ExitStack() as stack:
         tasks = [
             stack.enter_context(started("fit-model", options | {"gpu": 0}, environ=hook | task))

@@ -1,5 +1,6 @@
 """However a tomogram is cut up, its result is that of one pass of the network over all of it."""
 
+import threading
 from dataclasses import replace
 
 import mrcfile
@@ -21,6 +22,17 @@ from ddw.volumes.source import open_source
 from ddw.volumes.volume import Axes, Volume
 
 ONE_STREAM = MemoryBudget(0, 0, 0, 2**30)
+
+
+@pytest.fixture(autouse=True, params=[1, 2])
+def cores(request):
+    """With several, two threads share the stream. The caller gets all back, also after an error."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    yield request.param
+    left = torch.get_num_threads()
+    torch.set_num_threads(before)
+    assert left == request.param
 
 
 @pytest.fixture
@@ -81,8 +93,8 @@ def test_a_stream_that_runs_out_of_memory_goes_on_in_strips(case, monkeypatch, c
     model, source, whole = case((8, 40, 300))
     most, streamed = 8 * 200, Model.streamed
 
-    def cramped(model, planes, shape, first):
-        for row, plane in enumerate(streamed(model, planes, shape, first)):
+    def cramped(model, planes, shape, *more):
+        for row, plane in enumerate(streamed(model, planes, shape, *more)):
             if row == 20 and np.prod(shape) > most:
                 raise torch.OutOfMemoryError
             yield plane
@@ -102,6 +114,21 @@ def test_features_beyond_float16_are_computed_in_float32(case):
     whole = restored(model, source)
     model.dtype = torch.float16
     assert_close(restored(model, source), whole)
+
+
+def test_the_coarse_levels_get_a_thread_and_half_of_the_cores(case, cores, monkeypatch):
+    model, source, _ = case((8, 200, 8))
+    workers, block = set(), model.unet.encoders[1][0]
+
+    def activation(row, **options):
+        workers.add(
+            (threading.current_thread() is threading.main_thread(), torch.get_num_threads())
+        )
+        return torch.nn.functional.silu(row, **options)
+
+    monkeypatch.setattr(block, "activation", activation)
+    restored(model, source)
+    assert workers == ({(True, 1)} if cores == 1 else {(True, 2), (False, 1)})
 
 
 def test_each_row_is_read_once(case, monkeypatch):

@@ -32,7 +32,7 @@ def test_a_feature_stays_whole_and_acts_within_the_reach_only(inputs):
     after = DAMPING.applied(answers, answers, inputs)
     changed = (after != before).flatten(0, 2).any(0).nonzero()
     assert (after - answers)[feature].abs().max() < 0.01
-    assert 72 - PLANE_REACH <= changed.min() and changed.max() < 80 + PLANE_REACH
+    assert changed.min() >= 72 - PLANE_REACH and changed.max() < 80 + PLANE_REACH
 
 
 def test_a_stream_gives_the_same(inputs):

@@ -1,10 +1,13 @@
 """A stream of rows gives what one pass over the whole volume gives."""
 
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
 from ddw.networks.filtered import FilteredNet
-from ddw.networks.streams import RowBuffer
+from ddw.networks.streams import RowBuffer, forked
 from ddw.networks.whitened import WhitenedNet
 from ddw.physics.whitening import Whitening
 
@@ -24,7 +27,7 @@ def network_of(kind, down=(1, 2), up=(1, 1)):
 
 
 def streamed(network, volume, dtype, *more, first=0):
-    rows = network.streamed(iter(volume.unbind(1)), volume.shape[::2], first, dtype, *more)
+    rows = network.streamed(iter(volume.unbind(1)), volume.shape[::2], first, dtype, iter, *more)
     return torch.stack(list(rows), 1)
 
 
@@ -61,6 +64,16 @@ def test_a_stream_may_leave_out_its_first_rows(shape):
     for first in (1, 20, *range(64, 72), 95, 113, 143):
         answer = streamed(network, volume, torch.float32, *more, first=first)
         assert (answer - whole[:, first:]).abs().max() < 2e-5 * whole.std()
+
+
+def test_two_threads_may_read_the_two_ends_of_a_fork():
+    def slowly():
+        for row in range(20):
+            time.sleep(0.002)
+            yield row
+
+    with ThreadPoolExecutor(2) as pool:
+        assert [*pool.map(list, forked(slowly()))] == [[*range(20)]] * 2
 
 
 def test_slabs_of_a_stream_may_overlap_and_skip():

@@ -1,15 +1,12 @@
-"""Signal, noise and texture, as read from halves whose truth is known."""
+"""Signal and noise, as read from halves whose truth is known."""
 
 import math
 
-import numpy as np
 import pytest
 import torch
 
 from ddw.physics.fourier import filtered, frequencies, radii
 from ddw.physics.signal import Signal, by_frequency, measure_halves
-from ddw.physics.specimens import Specimens
-from ddw.physics.texture import bright_probability, skewness, texture_shares
 from ddw.physics.wedge import Wedge
 
 SHAPE, WEDGE, BLOCKS = (32, 32, 32), Wedge(-60, 60), 24
@@ -46,29 +43,3 @@ def test_the_signal_is_found_however_the_halves_are_split(seed, split):
 @pytest.mark.parametrize("seed", range(3))
 def test_pure_noise_shows_no_signal(seed):
     assert measured(seed, power=0 * SPECTRUM).share < 0.002
-
-
-def test_texture_moves_from_the_signal_to_the_noise():
-    signal = measured(0)
-    less = signal.with_texture(torch.full_like(signal.power, 0.25))
-    assert torch.allclose(less.power, 0.75 * signal.power)
-    band = (radii(SHAPE) > 0.15) & (radii(SHAPE) < 0.3) & (WEDGE.mask(SHAPE) == 1)
-    added = (less.true_noise(SHAPE) - 1)[band].mean()
-    assert added == pytest.approx(0.25 * SPECTRUM[band].mean(), rel=0.25)
-
-
-@pytest.mark.parametrize("sign", [1, -1])
-def test_molecules_gather_their_detail_and_texture_of_the_same_spectrum_does_not(sign):
-    specimens, rng = Specimens(48, 10.0, 2, (1,)), np.random.default_rng(0)
-    generator, found = torch.Generator().manual_seed(0), []
-    for _ in range(16):
-        specimen = sign * specimens.draw(rng)
-        amplitudes = torch.fft.rfftn(specimen, norm="ortho").abs()
-        texture = filtered(torch.randn(specimen.shape, generator=generator), amplitudes)
-        found.append([float(skewness(one, None, 10.0)) for one in (specimen, texture)])
-    (molecules, texture), squares = np.mean(found, 0), np.square(found).mean(0)
-    assert bright_probability(molecules, squares[0], 16) == pytest.approx((1 + sign) / 2, abs=0.01)
-    coarse_and_fine = torch.tensor([1 / 500, 1 / 40])
-    assert not texture_shares(molecules, molecules, coarse_and_fine).any()
-    coarse, fine = texture_shares(texture, molecules, coarse_and_fine)
-    assert coarse < 0.05 < 0.7 < fine < 1

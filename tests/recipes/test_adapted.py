@@ -16,7 +16,7 @@ from ddw.physics.beads import Bead
 from ddw.physics.fourier import radii, spectrum
 from ddw.physics.wedge import Wedge
 from ddw.recipes.adapted import Adapted
-from ddw.subtomos.dataset import Subtomo
+from ddw.subtomos.dataset import Imaging, Subtomo
 from ddw.subtomos.folder import SubtomoFolder, SubtomoId, write_subtomo
 from ddw.subtomos.ownership import half_folder
 from tests.specimens import balls_and_bilayer, halves_of, written
@@ -51,23 +51,23 @@ def calibrated():
     recipe, model, wedge = Adapted(card, Adapted.default_constants), general.model(), Wedge(-60, 60)
     halves = torch.tensor(np.stack(halves_of(balls_and_bilayer(), 12)))[..., 10:58]
     halves = (halves - halves.mean()) / halves.std()
-    subtomos = [Subtomo(halves * sign, None, wedge, None, n) for n, sign in enumerate((1, -1))]
+    subtomos = [Subtomo(halves * sign, None, wedge, None, 10, n) for n, sign in enumerate((1, -1))]
     rows = [torch.cat([torch.ones(1), recipe.measure(one, model)]) for one in subtomos]
-    recipe.calibrate(torch.stack(rows).double(), [wedge] * 2, model, 0)
+    recipe.calibrate(torch.stack(rows).double(), [Imaging(wedge)] * 2, model)
     return recipe, model, subtomos
 
 
 def test_the_halves_teach_only_coarse_detail(calibrated):
     recipe, model, subtomos = calibrated
     rngs = [np.random.default_rng(seed) for seed in range(6)]
-    batch = recipe.examples(subtomos[:1] * 6, rngs, 0.5)
+    batch = recipe.examples(subtomos[:1] * 6, rngs, False)
     errors, k = (spectrum(model(batch.inputs)) - batch.targets).abs(), radii((32,) * 3)
     assert errors[:, k > 0.2].mean() < 0.002 * errors[:, k < 0.1].mean()
 
 
 def test_each_tomogram_is_fitted_and_filled_with_its_own_contrast(calibrated):
     recipe, model, subtomos = calibrated
-    dark, bright = (recipe.examples([one], [np.random.default_rng(0)], 0.5) for one in subtomos)
+    dark, bright = (recipe.examples([one], [np.random.default_rng(0)], False) for one in subtomos)
     assert torch.allclose(dark.inputs, bright.inputs, atol=1e-4)
     truth = balls_and_bilayer()[..., 10:58].numpy()
     for subtomo, sign in zip(subtomos, (1, -1), strict=True):
@@ -151,7 +151,6 @@ def test_a_fit_that_does_harm_is_undone_and_the_report_says_so(noisy, tmp_path, 
         ({"voxel_size": 50}, {}, "voxel size"),
         ({"voxel_size": 50}, {"init_from": SHIPPED_WEIGHTS}, "voxel size"),
         ({"voxel_size": 4}, {}, "too small"),
-        ({"defocus_um": 2}, {}, "CTF"),
         ({}, {"prior": False}, "simulations"),
         ({}, {"width": 8}, "width"),
     ],

@@ -56,10 +56,6 @@ def test_a_files_name_stays_text(page):
     assert set(page.locator("b").all_inner_texts()) == {"XY", "XZ", "YZ"}
 
 
-def test_the_rise_of_a_priors_loss_is_explained(page):
-    assert "A rise early in the fitting loss is normal" in page.inner_text("body")
-
-
 def test_the_controls_change_the_overview(page):
     plane = page.locator(".plane").first
     before = plane.locator(".frame").screenshot()
