@@ -24,7 +24,7 @@ from ddw.tomograms.cells import local_mean
 from ddw.volumes.filtering import widened
 from ddw.volumes.volume import hull, needed_for, offsets
 
-WEIGHTS = (2.1, -0.2, -1.0, -3.2)  # in the log odds: of log contrast, speckle and change, and of 1
+WEIGHTS = (2.1, -0.25, -0.93, -3.25)  # in the log odds: of log contrast, speckle, change, and 1
 _MIXES = (0.6, -0.6)  # of half the halves' difference
 _FLOOR = 0.01  # of the input's variance, so that halves without noise do not make all certain
 _REACH_ANGSTROM, _MOST_REACH = 20.0, 3

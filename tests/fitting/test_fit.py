@@ -63,10 +63,10 @@ def in_turns(many_subtomos, monkeypatch):
 def signal_at(monkeypatch, owner, name, call):
     real, calls = getattr(owner, name), iter(range(10**6))
 
-    def signalling(*arguments):
+    def signalling(*arguments, **named):
         if next(calls) == call:
             os.kill(os.getpid(), signal.SIGTERM)
-        return real(*arguments)
+        return real(*arguments, **named)
 
     monkeypatch.setattr(owner, name, signalling)
 

@@ -16,6 +16,12 @@ from tests.fitting.folders import folder_of
 WEDGE = Wedge.of_width(60)
 
 
+@pytest.fixture(autouse=True)
+def _little_noise(monkeypatch):
+    """So the default is the matched recipe, which has more to choose. No file is read."""
+    monkeypatch.setattr("ddw.recipes.adapted._signal_share", lambda _: 1.0)
+
+
 def request(fitting=10, val=2, ranks=1, wedges=(WEDGE,), earlier=None, **options):
     start = earlier and SimpleNamespace(
         card=earlier.card, fit=SimpleNamespace(plan=earlier), optimizers=[], digest="d"
@@ -41,7 +47,8 @@ def test_the_batch_is_for_each_rank_and_a_short_last_batch_is_a_step():
 @pytest.mark.parametrize(
     ("options", "recipe", "prior", "every"),
     [
-        ({}, "adapted", True, None),
+        ({}, "matched", False, None),
+        ({"recipe": "adapted"}, "adapted", True, None),
         ({"prior": False}, "matched", False, None),
         ({"width": 8, "prior": True}, "matched", False, None),
         ({"unet_params_dict": {"chans": 2}}, "paper", False, 10),
@@ -85,7 +92,7 @@ def test_a_checkpoint_hands_on_its_choices_but_a_new_fit_takes_only_its_network(
         update={"batch_size": None}
     )
     new = plan(earlier=earlier, init_from="a.ckpt", num_epochs=1, batch_size=2, seed=4)
-    assert (new.card.network, new.card.prior) == (earlier.card.network, True)
+    assert new.card.network == earlier.card.network
     assert (new.global_batch, new.max_steps, new.seed) == (2, 5, 4)
 
 
@@ -94,13 +101,15 @@ def test_a_checkpoint_hands_on_its_choices_but_a_new_fit_takes_only_its_network(
     [
         ({"subtomo_size": 32}, "an edge of 24"),
         ({"subtomo_size": 12, "recipe": "paper"}, "a multiple of 8, such as 8"),
-        ({"init_from": "a.ckpt", "prior": False}, "was fitted with a prior"),
+        ({"init_from": "a.ckpt", "prior": False}, "trained on simulations"),
         ({"init_from": "a.ckpt", "recipe": "paper"}, "is of the matched recipe"),
         ({"init_from": "a.ckpt", "width": 8}, "holds the matched network"),
     ],
 )
 def test_what_cannot_be_planned_is_refused(options, cause):
     earlier = plan(width=6) if "init_from" in options else None
+    if "prior" in options:
+        earlier = plan(recipe="adapted")
     with pytest.raises(SettingsError, match=cause):
         plan(earlier=earlier, **options)
 
@@ -117,7 +126,7 @@ def test_what_cannot_be_planned_is_refused(options, cause):
         ({"num_epochs": 3}, False),
         ({"seed": 1}, False),
         ({"num_epochs": None}, False),
-        ({"prior": True}, True),
+        ({"prior": False}, True),
         ({"adam_params_dict": {"lr": 0.1}}, False),
         ({"wedges": [Wedge.of_width(80)]}, False),
     ],

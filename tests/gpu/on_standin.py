@@ -138,7 +138,7 @@ def graphs(folder, phantom):
         found["refused"] = compared()
     with patch.object(standin.Graph, "forget_results", lambda graph: graph._calls.clear()):
         found["stale"] = compared()
-    with patch.object(Matched, "losses", lambda *given: -Recipe.losses(*given), create=True):
+    with patch.object(Matched, "losses", lambda *a, **k: -Recipe.losses(*a, **k), create=True):
         found["another loss"] = compared()
     return found
 

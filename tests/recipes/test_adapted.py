@@ -13,7 +13,8 @@ from ddw.checkpoints.checkpoint import read_checkpoint
 from ddw.errors import SettingsError
 from ddw.models.general import SHIPPED_WEIGHTS
 from ddw.physics.beads import Bead
-from ddw.physics.fourier import radii, spectrum
+from ddw.physics.ctf import Ctf
+from ddw.physics.fourier import filtered, radii, spectrum
 from ddw.physics.wedge import Wedge
 from ddw.recipes.adapted import Adapted
 from ddw.subtomos.dataset import Imaging, Subtomo
@@ -102,6 +103,36 @@ def test_other_voxel_sizes_are_resampled_for_the_fit(tmp_path, size, fitted_size
         for model in (final, None)
     )
     assert with_fit > without - 0.005
+
+
+def test_with_a_ctf_the_fit_is_no_worse_than_no_fit_and_both_bring_back_coarse_density(tmp_path):
+    truth, ctf = balls_and_bilayer(), Ctf(3, 10, phase_flipped=True)
+    written(tmp_path, halves_of(filtered(truth, ctf.at(radii(truth.shape))), 5), 10)
+    pair = halves_in(tmp_path) | {"defocus_um": 3, "phase_flipped": True, "project_dir": tmp_path}
+    ddw.prepare_data(**pair, **CUTTING, seed=0)
+    final = ddw.fit_model(project_dir=tmp_path, **SHORT | {"num_epochs": 2})
+    assert read_checkpoint(Path(final)).card.recipe == "adapted"
+    with_fit, without = (
+        ddw.refine_tomogram(**pair, model_checkpoint_file=model, return_tomos=True)[0]
+        for model in (final, SHIPPED_WEIGHTS)
+    )
+    assert correlation(with_fit, truth) > correlation(without, truth) - 0.01
+    k, true = radii(truth.shape), spectrum(truth)
+    for result in (with_fit, without):
+        shared = (spectrum(result) * true.conj()).real
+        coarse, middle = (
+            shared[band].sum() / true[band].abs().square().sum()
+            for band in ((k > 0.015) & (k < 0.04), (k > 0.08) & (k < 0.12))
+        )
+        assert coarse > 0.75 * middle
+
+
+@pytest.mark.parametrize("origin", ["no voxel size", "DeepDeWedge"])
+def test_an_unknown_voxel_size_is_taken_as_the_general_models(tmp_path, origin):
+    prepared(tmp_path, voxel_size=0)
+    if origin == "DeepDeWedge":
+        (tmp_path / "subtomos/manifest.json").unlink()
+    assert fitted(tmp_path, mw_angle=60).card.recipe == "adapted"
 
 
 @pytest.mark.parametrize("factor", [0.35, 0.7, 1.3])

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.slow
 INVERTING = """
 from ddw.models.model import Model
 Model.forward = lambda _, volumes: -volumes
-Model.streamed = lambda _, rows, shape, first: (-r for r in [*rows][first:])
+Model.streamed = lambda _, rows, shape, first, handover: (-r for r in [*rows][first:])
 """
 
 
@@ -41,7 +41,7 @@ def test_a_run_without_a_report_is_guarded_at_any_dose(
     options = {"project_dir": tmp_path / "p", "model": models["matched"], "report": False}
     monkeypatch.setattr(Model, "forward", lambda _, volumes: -volumes)
     monkeypatch.setattr(
-        Model, "streamed", lambda _, rows, shape, first: (-r for r in [*rows][first:])
+        Model, "streamed", lambda _, rows, shape, first, handover: (-r for r in [*rows][first:])
     )
     with pytest.raises(DdwError, match="disagrees with its input"):
         ddw.run(*halves, **options)
