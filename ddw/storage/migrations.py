@@ -50,7 +50,7 @@ class Format:
         return lambda upgrade: self.upgrades.setdefault(version, upgrade)
 
 
-CHECKPOINT = Format("ddw_format", 4, unnamed=0)  # 0 is DeepDeWedge's
+CHECKPOINT = Format("ddw_format", 5, unnamed=0)  # 0 is DeepDeWedge's
 
 MANIFEST = Format("ddw_subtomo_format", 3)
 RUN = Format("ddw_run_format", 3)
@@ -153,14 +153,16 @@ def _checkpoint_with_its_request(checkpoint: Document, path: Path) -> Document:
     unknown += [] if state["finished"] else ["init_from", "resume_from_checkpoint"]
     given["subtomograms"] = fit["cubes"]
     request = {"given": given, "chosen": chosen, "unknown": unknown}
-    return checkpoint | {"fit": fit | {"request": request, "state": _without_skewness(card, state)}}
+    return checkpoint | {"fit": fit | {"request": request}}
 
 
-def _without_skewness(card: Document, state: Document) -> Document:
-    """A matched fit measured two moments for the simulated specimens that it once made."""
-    if card["recipe"] != "matched":
-        return state
-    return state | {"calibration": [[row[0], *row[3:]] for row in state["calibration"]]}
+@CHECKPOINT.upgrade_from(4)
+def _checkpoint_without_skewness(checkpoint: Document, path: Path) -> Document:
+    """A matched fit measured two moments for the simulated specimens that it made itself."""
+    if not (fit := checkpoint["fit"]) or checkpoint["card"]["recipe"] != "matched":
+        return checkpoint
+    rows = [[row[0], *row[3:]] for row in fit["state"]["calibration"]]
+    return checkpoint | {"fit": fit | {"state": fit["state"] | {"calibration": rows}}}
 
 
 @FIT.upgrade_from(1)
