@@ -1,7 +1,7 @@
 """Work that threads do ahead of the one that needs it."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import islice, repeat
@@ -11,6 +11,8 @@ import torch
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+CHECKING_THREADS = 2  # for what one rank measures while the others wait; more need too much memory
 
 
 def read_ahead(
@@ -36,8 +38,11 @@ def read_ahead(
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def made_ahead(items: Iterator[T], depth: int) -> Iterator[T]:
-    """Another thread makes them, on half the cores, while the caller uses them. None is no item."""
+def made_ahead(items: Iterator[T], depth: int) -> Generator[T, None, None]:
+    """Another thread makes the items, none of which is None, while the caller uses them.
+
+    Each has half of the cores until this is closed.
+    """
     yield from islice(items, 1)  # until then the caller has nothing to do
     with halved_cores() as has_two:
         for item in read_ahead(repeat(items), lambda own: next(own, None), has_two, depth):
@@ -47,20 +52,17 @@ def made_ahead(items: Iterator[T], depth: int) -> Iterator[T]:
 
 
 @contextmanager
-def halved_cores() -> Iterator[bool]:
+def halved_cores(wanted: bool = True) -> Iterator[bool]:
     """For two threads that compute side by side. Gives whether each has cores of its own.
 
     Most steps on one plane or block are too small to keep all cores busy. Two at once do.
     """
     cores = torch.get_num_threads()
-    torch.set_num_threads(max(cores // 2, 1))  # of this thread, and of new ones
+    if cores < 2 or not wanted:
+        yield False
+        return
+    torch.set_num_threads(cores // 2)  # of this thread, and of new ones
     try:
-        yield cores > 1
+        yield True
     finally:
         torch.set_num_threads(cores)
-
-
-def two_at_once(items: Iterable[T], work: Callable[[T], R]) -> Iterator[R]:
-    """For what one rank measures while the others wait. More would need too much memory."""
-    with halved_cores():
-        yield from read_ahead(items, work, 2)

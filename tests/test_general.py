@@ -13,8 +13,8 @@ import ddw
 from ddw.models.general import SHIPPED_WEIGHTS
 from ddw.models.weights import Weights
 from ddw.pipeline import run
-from tests.specimens import balls_and_bilayer, halves_of, recorded
-from tests.support import correlation, run_command, with_hook
+from tests.specimens import balls_and_bilayer, halves_of, recorded, written
+from tests.support import correlation, run_command, use_thin_slabs, with_hook
 
 pytestmark = pytest.mark.slow
 
@@ -95,6 +95,25 @@ def test_noise_leaves_under_a_hundredth_of_its_deviation(white):
 def test_bad_input_is_named(volume, options, words):
     with pytest.raises(ddw.DdwError, match=words):
         ddw.restore(volume, **options)
+
+
+@pytest.mark.parametrize(
+    "where", ["ddw.volumes.mrc_sink.MrcSink._write_slab", "ddw.inference.guard.Guard.add"]
+)
+def test_a_failure_in_mid_stream_gives_all_cores_back(halves, tmp_path, monkeypatch, where):
+    def fail(*_):
+        raise ddw.DdwError("staged")
+
+    use_thin_slabs(monkeypatch)
+    monkeypatch.setattr(where, fail)
+    files, before = written(tmp_path, np.tile(halves, (1, 1, 3, 1)), 10), torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        with pytest.raises(ddw.DdwError, match="staged") as kept:
+            ddw.run(*files, project_dir=tmp_path / "project", fit=False, report=False)
+        assert kept.tb and torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(before)
 
 
 def test_a_run_on_two_ranks_gives_the_same_without_lightning_and_keeps_its_weights(

@@ -11,6 +11,7 @@ from torch import Tensor
 from ddw.inference.blocks import Blocks, Box
 from ddw.models.model import Model
 from ddw.physics.beads import Bead, erase_from_halves
+from ddw.physics.ctf import Remainder
 from ddw.physics.fourier import convolved
 from ddw.physics.placing import HOST, uploaded
 from ddw.physics.scale import Scale
@@ -81,7 +82,7 @@ class AdaptedTomogram:
             erase_from_halves(halves, self.beads_from([span.start for span in box]), tomogram.wedge)
             found.append(halves)
         corrects = model.whitens or model.card.ctf_corrected
-        ctf = tomogram.ctf.resampled(factor) if tomogram.ctf and corrects else None
+        ctf = Remainder(tomogram.ctf, factor) if tomogram.ctf and corrects else None
         return Blocks(found, tomogram.wedge, ctf, tomogram.voxel_size * factor, gains=self.gains)
 
     def rows_for(self, own_rows: range) -> range:

@@ -39,13 +39,15 @@ _CLEARLY_BETTER = 0.01  # of the signal
 
 def factor_for(tomogram: Tomogram, model: Model) -> float:
     """The network's voxel size over the tomogram's. Reads no voxels."""
-    size = tomogram.voxel_size
-    if not LEAST_FACTOR <= (factor := resampling_factor(size, model.voxel_sizes)) <= MOST_FACTOR:
-        raise SettingsError(
-            f"{tomogram.name} has voxels of {size:g} Å, too far from the model's {size * factor:g} "
-            "Å. Fit a model on this tomogram. If its header is wrong, give --voxel-size-angstrom."
-        )
-    return factor
+    size, card = tomogram.voxel_size, model.card
+    if LEAST_FACTOR <= (factor := resampling_factor(size, model.voxel_sizes)) <= MOST_FACTOR:
+        return factor
+    if card.subtomo_size and not card.voxel_size:  # it may have been fitted on these very voxels
+        return 1.0
+    raise SettingsError(
+        f"{tomogram.name} has voxels of {size:g} Å, too far from the model's {size * factor:g} "
+        "Å. Fit a model on this tomogram. If its header is wrong, give --voxel-size-angstrom."
+    )
 
 
 def adapt(

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ddw import heartbeat
 from ddw.models.model import Model
-from ddw.physics.ctf import Ctf
+from ddw.physics.ctf import Remainder
 from ddw.physics.fourier import filtered, radii
 from ddw.physics.halves import split_by_tilt
 from ddw.physics.signal import Signal, by_frequency, measure_halves
@@ -32,7 +32,7 @@ class Blocks:
 
     halves: Sequence[Tensor]
     wedge: Wedge | None
-    ctf: Ctf | None = None  # the one that the model's answers are free of
+    ctf: Remainder | None = None  # the one that the model's answers are free of
     voxel_size: float = 0.0
     reach: float = math.inf  # their `shared_reach`
     gains: Tensor = field(default_factory=lambda: torch.ones(3))  # as in `AdaptedTomogram`
@@ -47,7 +47,7 @@ class Blocks:
         answers = self.filtered(network_answers(model, self.filtered(shown)), -1)
         if self.ctf is None:
             return answers
-        return filtered(answers, self.ctf.remainder(radii(answers.shape, answers.device)))
+        return filtered(answers, self.ctf.at(radii(answers.shape, answers.device)))
 
 
 @torch.no_grad()

@@ -4,8 +4,8 @@ import copy
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ from ddw.distributed.memory import FreedMemory, MemoryBudget
 from ddw.errors import DdwError
 from ddw.events import note
 from ddw.models.model import Model, out_of_memory
-from ddw.networks.streams import Handover, RowBuffer, Rows
+from ddw.networks.streams import RowBuffer, Rows
 from ddw.physics.placing import HOST, uploaded
 from ddw.threads import made_ahead
 from ddw.volumes.tiling import Tiling, Window, Windows, covered, run_tiles
@@ -44,6 +44,7 @@ class Runner:
     shape: Sequence[int]
     streams: int = 1
     _freed: FreedMemory = field(default_factory=FreedMemory)
+    _second_thread: ExitStack = field(default_factory=ExitStack)
     _on_host: bool = False  # whether the device has proved too small for whole planes
     _at_once: int = 0  # voxels in the network, in the last attempt
     _too_much: int = 0  # voxels at once that have run out of memory
@@ -91,9 +92,10 @@ class Runner:
         """Each slab's first row and result. If the device fails, the rest is begun another way."""
         while slabs:
             try:
-                for result in compute(slabs):
-                    yield slabs[0].start, result
-                    slabs = slabs[1:]
+                with self._second_thread:
+                    for result in compute(slabs):
+                        yield slabs[0].start, result
+                        slabs = slabs[1:]
             except _Float16Overflow:
                 self.model = copy.copy(self.model)
                 self.model.dtype = torch.float32
@@ -129,13 +131,18 @@ class Runner:
 
         zeros = itertools.repeat(torch.zeros(size, device=device))
         tiles = itertools.islice(itertools.chain(map(tile, planes), zeros), len(y.source))
-        in_two = device == HOST and self.streams == 1
-        handover: Handover = partial(made_ahead, depth=_QUEUED_ROWS) if in_two else iter
-        answers = self.model.streamed(tiles, size, y.kept.start - y.source.start, handover)
+        answers = self.model.streamed(tiles, size, y.kept.start - y.source.start, self._handed_over)
         for answer in itertools.islice(answers, len(y.kept)):
             heartbeat.beat()
             self._freed.limit()
             yield answer[offsets(z.kept, z.source), offsets(x.kept, x.source)].to(home)
+
+    def _handed_over(self, rows: Rows) -> Rows:
+        """On the CPU, a lone stream makes its coarse features in a second thread."""
+        if self.model.device != HOST or self.streams > 1:
+            return rows
+        self._second_thread.close()  # that of the strip before
+        return self._second_thread.enter_context(closing(made_ahead(rows, _QUEUED_ROWS)))
 
     def _in_strips(self, planes: list[Tensor], rows: range, on_progress: OnProgress) -> Tensor:
         along_z, (y,), along_x = self._windows(rows)

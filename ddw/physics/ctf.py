@@ -1,7 +1,7 @@
 """The contrast transfer function, and the filter that prepares a volume for its correction."""
 
 import math
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from functools import cache
 
 import torch
@@ -50,19 +50,6 @@ class Ctf:
         gains = _inverse_by_radius(self).to(frequency.device)
         return gains[(frequency * _GAINS_PER_CYCLE).round().long()]
 
-    def remainder(self, frequency: Tensor) -> Tensor:
-        """What is left of the CTF after `inverse`: near 1, with dips and ripples at its zeros."""
-        return self.at(frequency) * self.inverse(frequency)
-
-    def coarse_gain(self, frequency: Tensor) -> Tensor:
-        """Undoes the `remainder` below the first peak, for a volume that is free of noise."""
-        first_peak = self.voxel_size / math.sqrt(2e4 * self.wavelength * self.defocus_um)
-        gain = 1 / self.remainder(frequency).clamp(1 / _MOST_COARSE_GAIN, 1)
-        return gain.where(frequency < first_peak, 1)
-
-    def resampled(self, factor: float) -> "Ctf":
-        return replace(self, voxel_size=self.voxel_size * factor)
-
     @property
     def reach(self) -> int:
         """How many voxels `inverse` spreads a point over, on each side."""
@@ -74,6 +61,26 @@ class Ctf:
         size, edge = 4 * self.reach, 2 * self.reach + 1
         spread = torch.fft.irfftn(self.inverse(radii((size,) * 3)), s=(size,) * 3)
         return spread.roll((self.reach,) * 3, (0, 1, 2))[:edge, :edge, :edge].clone()
+
+
+@dataclass(frozen=True)
+class Remainder:
+    """What `Ctf.inverse` has left in a volume whose voxels were then made `factor` times larger."""
+
+    ctf: Ctf
+    factor: float = 1.0
+
+    def at(self, frequency: Tensor) -> Tensor:
+        """Near 1, with dips and ripples at the origin and at the zeros of the CTF."""
+        own = (frequency / self.factor).clamp(max=1)
+        return self.ctf.at(own) * self.ctf.inverse(own)
+
+    def coarse_gain(self, frequency: Tensor) -> Tensor:
+        """Undoes it below the first peak of the CTF, for a volume that is free of noise."""
+        ctf = self.ctf
+        first_peak = ctf.voxel_size / math.sqrt(2e4 * ctf.wavelength * ctf.defocus_um)
+        gain = 1 / self.at(frequency).clamp(1 / _MOST_COARSE_GAIN, 1)
+        return gain.where(frequency / self.factor < min(first_peak, 0.5), 1)
 
 
 @cache

@@ -13,7 +13,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from ddw.physics.ctf import Ctf
+from ddw.physics.ctf import Remainder
 from ddw.physics.fourier import frequencies, multiplicity, power_of, radii, taper
 
 CUBE = 48  # the edge of the cubes whose spectra are measured
@@ -33,13 +33,13 @@ class Whitening:
     undo: Tensor
 
     @classmethod
-    def measured_in(cls, cubes: Iterable[Tensor], ctf: Ctf | None = None) -> Self:
+    def measured_in(cls, cubes: Iterable[Tensor], ctf: Remainder | None = None) -> Self:
         """From parts of a centred volume, of at most `CUBE`. A few with gold in them do no harm."""
         table = torch.stack([*map(power_by_cell, cubes)]).median(0).values
         return cls.of(table, ctf)
 
     @classmethod
-    def of(cls, table: Tensor, ctf: Ctf | None = None) -> Self:
+    def of(cls, table: Tensor, ctf: Remainder | None = None) -> Self:
         """From a typical `power_by_cell`. `undo` completes the correction of a CTF."""
         grid = frequencies((CUBE,) * 3)
         radius, from_axis = grid.norm(dim=-1), grid[..., 0].hypot(grid[..., 2])

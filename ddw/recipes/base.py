@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ddw.models.model import Model, ModelCard
-from ddw.physics.ctf import Ctf
+from ddw.physics.ctf import Remainder
 from ddw.physics.fourier import from_spectrum, mean_power, radii, spectrum
 from ddw.physics.resampling import resampling_factor
 from ddw.recipes.constants import Constants
@@ -200,7 +200,7 @@ def _remainders(subtomos: Sequence[Subtomo], spectra: Tensor) -> list[Tensor]:
 
 
 @lru_cache(maxsize=128)
-def _remainder(ctf: Ctf | None, edge: int, device: torch.device) -> Tensor:
+def _remainder(ctf: Remainder | None, edge: int, device: torch.device) -> Tensor:
     """Kept, because making it copies a table to the device and waits."""
     radius = radii((edge,) * 3, device)
-    return ctf.remainder(radius) if ctf else torch.ones_like(radius)
+    return ctf.at(radius) if ctf else torch.ones_like(radius)

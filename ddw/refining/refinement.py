@@ -1,6 +1,7 @@
 """Restoring one tomogram. Whatever can fail goes through the world, so all ranks fail together."""
 
 import time
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
@@ -70,7 +71,8 @@ class Refiner:
         tomogram, outcomes = tomogram.measured(self.world), []
         for part in parts_asked(self.settings):
             made = Restoration(tomogram, part, self.restorer, self.settings, self.world)
-            volume = gathered(made.slabs(title), tomogram.axes, self.world)
+            with closing(made.slabs(title)) as slabs:
+                volume = gathered(slabs, tomogram.axes, self.world)
             self.world.on_rank_zero(tomogram.require_unchanged)
             if fault := made.fault():
                 raise DdwError(fault)
@@ -145,7 +147,8 @@ class Refiner:
             check_precision(dtype, made.tomogram.statistics.moments[0], path)
         world.on_rank_zero(tomogram.require_unchanged)
         world.on_rank_zero(lambda: check_space(files.folder.local, sink.size, path.name))
-        written = sink.write(made.slabs(title), world, lease.folder if lease else None)
+        with closing(made.slabs(title)) as slabs:
+            written = sink.write(slabs, world, lease.folder if lease else None)
         fault = made.fault()
         name = f"{path.stem}_REJECTED{path.suffix}" if fault else path.name
 

@@ -1,6 +1,6 @@
 """One volume that a model makes of a tomogram, and whether it may have its normal name."""
 
-from collections.abc import Iterator
+from collections.abc import Generator
 from dataclasses import replace
 
 from torch import Tensor
@@ -37,8 +37,8 @@ class Restoration:
         voxel_size = tomogram.angstrom_per_voxel * self.source.factor
         self.guard = Guard(tomogram, cell_edge(self.source.shape, voxel_size))
 
-    def slabs(self, title: str) -> Iterator[tuple[int, Tensor]]:
-        """This rank's (first row, slab)s."""
+    def slabs(self, title: str) -> Generator[tuple[int, Tensor], None, None]:
+        """This rank's (first row, slab)s. Closing it ends the threads that make them."""
         name, settings = self.tomogram.name, self.settings
         if self.confidence:
             with Progress(f"Confidence of {name}") as progress:

@@ -12,7 +12,7 @@ from torch.utils.data import Dataset
 from ddw.distributed.world import await_file
 from ddw.errors import InputError
 from ddw.physics.beads import erase_from_halves
-from ddw.physics.ctf import Ctf
+from ddw.physics.ctf import Remainder
 from ddw.physics.placing import HOST, uploaded
 from ddw.physics.scale import Scale
 from ddw.physics.wedge import Wedge
@@ -26,7 +26,7 @@ class Imaging(NamedTuple):
     """How one tomogram's subtomograms show their specimen."""
 
     wedge: Wedge
-    ctf: Ctf | None = None
+    ctf: Remainder | None = None
     voxel_size: float = ASSUMED_VOXEL_SIZE
 
 
@@ -37,7 +37,7 @@ class Subtomo:
     halves: Tensor
     filled: Tensor | None
     wedge: Wedge
-    ctf: Ctf | None
+    ctf: Remainder | None
     voxel_size: float = ASSUMED_VOXEL_SIZE
     tomogram: int = 0
 

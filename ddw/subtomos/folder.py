@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ddw.errors import InputError, reading
 from ddw.physics.beads import Bead
-from ddw.physics.ctf import Ctf
+from ddw.physics.ctf import Remainder
 from ddw.physics.resampling import resampling_matrix
 from ddw.storage.archive import verified
 from ddw.storage.atomic import write_file
@@ -64,10 +64,10 @@ class SubtomoFolder:
         stored = self.manifest.tomograms[tomogram].voxel_size if self.manifest else 0.0
         return stored * self._factor(tomogram)
 
-    def ctf(self, tomogram: int) -> Ctf | None:
-        """The one that its `halves` were corrected for."""
+    def ctf(self, tomogram: int) -> Remainder | None:
+        """What its correction has left in that tomogram's `halves`."""
         stored = self.manifest.tomograms[tomogram].ctf if self.manifest else None
-        return stored and stored.resampled(self._factor(tomogram))
+        return Remainder(stored, self._factor(tomogram)) if stored else None
 
     def subtomos(self, split: Split, at_most: int | None = None) -> list[SubtomoId]:
         """All the subtomograms of a split, or some that are spread evenly over it."""

@@ -75,8 +75,8 @@ def scan(volume: Volume, cell: int, blank_value: float | None, world: World) -> 
     def in_pieces(sections: range) -> _Part:
         return reduce(_Part.then, map(measure, cut_span(sections, at_once)))
 
-    with halved_cores() as has_two:
-        parts = world.map_partitioned(layers, in_pieces, 2 * (has_two and not source.compressed))
+    with halved_cores(not source.compressed) as has_two:
+        parts = world.map_partitioned(layers, in_pieces, 2 * has_two)
     moments = sum((part.moments for part in parts), Moments())
     if moments.low >= moments.high:
         raise InputError(

@@ -21,7 +21,7 @@ from ddw.checkpoints.checkpoint import read_checkpoint
 from ddw.errors import DdwError, InputError, Interrupted, SettingsError
 from ddw.fitting import fit, wedge_update
 from ddw.models.model import Model
-from ddw.physics.ctf import Ctf
+from ddw.physics.ctf import Ctf, Remainder
 from ddw.physics.wedge import Wedge
 from ddw.recipes.base import Recipe
 from ddw.recipes.constants import Constants
@@ -361,7 +361,7 @@ def test_a_step_makes_no_tensor_on_another_device(models, recipe, monkeypatch):
     if means := checkpoint.fit.state.calibration:
         method.calibrate(torch.tensor(means), [Imaging(Wedge(-60, 60))] * len(means), model)
     halves = torch.zeros(2, 24, 24, 24, device=device)
-    sample = Subtomo(halves, halves[0], Wedge(-50, 60), Ctf(3, 10))
+    sample = Subtomo(halves, halves[0], Wedge(-50, 60), Remainder(Ctf(3, 10)))
     with OneDevice():
         method.losses(
             model, [sample] * 8, [np.random.default_rng(i) for i in range(8)]

@@ -10,7 +10,7 @@ from ddw.inference.blocks import Blocks, shared_reach
 from ddw.inference.evidence import measure_denoising, measure_filling
 from ddw.models.model import ModelCard
 from ddw.models.registry import new_model
-from ddw.physics.ctf import Ctf
+from ddw.physics.ctf import Ctf, Remainder
 from ddw.physics.fourier import filtered, frequencies, radii
 from ddw.physics.wedge import Wedge
 from tests.specimens import recorded
@@ -29,7 +29,7 @@ def smooth(seed, shape=SHAPE):
 
 def sample_of(signal, ctf=None):
     halves = filtered(signal + noise(1, (2, *SHAPE)), WEDGE.mask(SHAPE))
-    return Blocks([halves], WEDGE, ctf)
+    return Blocks([halves], WEDGE, ctf and Remainder(ctf))
 
 
 def model(function):
@@ -106,7 +106,7 @@ def test_denoising_ranks_the_truth_the_wiener_filter_and_the_raw_input(mix, monk
 
 def test_a_prediction_free_of_the_ctf_is_compared_as_it_would_be_recorded():
     ctf = Ctf(defocus_um=2, voxel_size=10)
-    recorded = filtered(smooth(0), ctf.remainder(radii(SHAPE)))
+    recorded = filtered(smooth(0), Remainder(ctf).at(radii(SHAPE)))
     aware, unaware = (
         measure_denoising(answering(smooth(0)), sample_of(recorded, known)).recovered
         for known in (ctf, None)

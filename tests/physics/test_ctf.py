@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch_ctf import calculate_ctf_1d
 
-from ddw.physics.ctf import Ctf
+from ddw.physics.ctf import Ctf, Remainder
 from ddw.physics.fourier import radii
 from ddw.physics.projection import back_project, detector_width, project
 
@@ -31,7 +31,7 @@ def test_flipped_halves_are_not_flipped_again():
     plain, flipped = Ctf(5, 10), Ctf(5, 10, phase_flipped=True)
     assert plain.inverse(k).min() < -1
     assert flipped.inverse(k).min() >= 0
-    assert min(plain.remainder(k).median(), flipped.remainder(k).median()) > 0.9
+    assert min(Remainder(plain).at(k).median(), Remainder(flipped).at(k).median()) > 0.9
 
 
 @pytest.mark.parametrize("ctf", [Ctf(5, 10), Ctf(3, 8, phase_flipped=True), Ctf(1.84, 30)])
@@ -39,7 +39,7 @@ def test_the_compact_kernel_has_the_gain_that_the_loss_assumes(ctf):
     kernel = torch.nn.functional.pad(ctf.kernel(), (0, 95 - 2 * ctf.reach) * 3)
     gain = torch.fft.rfftn(kernel.roll((-ctf.reach,) * 3, (0, 1, 2))).real
     k = radii(kernel.shape)
-    assert (gain * ctf.at(k) - ctf.remainder(k))[k < 0.45].abs().max() < 0.07
+    assert (gain * ctf.at(k) - Remainder(ctf).at(k))[k < 0.45].abs().max() < 0.07
 
 
 def test_back_projection_is_the_adjoint_of_projection():
@@ -55,5 +55,13 @@ def test_back_projection_is_the_adjoint_of_projection():
 def test_coarse_voxels_are_corrected_although_their_ctf_stays_small():
     ctf, k = Ctf(1.84, 30), torch.linspace(0, 0.5, 100)
     assert ctf.at(k).max() < 0.4
-    assert ctf.remainder(k).min() > 0.75
+    assert Remainder(ctf).at(k).min() > 0.75
     assert ctf.inverse(k)[0] > 4 * ctf.inverse(k)[-1]
+
+
+@pytest.mark.parametrize(("voxel_size", "factor"), [(3, 3), (10, 1), (28, 0.5), (40, 0.35)])
+def test_the_coarse_gain_completes_the_correction_at_any_resampling(voxel_size, factor):
+    ctf, per_angstrom = Ctf(2, voxel_size, phase_flipped=True), 1 / torch.tensor([800, 300, 120])
+    left = ctf.at(per_angstrom * voxel_size) * ctf.inverse(per_angstrom * voxel_size)
+    gain = Remainder(ctf, factor).coarse_gain(per_angstrom * voxel_size * factor)
+    assert (left * gain - 1).abs().max() < 0.05

@@ -127,12 +127,14 @@ def test_with_a_ctf_the_fit_is_no_worse_than_no_fit_and_both_bring_back_coarse_d
         assert coarse > 0.75 * middle
 
 
-@pytest.mark.parametrize("origin", ["no voxel size", "DeepDeWedge"])
-def test_an_unknown_voxel_size_is_taken_as_the_general_models(tmp_path, origin):
-    prepared(tmp_path, voxel_size=0)
-    if origin == "DeepDeWedge":
+@pytest.mark.parametrize("size", [0, 50])
+def test_a_fit_that_does_not_know_its_voxel_size_restores_its_own_tomogram(tmp_path, size):
+    prepared(tmp_path, voxel_size=size)
+    if size:  # as in a folder of DeepDeWedge's
         (tmp_path / "subtomos/manifest.json").unlink()
     assert fitted(tmp_path, mw_angle=60).card.recipe == "adapted"
+    (result,) = ddw.refine_tomogram(**halves_in(tmp_path), project_dir=tmp_path, return_tomos=True)
+    assert correlation(result, balls_and_bilayer()) > 0.6
 
 
 @pytest.mark.parametrize("factor", [0.35, 0.7, 1.3])
