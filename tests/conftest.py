@@ -4,6 +4,7 @@ from pathlib import Path
 
 # Before torch is imported, here and in every process that a test starts.
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["OMP_WAIT_POLICY"] = "passive"  # a test with two threads shares its cores with others
 
 import pytest
 from hypothesis import settings
