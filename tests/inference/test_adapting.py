@@ -94,8 +94,9 @@ def test_the_contrast_is_found_without_being_stored(tmp_path, sign, inverted):
 
 
 def test_a_tomogram_goes_to_the_nearest_voxel_size_of_a_models_range(smooth, monkeypatch):
-    model = finding_bright_spots()
+    model = finding_bright_spots(voxel_size=10)
     monkeypatch.setattr(type(model), "voxel_sizes", (8.0, 16.0))
+    assert factor_for(replace(smooth, voxel_size=49), finding_bright_spots()) == 1
     sizes = {0: 1, 4: 2, 7.8: 1, 12: 1, 20: 0.8}
     for size, factor in sizes.items():
         assert factor_for(replace(smooth, voxel_size=size), model) == factor
