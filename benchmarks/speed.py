@@ -16,13 +16,13 @@ from ddw.physics.rotation import random_rotation
 from ddw.physics.wedge import Wedge
 from ddw.recipes.registry import recipe_for
 from ddw.settings.stages import UnetParams, enlarged
-from ddw.subtomos.dataset import Subtomo
+from ddw.subtomos.dataset import Imaging, Subtomo
 
 
 def main(box: int = 96, device: str = "cpu") -> None:
     torch.set_num_threads(1)
     place, edge, rng = torch.device(device), enlarged(box), np.random.default_rng(0)
-    sample = Subtomo(torch.randn(2, edge, edge, edge, device=place), None, Wedge(-60, 60), None)
+    sample = Subtomo(torch.randn(2, edge, edge, edge, device=place), None, Imaging(Wedge(-60, 60)))
     card = ModelCard(recipe="paper", network=UnetParams().network_arguments, subtomo_size=box)
     recipe = recipe_for(card)
     model = new_model(card).placed(place, "auto")

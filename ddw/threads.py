@@ -12,8 +12,6 @@ import torch
 T = TypeVar("T")
 R = TypeVar("R")
 
-CHECKING_THREADS = 2  # for what one rank measures while the others wait; more need too much memory
-
 
 def read_ahead(
     items: Iterable[T], read: Callable[[T], R], threads: int, depth: int = 1
@@ -49,6 +47,12 @@ def made_ahead(items: Iterator[T], depth: int) -> Generator[T, None, None]:
             if item is None:
                 return
             yield item
+
+
+def two_at_once(items: Iterable[T], compute: Callable[[T], R]) -> Iterator[R]:
+    """For what one rank measures while the others wait. More threads need too much memory."""
+    with halved_cores():
+        yield from read_ahead(items, compute, 2)
 
 
 @contextmanager

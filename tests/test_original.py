@@ -13,7 +13,7 @@ from ddw.physics.fourier import filtered, mean_power, spectrum
 from ddw.physics.rotation import rotated
 from ddw.physics.wedge import Wedge
 from ddw.recipes.paper import WEDGE_WEIGHT, Paper, loss_weights
-from ddw.subtomos.dataset import Subtomo
+from ddw.subtomos.dataset import Imaging, Subtomo
 from tests.support import contents, correlation, metrics
 
 CHECKPOINTS = ["model.ckpt", "model_with_path.ckpt"]
@@ -81,7 +81,7 @@ def test_the_network_the_loss_and_the_filled_subtomo_agree(original, values):
     loss = mean_power(spectrum(output - values["rotated1"]), loss_weights(*masks, WEDGE_WEIGHT), 16)
     assert float(loss) == pytest.approx(float(values["loss"]), abs=1e-4)
 
-    sample = Subtomo((first_subtomo(original) - loc) / scale, None, Wedge.of_width(60), None)
+    sample = Subtomo((first_subtomo(original) - loc) / scale, None, Imaging(Wedge.of_width(60)))
     filled = Paper(model.card).filled(model, sample) * scale + loc
     assert torch.allclose(filled, values["filled"], atol=1e-4)
 

@@ -18,10 +18,10 @@ def step_seconds(model: Model, edge: int, wedge: Wedge, batch: int) -> float:
     """Whole steps on noise: on a GPU, examples and the optimizer take as long as the network."""
     recipe, rng = recipe_for(model.card), np.random.default_rng(0)
     halves = torch.from_numpy(rng.standard_normal((2, edge, edge, edge), np.float32))
-    subtomo = Subtomo(halves.to(model.device), None, wedge, None)
+    subtomo = Subtomo(halves.to(model.device), None, Imaging(wedge))
     if (measured := recipe.measure(subtomo, model)) is not None:
         means = torch.cat([torch.ones(1), measured.cpu()]).double()[None]
-        recipe.calibrate(means, [Imaging(wedge)], model)
+        recipe.calibrate(means, [subtomo.imaging], model)
     optimizers, seconds = recipe.optimizers(model, {}), list[float]()
     # The first step is slow, because the libraries choose their kernels.
     while len(seconds) < 2 or (len(seconds) < _MOST_STEPS and sum(seconds[1:]) < _ENOUGH_SECONDS):

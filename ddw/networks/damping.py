@@ -5,6 +5,7 @@ Over a wider window, the answer's share of the input's power tells them apart.
 """
 
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -70,6 +71,9 @@ def _smoothed(values: Tensor, axis: int, reach: int) -> Tensor:
 
 def _weighted(windows: Tensor) -> Tensor:
     """The sum along the last axis, under half a cosine."""
-    count = windows.shape[-1]
-    weights = torch.linspace(0, torch.pi, count + 2, device=windows.device)[1:-1].sin()
-    return (windows * weights).sum(-1)
+    return (windows * _half_cosine(windows.shape[-1], windows.device)).sum(-1)
+
+
+@cache
+def _half_cosine(count: int, device: torch.device) -> Tensor:
+    return torch.linspace(0, torch.pi, count + 2, device=device)[1:-1].sin()

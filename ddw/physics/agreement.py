@@ -18,7 +18,7 @@ from ddw.physics.fourier import (
     taper,
 )
 from ddw.physics.outliers import median_deviation
-from ddw.threads import CHECKING_THREADS, halved_cores, read_ahead
+from ddw.threads import two_at_once
 
 _CUTOFFS = (0.015, 0.03, 0.06, 0.12, 0.25, 0.5)  # cycles a voxel
 _SHELLS = 32  # up to Nyquist
@@ -69,9 +69,8 @@ class Agreement:
             tapered = spectrum(block * window)
             return tapered[0] * tapered[1].conj(), power_of(tapered), cosines, cosines**2
 
-        with halved_cores():
-            for own in read_ahead(blocks, terms_of, CHECKING_THREADS):
-                terms = [term.add_(total) for total, term in zip(terms, own, strict=True)]
+        for own in two_at_once(blocks, terms_of):
+            terms = [term.add_(total) for total, term in zip(terms, own, strict=True)]
         return cls(shape, axis, *terms)
 
     @property

@@ -17,7 +17,7 @@ from torch.nn import functional
 
 from ddw.physics.fourier import power_of, radii
 from ddw.physics.wedge import LEAST_TURN, Span, Wedge
-from ddw.threads import CHECKING_THREADS, halved_cores, read_ahead
+from ddw.threads import two_at_once
 
 MIN_EDGE = 24  # smaller blocks blur the wedge's edges by more than its limits are worth
 
@@ -61,9 +61,7 @@ def mean_power_spectrum(blocks: Iterable[Tensor]) -> Tensor:
         power = power_of(torch.fft.fftn(centred.mul_(z[:, None, None] * y[:, None]).mul_(x)))
         return power.div_(power.mean().clamp(min=1e-30))
 
-    with halved_cores():
-        total = sum(read_ahead(blocks, power_in, CHECKING_THREADS), torch.zeros(()))
-    return torch.fft.fftshift(total)
+    return torch.fft.fftshift(sum(two_at_once(blocks, power_in), torch.zeros(())))
 
 
 def find_coverage(power: Tensor) -> Coverage | None:

@@ -23,17 +23,21 @@ from ddw.tomograms.scan import cell_edge
 
 VOXEL_SIZES = (6.0, 20.0)  # Å
 _HEIGHT, _WIDTH = 64, 256
-_SEAM = 4  # rows at each end of Y, where the specimen's two ends meet
+SEAM = 4  # rows at each end of Y, where the specimen's two ends meet
 _BORDERED_SHARE = 0.25
+_WHITE_NOISE_SHARE = 0.05  # A network that never met noise in the wedge takes it for structure.
 _SPECTRUM_CUBES = 12
 _COARSE_TEXTURE = 90.0  # Å. Coarser texture is shown: without it, a real cell loses signal.
 
 
 @dataclass(frozen=True)
-class Slab:
-    """A whitened tomogram with bright density and its truth."""
+class Simulation:
+    """A centred tomogram with bright density, and its specimen in the same unit."""
 
-    volumes: Tensor  # (2, z, y, x)
+    tomogram: Tensor
+    structure: Tensor
+    texture: Tensor
+    series: TiltSeries
 
     @classmethod
     def random(cls, rng: Generator) -> Self:
@@ -45,19 +49,35 @@ class Slab:
         tomogram = series.reconstruct(specimen.structure + specimen.texture + specimen.gold, rng)
         tomogram -= tomogram.mean()
         unit = bulk_deviation(tomogram[::2, ::2].numpy())
-        coarse = 1 / (1 + (radii(shape) * (_COARSE_TEXTURE / voxel_size)) ** 6)
-        tomogram /= unit
-        truth = (specimen.structure + filtered(specimen.texture, coarse)) / unit
+        volumes = torch.stack([tomogram, specimen.structure, specimen.texture]).div_(unit)
         if specimen.gold.any():
-            _erase_gold(tomogram, voxel_size, series)
-        if rng.random() < 0.08:
-            tomogram, truth = _levelled(torch.stack([tomogram, truth]), rng)
+            _erase_gold(volumes[0], voxel_size, series)
+        tomogram, structure, texture = _levelled(volumes, rng) if rng.random() < 0.08 else volumes
+        if rng.random() < _WHITE_NOISE_SHARE:
+            white = torch.from_numpy(rng.standard_normal(shape, np.float32))
+            tomogram = tomogram + white * log_uniform(0.1, 100, rng)
+        return cls(tomogram, structure, texture, series)
 
-        cubes = (random_box(tomogram, (CUBE,) * 3, rng) for _ in range(_SPECTRUM_CUBES))
-        whitening = Whitening.measured_in(cubes)
-        gain = series.ideal_transfer(radii(shape)) * whitening.into_answer(shape)
-        shown, truth = filtered(tomogram, gains(whitening.kernel, shape)), filtered(truth, gain)
-        return cls(torch.stack([shown, truth])[:, :, _SEAM:-_SEAM].half())
+    def whitening(self, rng: Generator) -> Whitening:
+        cubes = (random_box(self.tomogram, (CUBE,) * 3, rng) for _ in range(_SPECTRUM_CUBES))
+        return Whitening.measured_in(cubes)
+
+
+@dataclass(frozen=True)
+class Slab:
+    """A whitened tomogram with bright density and its truth."""
+
+    volumes: Tensor  # (2, z, y, x)
+
+    @classmethod
+    def random(cls, rng: Generator) -> Self:
+        made = Simulation.random(rng)
+        shape, series, whitening = made.tomogram.shape, made.series, made.whitening(rng)
+        coarse = 1 / (1 + (radii(shape) * (_COARSE_TEXTURE / series.voxel_size)) ** 6)
+        truth = made.structure + filtered(made.texture, coarse)
+        truth = filtered(truth, series.ideal_transfer(radii(shape)) * whitening.into_answer(shape))
+        shown = filtered(made.tomogram, gains(whitening.kernel, shape))
+        return cls(torch.stack([shown, truth])[:, :, SEAM:-SEAM].half())
 
     def box(self, shape: tuple[int, ...], rng: Generator) -> Tensor:
         """Often the fuller of two. Favouring membranes makes the model draw wisps in real cells."""

@@ -82,8 +82,9 @@ class Adapted(FromHalves):
         cube = subtomo.halves[:, middle, middle, middle].mean(0)
         power = power_by_cell(cube.cpu())
         answer = model.with_whitening(Whitening.of(power)).on_any_size
+        voxel_size = subtomo.imaging.voxel_size
         with torch.no_grad():
-            terms = [contrast_terms(answer, cube, subtomo.voxel_size)] if power.any() else []
+            terms = [contrast_terms(answer, cube, voxel_size)] if power.any() else []
         signal = measure_halves(subtomo.halves, subtomo.wedge).cpu()
         return torch.cat([torch.tensor([contrast_match(terms)]), power.sqrt(), signal])
 

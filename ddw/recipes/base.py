@@ -192,11 +192,9 @@ def as_recorded(volumes: Tensor, subtomos: Sequence[Subtomo]) -> Tensor:
 
 def _remainders(subtomos: Sequence[Subtomo], spectra: Tensor) -> list[Tensor]:
     """The batch of what is left of each CTF, if there is any."""
-    if not any(subtomo.ctf for subtomo in subtomos):
+    if not any(ctfs := [subtomo.imaging.ctf for subtomo in subtomos]):
         return []
-    return [
-        torch.stack([_remainder(one.ctf, spectra.shape[1], spectra.device) for one in subtomos])
-    ]
+    return [torch.stack([_remainder(ctf, spectra.shape[1], spectra.device) for ctf in ctfs])]
 
 
 @lru_cache(maxsize=128)

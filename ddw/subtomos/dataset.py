@@ -36,10 +36,12 @@ class Subtomo:
 
     halves: Tensor
     filled: Tensor | None
-    wedge: Wedge
-    ctf: Remainder | None
-    voxel_size: float = ASSUMED_VOXEL_SIZE
+    imaging: Imaging
     tomogram: int = 0
+
+    @property
+    def wedge(self) -> Wedge:
+        return self.imaging.wedge
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ class SubtomoDataset(Dataset[Subtomo]):
     def __getitem__(self, subtomo: SubtomoId) -> Subtomo:
         tomogram = self.folder.tomogram_of(subtomo)
         filled = self._read_filled(subtomo, self.generation) if self.generation else None
-        return Subtomo(self._read_halves(subtomo), filled, *self.imaging(tomogram), tomogram)
+        return Subtomo(self._read_halves(subtomo), filled, self.imaging(tomogram), tomogram)
 
     def imaging(self, tomogram: int) -> Imaging:
         voxel_size = self.folder.voxel_size(tomogram) or ASSUMED_VOXEL_SIZE

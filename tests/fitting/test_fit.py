@@ -361,7 +361,7 @@ def test_a_step_makes_no_tensor_on_another_device(models, recipe, monkeypatch):
     if means := checkpoint.fit.state.calibration:
         method.calibrate(torch.tensor(means), [Imaging(Wedge(-60, 60))] * len(means), model)
     halves = torch.zeros(2, 24, 24, 24, device=device)
-    sample = Subtomo(halves, halves[0], Wedge(-50, 60), Remainder(Ctf(3, 10)))
+    sample = Subtomo(halves, halves[0], Imaging(Wedge(-50, 60), Remainder(Ctf(3, 10))))
     with OneDevice():
         method.losses(
             model, [sample] * 8, [np.random.default_rng(i) for i in range(8)]

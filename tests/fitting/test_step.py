@@ -37,7 +37,7 @@ def stepper_and_model(recipe, device_batch=5, dtype=torch.float32):
 
 def batch_of(count):
     halves = torch.randn(count, 2, 12, 12, 12, generator=torch.Generator().manual_seed(0))
-    subtomos = [Subtomo(pair, None, Wedge(-60, 60), None) for pair in halves]
+    subtomos = [Subtomo(pair, None, Imaging(Wedge(-60, 60))) for pair in halves]
     return Batch(subtomos, [Draw(SubtomoId("fitting", n), (n,)) for n in range(count)], count, 1.0)
 
 

@@ -52,7 +52,7 @@ def calibrated():
     recipe, model, wedge = Adapted(card, Adapted.default_constants), general.model(), Wedge(-60, 60)
     halves = torch.tensor(np.stack(halves_of(balls_and_bilayer(), 12)))[..., 10:58]
     halves = (halves - halves.mean()) / halves.std()
-    subtomos = [Subtomo(halves * sign, None, wedge, None, 10, n) for n, sign in enumerate((1, -1))]
+    subtomos = [Subtomo(halves * sign, None, Imaging(wedge), n) for n, sign in enumerate((1, -1))]
     rows = [torch.cat([torch.ones(1), recipe.measure(one, model)]) for one in subtomos]
     recipe.calibrate(torch.stack(rows).double(), [Imaging(wedge)] * 2, model)
     return recipe, model, subtomos

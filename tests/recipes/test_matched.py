@@ -25,7 +25,7 @@ def calibrated(wedge, signal):
     for _ in range(16):
         white = torch.randn(3, *STORED, generator=generator)
         halves = filtered(white[0], gain * mask) + filtered(white[1:], mask)
-        subtomos.append(Subtomo(halves, None, wedge, None))
+        subtomos.append(Subtomo(halves, None, Imaging(wedge)))
     card = ModelCard(recipe="matched", network={"width": 4}, subtomo_size=BOX[0], voxel_size=10)
     recipe = Matched(card)
     means = torch.stack([recipe.measure(one, None) for one in subtomos]).double().mean(0)
@@ -72,7 +72,7 @@ def test_only_halves_split_by_tilt_get_noise_from_another_place(by_tilt):
         recipe, subtomos = calibrated(wedge, signal=0)
     left = (torch.arange(STORED[2]) < STORED[2] // 2).float()
     difference = subtomos[0].halves[0] * (1 + 2 * left)
-    subtomo = Subtomo(torch.stack([left + difference, left - difference]), None, wedge, None)
+    subtomo = Subtomo(torch.stack([left + difference, left - difference]), None, Imaging(wedge))
     for seed in range(4):
         mean, noise = recipe._cropped(subtomo, np.random.default_rng(seed))
         assert (noise[mean < 0.5].std() > noise[mean > 0.5].std()) == by_tilt
