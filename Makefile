@@ -48,7 +48,7 @@ image:
 # make pretrain PRETRAIN='--steps 100000 --averaged-steps 50000 --gpu 0,1 --batch-size 2'
 pretrain: $(VENV)/.installed
 	$(BIN)/ddw pretrain --output-dir pretrained --init-from ddw/models/general.safetensors \
-		--seed 10 $(PRETRAIN)
+		--seed 100 $(PRETRAIN)
 
 docs: $(VENV)/.installed
 	$(BIN)/python -m ddw.reference > docs/options.md

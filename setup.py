@@ -18,8 +18,7 @@ setup(
     packages=find_packages(include=["ddw", "ddw.*"]),
     package_data={
         "ddw": ["py.typed", "api.pyi"],
-        "ddw.models": ["general.safetensors"],
-        "": ["page/*"],
+        "": ["page/*", "*.safetensors"],
         "ddw.napari_plugin": ["napari.yaml"],
     },
     entry_points={

@@ -49,7 +49,7 @@ def scored_blocks(dataset: SubtomoDataset, voxel_size: float) -> Blocks | None:
     subtomos = [dataset[one] for one in own[:: math.ceil(len(own) / _SEARCHED_SUBTOMOS)]]
     halves = [subtomo.halves for subtomo in subtomos]
     halves.sort(key=lambda both: -float(torch.cov(functional.avg_pool3d(both, 4).flatten(1))[0, 1]))
-    wedge, ctf = subtomos[0].wedge, subtomos[0].ctf
+    wedge, ctf = subtomos[0].wedge, subtomos[0].imaging.ctf
     return Blocks(halves[:_SCORED_SUBTOMOS], wedge, ctf, voxel_size, shared_reach(halves, wedge))
 
 

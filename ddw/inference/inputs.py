@@ -26,7 +26,6 @@ class InputReader:
     device: torch.device
     step: int
     without_beads: bool = True
-    mix: float = 0.0  # of half the halves' difference, which is added to both
     reads_ahead: bool = False
     patches: dict[int, Patch] = field(default_factory=dict)  # what was erased so far, by row
 
@@ -56,6 +55,4 @@ class InputReader:
     def _read(self, rows: range) -> Tensor:
         depth, _, width = self.source.shape
         halves = self.source.read((range(depth), rows, range(width)), self.device)
-        if self.mix:
-            halves += (halves[0] - halves[1]) * (self.mix / 2)
         return self.model.shown(halves, self.wedge)

@@ -66,12 +66,9 @@ class Restorer:
         world: World,
         context: int,
         compute: Callable[[Runner, list[range]], Iterator[Tensor]],
-        streams: int = 1,
     ) -> Iterator[tuple[int, Tensor]]:
         """What `compute` makes of this rank's slabs, each with `context` rows on both sides."""
-        runner = Runner(
-            self.model, self.budget, self.tiling, self.batch_size, source.shape, streams
-        )
+        runner = Runner(self.model, self.budget, self.tiling, self.batch_size, source.shape)
         height, step = source.tomogram.shape[1], self.tiling.step
         runs = cut(height, step * math.ceil(height / world.size / step))
         rows = math.ceil(self.rows_at_once(source, context) * source.factor)
@@ -108,7 +105,7 @@ class Restorer:
         wanted = hull(needs[0], needs[-1])
         read, step = runner.input_rows(wanted), self.rows_at_once(source)
         erases = self.model.erases_beads or options.erase_beads
-        reader = InputReader(source, self.model, wedge, runner.device, step, erases, 0, reads_ahead)
+        reader = InputReader(source, self.model, wedge, runner.device, step, erases, reads_ahead)
         planes, binned = forked(reader.planes(read), lambda one: guard.binned(one).sum(0))
         before, measured = RowBuffer(binned, read.start), None
         if options.strength < 1:

@@ -35,14 +35,13 @@ class _Float16Overflow(Exception):
 
 @dataclass
 class Runner:
-    """For a volume of this `shape`, of which `streams` versions are answered side by side."""
+    """For a volume of this `shape`."""
 
     model: Model
     budget: MemoryBudget
     tiling: Tiling
     batch_size: int | None
     shape: Sequence[int]
-    streams: int = 1
     _freed: FreedMemory = field(default_factory=FreedMemory)
     _second_thread: ExitStack = field(default_factory=ExitStack)
     _on_host: bool = False  # whether the device has proved too small for whole planes
@@ -138,8 +137,8 @@ class Runner:
             yield answer[offsets(z.kept, z.source), offsets(x.kept, x.source)].to(home)
 
     def _handed_over(self, rows: Rows) -> Rows:
-        """On the CPU, a lone stream makes its coarse features in a second thread."""
-        if self.model.device != HOST or self.streams > 1:
+        """On the CPU, a stream makes its coarse features in a second thread."""
+        if self.model.device != HOST:
             return rows
         self._second_thread.close()  # that of the strip before
         return self._second_thread.enter_context(closing(made_ahead(rows, _QUEUED_ROWS)))
@@ -180,15 +179,13 @@ class Runner:
 
     @property
     def _in_one_stream(self) -> bool:
-        needed = self.streams * self.shape[0] * self.shape[2] * self.model.unet.floats_per_voxel
+        needed = self.shape[0] * self.shape[2] * self.model.unet.floats_per_voxel
         return self.model.streams and not self._on_host and 4 * needed <= self.budget.stream
 
     @property
     def _bytes_per_row(self) -> int:
         """Of a slab: its inputs, their copy for the network, and the answers."""
-        return (
-            self.streams * (1 + 3 * self.model.shown_count(2)) * 4 * self.shape[0] * self.shape[2]
-        )
+        return (1 + 3 * self.model.shown_count(2)) * 4 * self.shape[0] * self.shape[2]
 
     def _slab_rows(self, height: int) -> int:
         """As many as memory allows, in slabs of about one size."""

@@ -29,9 +29,8 @@ def load_checkpoint(settings: Refining) -> tuple[str, Checkpoint]:
 
 
 def check_choices(tomogram: Tomogram, settings: Output) -> None:
-    for choice in ("separate_halves", "confidence_map"):
-        if getattr(settings, choice) and tomogram.single:
-            raise SettingsError(f"{tomogram.name} has no halves. Leave out {flag(choice)}.")
+    if settings.separate_halves and tomogram.single:
+        raise SettingsError(f"{tomogram.name} has no halves. Leave out --separate-halves.")
     if not (settings.fill_wedge or tomogram.wedge):
         raise SettingsError(
             f"--no-fill-wedge needs the tilts of {tomogram.name}, which its data does not show. "

@@ -7,8 +7,9 @@ import torch
 from scipy.ndimage import distance_transform_edt
 
 import ddw
-from ddw.errors import SettingsError
+from ddw.inference.judge import Judge
 from ddw.models.general import SHIPPED_WEIGHTS
+from ddw.physics.fourier import filtered, radii
 from tests.specimens import SHAPE, balls_and_bilayer, halves_of, written
 from tests.support import RECIPES, halves_in, rewritten, use_thin_slabs
 
@@ -64,6 +65,28 @@ def test_the_map_ignores_units_and_contrast(refine, phantom, tmp_path):
     assert (other - refine(recompute_normalization=True)[1]).abs().max() < 1e-2
 
 
-def test_it_needs_halves(refine, phantom):
-    with pytest.raises(SettingsError, match="Leave out --confidence-map"):
-        refine(tomo0_files=phantom / "truth.mrc", tomo1_files=[], single=True)
+def test_a_tomogram_without_halves_gets_the_map_of_its_halves(refine, tmp_path):
+    halves = halves_of(balls_and_bilayer(), 12)
+    even, _ = written(tmp_path / "pair", halves, voxel_size=10)
+    whole, _ = written(tmp_path / "whole", [sum(halves) / 2] * 2, voxel_size=10)
+    general = {"model_checkpoint_file": SHIPPED_WEIGHTS}
+    alone = refine(tomo0_files=whole, tomo1_files=[], single=True, **general)[1]
+    assert (alone - refine(folder=even.parent, **general)[1]).abs().mean() < 0.01
+
+
+@pytest.mark.parametrize("voxel_size", [4, 10])
+def test_the_judge_ignores_units_and_contrast_and_sees_no_further_than_its_reach(voxel_size):
+    judge, generator = Judge(voxel_size), torch.Generator().manual_seed(0)
+    result, noise = torch.randn(2, 6, 2 * judge.reach + 9, 7, generator=generator)
+    given, rows = result + noise, slice(judge.reach + 3, -judge.reach - 3)
+    whole = judge.chances(result, given, 0.5, rows)
+    near = (7 - 3 * one[:, 3:-3] for one in (result, given))
+    part = judge.chances(*near, 4.5, slice(judge.reach, -judge.reach))
+    assert torch.allclose(part, whole, atol=1e-4)
+
+
+@pytest.mark.parametrize("finest", [0.1, 0.2, 9])
+def test_noise_that_a_poor_model_passes_on_scores_low(finest):
+    judge, noise = Judge(10), torch.from_numpy(halves_of(torch.zeros(SHAPE), 12)[0])
+    result = filtered(noise, torch.exp(-((radii(SHAPE) / finest) ** 2)))
+    assert judge.chances(result, noise, judge.variance(noise), slice(None)).quantile(0.95) < 0.5
