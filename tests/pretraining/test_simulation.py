@@ -8,7 +8,8 @@ import torch
 from ddw.physics.ctf import Ctf
 from ddw.physics.fourier import filtered, radii
 from ddw.physics.wedge import Wedge
-from ddw.pretraining.examples import Slab
+from ddw.pretraining import examples
+from ddw.pretraining.examples import Simulation, Slab
 from ddw.pretraining.microscope import TiltSeries
 from ddw.pretraining.specimen import random_specimen
 
@@ -56,6 +57,17 @@ def test_any_specimen_is_finite(seed):
     specimen = random_specimen((24, 16, 40), rng.uniform(12, 20), rng)
     assert all(part.isfinite().all() for part in vars(specimen).values())
     assert specimen.structure.abs().max() < 10
+
+
+def test_some_tomograms_have_noise_in_the_wedge(monkeypatch):
+    monkeypatch.setattr(examples, "_WIDTH", 64)
+    made = []
+    for share in (0, 1):
+        monkeypatch.setattr(examples, "_WHITE_NOISE_SHARE", share)
+        made.append(Simulation.random(np.random.default_rng(0)))
+    added = made[1].tomogram - made[0].tomogram
+    assert filtered(added, 1 - Wedge(-60, 60).mask(added.shape)).var() > 0.2 * added.var() > 0
+    assert torch.equal(made[0].structure, made[1].structure)
 
 
 def test_a_slab_shows_its_truth_and_depends_only_on_its_seed():

@@ -105,6 +105,23 @@ def test_other_voxel_sizes_are_resampled_for_the_fit(tmp_path, size, fitted_size
     assert with_fit > without - 0.005
 
 
+def test_one_fit_serves_tomograms_of_two_voxel_sizes(tmp_path):
+    truth = balls_and_bilayer()
+    pairs = [written(tmp_path / str(size), halves_of(truth, 12), size) for size in (8, 16)]
+    files = dict(zip(("tomo0_files", "tomo1_files"), zip(*pairs, strict=True), strict=True))
+    ddw.prepare_data(**files, **CUTTING, project_dir=tmp_path, seed=0)
+    final = ddw.fit_model(project_dir=tmp_path, **SHORT)
+    assert read_checkpoint(Path(final)).card.recipe == "adapted"
+    with_fit, without = (
+        [
+            correlation(result, truth)
+            for result in ddw.refine_tomogram(**files, model_checkpoint_file=one, return_tomos=True)
+        ]
+        for one in (final, SHIPPED_WEIGHTS)
+    )
+    assert min(np.subtract(with_fit, without)) > -0.005
+
+
 def test_with_a_ctf_the_fit_is_no_worse_than_no_fit_and_both_bring_back_coarse_density(tmp_path):
     truth, ctf = balls_and_bilayer(), Ctf(3, 10, phase_flipped=True)
     written(tmp_path, halves_of(filtered(truth, ctf.at(radii(truth.shape))), 5), 10)
