@@ -52,6 +52,10 @@ def _run(folder: Path, *words: str, **environ: str) -> Cost:
     return measured(folder, *_RUN, "--project-dir", "project", *words, **environ)
 
 
+def _threads(count: int) -> dict[str, str]:
+    return dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS"], str(count))
+
+
 def _shown(name: str, cost: Cost, shape: Shape) -> float:
     """Microseconds a voxel."""
     each = 1e6 * cost.cpu_seconds / math.prod(shape)
@@ -104,9 +108,8 @@ def cores(shape: Shape = LARGE, precision: str = "auto") -> None:
     with _pair(shape) as folder:
         for ranks, threads in ((1, 1), (1, 2), (2, 1)):
             os.sched_setaffinity(0, own[: ranks * threads])
-            environ = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS"], str(threads))
             words = "--no-fit", "--precision", precision, "--num-processes", str(ranks)
-            cost = _run(folder, *words, **environ)
+            cost = _run(folder, *words, **_threads(threads))
             times[ranks, threads] = cost.seconds
             print(
                 f"{ranks} rank(s) of {threads} thread(s): {cost.seconds:.1f} s, "
@@ -116,10 +119,10 @@ def cores(shape: Shape = LARGE, precision: str = "auto") -> None:
 
 
 @app.command()
-def memory(shape: Shape = (100, 4096, 4096)) -> None:
+def memory(shape: Shape = (100, 4096, 4096), threads: int = 1) -> None:
     """The peak of `ddw run --no-fit`."""
     with _pair(shape) as folder:
-        _shown("ddw run --no-fit", _run(folder, "--no-fit"), shape)
+        _shown("ddw run --no-fit", _run(folder, "--no-fit", **_threads(threads)), shape)
 
 
 @app.command()

@@ -2,10 +2,11 @@
 
 import ctypes
 import math
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from threading import Event, Thread
 from typing import Self
 
 import psutil
@@ -21,7 +22,8 @@ _GPU_SLAB_BYTES = 4 * 2**30
 _CPU_RESIDENT_BYTES = 2**30
 _PROGRAM_BYTES = 400 * 2**20
 _CUDA_PROGRAM_BYTES = 3 * 2**30  # with the libraries of CUDA and NCCL; an estimate
-_LARGE_PROCESS_BYTES, _MOST_GROWTH = 1300 * 2**20, 64 * 2**20
+_LARGE_PROCESS_BYTES, _MOST_GROWTH = 1400 * 2**20, 64 * 2**20
+_WATCH_SECONDS = 0.02  # a stream of large planes touches up to 1 GiB of freed blocks a second
 _M_ARENA_MAX = -8  # as in malloc.h
 _ROWS_HELD = 700  # by a stream through the general model, and by its reading and writing
 
@@ -82,18 +84,27 @@ def share_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
-class FreedMemory:
-    """glibc keeps freed blocks, and those of many sizes add up to most of a GiB."""
+@contextmanager
+def freed_memory_limited() -> Iterator[None]:
+    """glibc keeps freed blocks, and those of many sizes add up to most of a GiB.
 
-    def __init__(self) -> None:
-        self._process, self._needed = psutil.Process(), 0
+    A thread gives them back whenever the process is large and has grown, though that slows it down.
+    """
+    process, ended = psutil.Process(), Event()
 
-    def limit(self) -> None:
-        """Gives them back if the process is large and has grown, though that slows it down."""
-        if self._process.memory_info().rss > max(self._needed + _MOST_GROWTH, _LARGE_PROCESS_BYTES):
-            with suppress(AttributeError):
-                ctypes.CDLL(None).malloc_trim(0)
-            self._needed = self._process.memory_info().rss
+    def watch() -> None:
+        needed = 0
+        while not ended.wait(_WATCH_SECONDS):
+            if process.memory_info().rss > max(needed + _MOST_GROWTH, _LARGE_PROCESS_BYTES):
+                with suppress(AttributeError):
+                    ctypes.CDLL(None).malloc_trim(0)
+                needed = process.memory_info().rss
+
+    Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    finally:
+        ended.set()
 
 
 def _free_on_host(programs: int = 0) -> int:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ddw import heartbeat
-from ddw.distributed.memory import FreedMemory, MemoryBudget
+from ddw.distributed.memory import MemoryBudget, freed_memory_limited
 from ddw.errors import DdwError
 from ddw.events import note
 from ddw.models.model import Model, out_of_memory
@@ -42,7 +42,6 @@ class Runner:
     tiling: Tiling
     batch_size: int | None
     shape: Sequence[int]
-    _freed: FreedMemory = field(default_factory=FreedMemory)
     _second_thread: ExitStack = field(default_factory=ExitStack)
     _on_host: bool = False  # whether the device has proved too small for whole planes
     _at_once: int = 0  # voxels in the network, in the last attempt
@@ -91,7 +90,7 @@ class Runner:
         """Each slab's first row and result. If the device fails, the rest is begun another way."""
         while slabs:
             try:
-                with self._second_thread:
+                with self._second_thread, freed_memory_limited():
                     for result in compute(slabs):
                         yield slabs[0].start, result
                         slabs = slabs[1:]
@@ -123,7 +122,6 @@ class Runner:
 
         def tile(plane: Tensor) -> Tensor:
             heartbeat.beat()
-            self._freed.limit()
             part = plane[0, z.source.start : z.source.stop, x.source.start : x.source.stop]
             ends = 0, size[1] - part.shape[1], 0, size[0] - part.shape[0]
             return functional.pad(uploaded(part, device), ends)
@@ -133,7 +131,6 @@ class Runner:
         answers = self.model.streamed(tiles, size, y.kept.start - y.source.start, self._handed_over)
         for answer in itertools.islice(answers, len(y.kept)):
             heartbeat.beat()
-            self._freed.limit()
             yield answer[offsets(z.kept, z.source), offsets(x.kept, x.source)].to(home)
 
     def _handed_over(self, rows: Rows) -> Rows:
@@ -174,7 +171,6 @@ class Runner:
         return torch.stack([*map(answer, range(count))])
 
     def _network(self, tiles: Tensor) -> Tensor:
-        self._freed.limit()
         return self.model.answer(tiles.to(self.model.device))
 
     @property
