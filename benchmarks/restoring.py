@@ -30,6 +30,7 @@ from ddw.models.general import SHIPPED_WEIGHTS
 from ddw.models.model import Model
 from ddw.models.weights import Weights
 from ddw.networks.gated import GatedUNet
+from ddw.networks.streams import Rows
 
 app = typer.Typer()
 
@@ -140,12 +141,13 @@ def reads(shape: Shape = LARGE) -> None:
             voxels[reader] += len(block) * block.shape[1] * file.shape[2]  # it reads whole rows
         return block
 
+    def passed_on(model: Model, planes: Rows, size: Shape, first: int, *_: Any) -> Rows:
+        return islice(planes, first, None)
+
     with (
         _pair(shape) as folder,
         patch.object(MrcFile, "read", counted),
-        patch.object(
-            Model, "streamed", lambda _, planes, shape, first: islice(planes, first, None)
-        ),
+        patch.object(Model, "streamed", passed_on),
     ):
         options = {"mw_angle": 60, "fit": False, "check_result": False, "verbose": False}
         ddw.run(folder / "even.mrc", folder / "odd.mrc", project_dir=folder / "p", **options)

@@ -1,4 +1,4 @@
-"""The scores of benchmarks/quality.py, on volumes whose answers are known."""
+"""The benchmarks, on volumes whose answers are known."""
 
 import shlex
 import subprocess
@@ -11,7 +11,7 @@ import pytest
 import torch
 from scipy import ndimage
 
-from benchmarks import scores, tasks
+from benchmarks import restoring, scores, tasks
 from benchmarks.samples import Sample
 from benchmarks.withheld import withhold
 from ddw.physics.projection import project
@@ -128,3 +128,11 @@ def test_the_table_lists_ddw_a_peer_and_a_finished_volume(phantom, tmp_path):
     assert cc["perfect"] == 1
     assert cc["copy"] < cc["mean of the halves"] < cc["best Gaussian blur"]
     assert 0 < cc["`ddw run`"] < 1
+
+
+@pytest.mark.slow
+def test_measuring_and_restoring_each_read_the_halves_once(capsys):
+    restoring.reads((32, 64, 64))
+    said = capsys.readouterr().out
+    assert "ddw.tomograms.scan: 1.00 times" in said
+    assert "ddw.inference.inputs: 1.00 times" in said

@@ -42,7 +42,8 @@ def confidence_slabs(
         results, inputs = RowBuffer(answers, wanted.start), RowBuffer(means, read.start)
         for own, wide in zip(slabs, needs, strict=True):
             rows, result = unfiltered.rows_for(own), runner.require_finite(results.slab(wide))
-            chances = judge.chances(result, inputs.slab(wide), variance, offsets(rows, wide))
+            within = range(len(wide))[offsets(rows, wide)]
+            chances = judge.chances(result, inputs.slab(wide), variance, within)
             yield unfiltered.undo(chances, rows, own).clamp_(0, 1)
 
     return restorer.shared_out(source, world, judge.reach, compute)

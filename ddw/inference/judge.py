@@ -16,11 +16,13 @@ from torch import Tensor, nn
 
 from ddw import heartbeat
 from ddw.tomograms.cells import local_mean
+from ddw.volumes.volume import cut_span, offsets
 
 JUDGE_WEIGHTS = Path(__file__).with_name("judge.safetensors")
 _MEASURES, _WIDTH = 12, 24
 _WINDOWS, _BACKGROUND = (1, 2, 4), 6  # in steps
 _FLOOR = 0.01  # of the input's variance: fainter detail is all alike
+_VOXELS_AT_ONCE = 2**22
 _FINE_ANGSTROM = 6.0  # smaller voxels get steps of two
 
 
@@ -43,10 +45,21 @@ class Judge:
         """Of an input's coarse detail. It holds the noise, so what is made of noise is faint."""
         return float(self._smoothed(self._detail(given), _WINDOWS[1]).var())
 
-    def chances(self, result: Tensor, given: Tensor, variance: float, rows: slice) -> Tensor:
-        measures = [one[:, rows].clone() for one in self.measures(result, given, variance)]
-        sections = (torch.stack(own, -1) for own in zip(*measures, strict=True))
-        return torch.stack([_shipped()(section)[..., 0] for section in sections]).sigmoid_()
+    def chances(self, result: Tensor, given: Tensor, variance: float, rows: range) -> Tensor:
+        """On these rows. It works in parts, since the measures take about 100 bytes a voxel."""
+        depth, height, width = result.shape
+        chances = result.new_empty(depth, len(rows), width)
+        for part in cut_span(rows, max(_VOXELS_AT_ONCE // (depth * width), 2 * self.reach)):
+            wide = range(max(part.start - self.reach, 0), min(part.stop + self.reach, height))
+            near, own = slice(wide.start, wide.stop), offsets(part, wide)
+            measures = [
+                one[:, own].clone()
+                for one in self.measures(result[:, near], given[:, near], variance)
+            ]
+            for z, section in enumerate(zip(*measures, strict=True)):
+                chances[z, offsets(part, rows)] = _shipped()(torch.stack(section, -1))[..., 0]
+            del measures, section
+        return chances.sigmoid_()
 
     def measures(self, result: Tensor, given: Tensor, variance: float) -> Iterator[Tensor]:
         """One volume after another, to save memory."""

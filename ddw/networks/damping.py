@@ -16,7 +16,7 @@ from ddw.networks.streams import Rows, neighbourhoods
 _CELL, _REACH_IN_CELLS = 8, 4
 PLANE_REACH = _CELL * (_REACH_IN_CELLS + 1)
 ROW_REACH = 16  # no more than the filter after the network, so a stream needs no further rows
-_NOISE_SHARE = 0.12**2  # at which the detail is halved. Pure noise gives about 0.09².
+_NOISE_SHARE = 0.12**2  # at which the detail is halved: a little above what pure noise gives
 _STEEPNESS = 6
 
 

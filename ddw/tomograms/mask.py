@@ -38,8 +38,9 @@ class SpecimenMask:
         held = halves[0] != 0
         first, second = (_detail(halves[i], held, edge * voxel_size) for i in (0, -1))
         elsewhere = second.roll([length // 3 for length in second.shape], (0, 1, 2))
+        pairs = [min(length, 2) for length in held.shape]
         held, products, by_chance = (
-            functional.avg_pool3d(cells[None], 2, ceil_mode=True, count_include_pad=False)[0]
+            functional.avg_pool3d(cells[None], pairs, ceil_mode=True, count_include_pad=False)[0]
             for cells in (held.float(), first * second, first * elsewhere)
         )
         held, reach = held > 0, max(round(_POOLING_ANGSTROM / (2 * edge * voxel_size)), 1)

@@ -75,18 +75,28 @@ def test_a_tomogram_without_halves_gets_the_map_of_its_halves(refine, tmp_path):
 
 
 @pytest.mark.parametrize("voxel_size", [4, 10])
-def test_the_judge_ignores_units_and_contrast_and_sees_no_further_than_its_reach(voxel_size):
+def test_the_judge_ignores_units_and_contrast_and_its_parts_leave_no_seams(voxel_size, monkeypatch):
     judge, generator = Judge(voxel_size), torch.Generator().manual_seed(0)
-    result, noise = torch.randn(2, 6, 2 * judge.reach + 9, 7, generator=generator)
-    given, rows = result + noise, slice(judge.reach + 3, -judge.reach - 3)
+    result, noise = torch.randn(2, 6, 5 * judge.reach, 7, generator=generator)
+    given, rows = result + noise, range(3, 5 * judge.reach)
     whole = judge.chances(result, given, 0.5, rows)
-    near = (7 - 3 * one[:, 3:-3] for one in (result, given))
-    part = judge.chances(*near, 4.5, slice(judge.reach, -judge.reach))
-    assert torch.allclose(part, whole, atol=1e-4)
+    monkeypatch.setattr("ddw.inference.judge._VOXELS_AT_ONCE", 1)
+    assert torch.allclose(judge.chances(7 - 3 * result, 7 - 3 * given, 4.5, rows), whole, atol=1e-4)
 
 
 @pytest.mark.parametrize("finest", [0.1, 0.2, 9])
 def test_noise_that_a_poor_model_passes_on_scores_low(finest):
     judge, noise = Judge(10), torch.from_numpy(halves_of(torch.zeros(SHAPE), 12)[0])
     result = filtered(noise, torch.exp(-((radii(SHAPE) / finest) ** 2)))
-    assert judge.chances(result, noise, judge.variance(noise), slice(None)).quantile(0.95) < 0.5
+    chances = judge.chances(result, noise, judge.variance(noise), range(SHAPE[1]))
+    assert chances.quantile(0.95) < 0.5
+
+
+@pytest.mark.parametrize(("shape", "voxel_size"), [((2, 40, 40), 10), ((8, 24, 40), 3)])
+def test_a_volume_that_is_one_cell_thick_gets_a_result_and_a_map(
+    refine, tmp_path, shape, voxel_size
+):
+    shared, *noises = np.random.default_rng(0).standard_normal((3, *shape))
+    written(tmp_path, [shared + noise for noise in noises], voxel_size)
+    volumes = refine(folder=tmp_path, model_checkpoint_file=SHIPPED_WEIGHTS)
+    assert [tuple(one.shape) for one in volumes if one.isfinite().all()] == [shape] * 2
