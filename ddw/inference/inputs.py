@@ -13,7 +13,7 @@ from ddw.physics.beads import CONTEXT_ROWS, Patch, erase_beads
 from ddw.physics.wedge import Wedge
 from ddw.threads import read_ahead
 from ddw.volumes.filtering import widened
-from ddw.volumes.volume import cut_span, offsets
+from ddw.volumes.volume import cut_span, needed_for, offsets
 
 
 @dataclass
@@ -45,8 +45,7 @@ class InputReader:
             yield from blocks[:, :, offsets(part, wide)].unbind(2)
 
     def _with_context(self, rows: range) -> range:
-        wide = widened(rows, CONTEXT_ROWS)
-        return range(max(wide.start, 0), min(wide.stop, self.source.shape[1]))
+        return needed_for(widened(rows, CONTEXT_ROWS), self.source.shape[1])
 
     def _shown(self, rows: range) -> Iterator[Tensor]:
         for block in read_ahead(cut_span(rows, self.step), self._read, int(self.reads_ahead)):

@@ -16,7 +16,8 @@ from torch import Tensor, nn
 
 from ddw import heartbeat
 from ddw.tomograms.cells import local_mean
-from ddw.volumes.volume import cut_span, offsets
+from ddw.volumes.filtering import widened
+from ddw.volumes.volume import cut_span, needed_for, offsets
 
 JUDGE_WEIGHTS = Path(__file__).with_name("judge.safetensors")
 _MEASURES, _WIDTH = 12, 24
@@ -50,7 +51,7 @@ class Judge:
         depth, height, width = result.shape
         chances = result.new_empty(depth, len(rows), width)
         for part in cut_span(rows, max(_VOXELS_AT_ONCE // (depth * width), 2 * self.reach)):
-            wide = range(max(part.start - self.reach, 0), min(part.stop + self.reach, height))
+            wide = needed_for(widened(part, self.reach), height)
             near, own = slice(wide.start, wide.stop), offsets(part, wide)
             measures = [
                 one[:, own].clone()
