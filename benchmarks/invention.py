@@ -49,7 +49,7 @@ def specimen(rng: np.random.Generator) -> np.ndarray:
 
 
 def halves(truth: np.ndarray, snr: float, rng: np.random.Generator) -> list[np.ndarray]:
-    depth, _, width = SHAPE
+    depth, _, width = truth.shape
     images = project(torch.tensor(truth), TILTS, detector_width(depth, width))
     noises = torch.tensor(rng.standard_normal((2, *images.shape), np.float32))
     signal, *noise = (reconstruct(one, TILTS, depth, width).numpy() for one in (images, *noises))

@@ -29,8 +29,8 @@ from ddw.formats.mrc import MrcFile
 from ddw.models.general import SHIPPED_WEIGHTS
 from ddw.models.model import Model
 from ddw.models.weights import Weights
-from ddw.networks.gated import GatedUNet
 from ddw.networks.streams import Rows
+from ddw.networks.whitened import WhitenedNet
 
 app = typer.Typer()
 
@@ -68,7 +68,7 @@ def _shown(name: str, cost: Cost, shape: Shape) -> float:
 def speed(shape: Shape = LARGE) -> None:
     """A whole `ddw run --no-fit` against its U-Net alone, and against a tenth of the volume."""
     torch.set_num_threads(1)
-    network, times = GatedUNet(**Weights.read(SHIPPED_WEIGHTS).network), []
+    network, times = WhitenedNet(**Weights.read(SHIPPED_WEIGHTS).network), []
     for volume in torch.randn(2, 1, *_BARE):
         began = time.process_time()
         with torch.no_grad():

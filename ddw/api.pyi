@@ -373,6 +373,7 @@ def pretrain(
     *,
     output_dir: _Path,
     init_from: _Path | None = None,
+    part: Literal["unet", "caps"] | None = None,
     seed: int | None = None,
     steps: int | None = None,
     averaged_steps: int | None = None,

@@ -130,6 +130,7 @@ def test_a_run_on_two_ranks_gives_the_same_without_lightning_and_keeps_its_weigh
     assert (mrcfile.read(result) - restored).std() < 0.02 * restored.std()
     report = json.loads((project_dir / "report.json").read_text())
     assert report["verdict"] != "unsupported" and "simulations alone" in report["methods"]
+    assert "vesicles were not measured" in report["methods"]
     assert not (project_dir / "subtomos").exists()
 
     newer, content = tmp_path / "newer.safetensors", result.read_bytes()

@@ -51,7 +51,7 @@ class FitModule(LightningModule):
         suited = recipe.replayable and model.device.type == "cuda" and model.dtype != torch.float16
         suited &= type(recipe).losses is Recipe.losses  # a graph would pass over another loss
         self._replayed = Replayed(self._loss_and_gradients) if graphs and suited else None
-        self.weights = dict(model.named_parameters())
+        self.weights = {name: one for name, one in model.named_parameters() if one.requires_grad}
 
     def forward(self, batch: Batch, part: slice) -> Tensor:
         """The sum of the losses of a part of the batch."""

@@ -107,7 +107,7 @@ class Model(nn.Module):
         if device.type == "cuda":
             # TF32 would make results depend on the tile size in the third digit.
             torch.backends.cudnn.allow_tf32 = self.dtype != torch.float32
-            self.to(memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
+            nn.utils.convert_conv3d_weight_memory_format(self, torch.channels_last_3d)
         return self.to(device)
 
     @property

@@ -16,7 +16,7 @@ from ddw.storage.migrations import WEIGHTS
 
 @dataclass(frozen=True)
 class Weights:
-    network: dict[str, Any]  # the arguments of its GatedUNet
+    network: dict[str, Any]  # the arguments of its WhitenedNet
     runs: list[dict[str, Any]]  # the options of each training run, in order
     tensors: dict[str, Tensor]
 

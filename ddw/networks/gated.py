@@ -47,8 +47,8 @@ class GatedUNet(nn.Module):
         self.to(memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
 
     def convolutions(self) -> list[Tensor]:
-        """Their kernels and biases."""
-        return [one for layer in self.children() for one in layer.parameters()]
+        """Their kernels and biases, without those that a fit leaves as they are."""
+        return [one for layer in self.children() for one in layer.parameters() if one.requires_grad]
 
     def forward(self, volumes: Tensor) -> Tensor:
         features, skips = self.stem(folded(volumes)), []

@@ -61,9 +61,8 @@ class SharedWeights:
 
 
 def _mirrored(values: Tensor, mirror: Mirror) -> Tensor:
-    """A bias, or an (out, in, z, y, x) kernel."""
+    """A bias, or a kernel whose first two axes are channels. A lone channel is its own image."""
     swap = sum(4 >> axis for axis in mirror)
-    values = values[torch.arange(len(values)) ^ swap]
-    if values.ndim == 1:
-        return values
-    return values[:, torch.arange(values.shape[1]) ^ swap].flip([2 + axis for axis in mirror])
+    for axis, count in enumerate(values.shape[:2]):
+        values = values.index_select(axis, (torch.arange(count) ^ swap) % count)
+    return values.flip([2 + axis for axis in mirror]) if values.ndim > 1 else values

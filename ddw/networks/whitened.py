@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ddw.networks.blocks import NOTCH_REACH, without_nyquist
+from ddw.networks.caps import CapNet
 from ddw.networks.damping import PLANE_REACH, Damping, moments
 from ddw.networks.gated import GatedUNet
 from ddw.networks.row_layers import filtered, without_nyquist_rows
@@ -16,15 +17,21 @@ from ddw.physics.whitening import REACH, Whitening, gains
 
 
 class WhitenedNet(GatedUNet):
-    """Past the ends of a volume, the filters see zeros."""
+    """Past the ends of a volume, the filters see zeros. With `cap_widths`, it closes vesicles."""
 
     def __init__(
-        self, widths: Sequence[int], down_blocks: Sequence[int], up_blocks: Sequence[int]
+        self,
+        widths: Sequence[int],
+        down_blocks: Sequence[int],
+        up_blocks: Sequence[int],
+        cap_widths: Sequence[int] = (),
     ) -> None:
         super().__init__(widths, down_blocks, up_blocks)
+        self.caps = CapNet(*cap_widths).requires_grad_(False) if cap_widths else None
         unet_reach = 16 + 16 * down_blocks[1] + 8 * (down_blocks[0] + up_blocks[1])
         unet_reach += 8 * -(-up_blocks[0] // 2)
         self.row_reach = 2 * REACH + unet_reach
+        # The caps look 100 voxels further in a plane, but that changes them by under 1/1000.
         self.reach = REACH + unet_reach + PLANE_REACH
 
     def forward(self, volumes: Tensor, whitening: Whitening | None = None) -> Tensor:
@@ -32,6 +39,7 @@ class WhitenedNet(GatedUNet):
             return super().forward(volumes)
         inputs = _convolved(volumes, whitening.kernel)
         answers = super().forward(inputs)
+        answers = self.caps.closed(answers) if self.caps else answers
         results = _convolved(without_nyquist(answers), whitening.undo)
         return Damping(whitening.undo.sum()).applied(results, answers, inputs)
 
@@ -51,9 +59,11 @@ class WhitenedNet(GatedUNet):
         )
         needless = max(first - self.row_reach, 0) // self.stride * self.stride
         planes, first = islice(planes, needless, None), first - needless
-        start = max(first - REACH - NOTCH_REACH, 0)
+        start = max(first - REACH - NOTCH_REACH, 0) // 2 * 2
         inputs, input_moments = forked(filtered(planes, kernel, shape), moments, start)
-        answers, answer_moments = forked(self.unet_rows(inputs, dtype, start, handover), moments)
+        answers = self.unet_rows(inputs, dtype, start, handover)
+        answers = self.caps.closed_rows(answers) if self.caps else answers
+        answers, answer_moments = forked(answers, moments)
         results = filtered(without_nyquist_rows(answers), undo, shape, first - start)
         return Damping(undo.sum()).streamed(results, answer_moments, input_moments, first - start)
 

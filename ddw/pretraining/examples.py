@@ -17,7 +17,7 @@ from ddw.physics.outliers import bulk_deviation
 from ddw.physics.wedge import Wedge
 from ddw.physics.whitening import CUBE, Whitening, error_weights, gains
 from ddw.pretraining.microscope import TiltSeries
-from ddw.pretraining.specimen import log_uniform, random_specimen
+from ddw.pretraining.specimen import USUAL_VESICLES, Vesicles, log_uniform, random_specimen
 from ddw.tomograms.gold import find_beads
 from ddw.tomograms.scan import cell_edge
 
@@ -37,26 +37,29 @@ class Simulation:
     tomogram: Tensor
     structure: Tensor
     texture: Tensor
+    caps: Tensor
     series: TiltSeries
 
     @classmethod
-    def random(cls, rng: Generator) -> Self:
+    def random(cls, rng: Generator, vesicles: Vesicles = USUAL_VESICLES) -> Self:
         usual = 10.3 * math.exp(rng.normal(0, 0.13))
         voxel_size = log_uniform(*VOXEL_SIZES, rng) if rng.random() < 0.25 else usual
         shape = int(rng.choice([96, 128, 128, 160, 192, 216])), _HEIGHT, _WIDTH
-        specimen = random_specimen(shape, voxel_size, rng)
+        specimen = random_specimen(shape, voxel_size, rng, vesicles)
         series = TiltSeries.random(voxel_size, rng)
         tomogram = series.reconstruct(specimen.structure + specimen.texture + specimen.gold, rng)
         tomogram -= tomogram.mean()
         unit = bulk_deviation(tomogram[::2, ::2].numpy())
-        volumes = torch.stack([tomogram, specimen.structure, specimen.texture]).div_(unit)
+        volumes = torch.stack([tomogram, specimen.structure, specimen.texture, specimen.caps])
+        volumes[:3] /= unit
         if specimen.gold.any():
             _erase_gold(volumes[0], voxel_size, series)
-        tomogram, structure, texture = _levelled(volumes, rng) if rng.random() < 0.08 else volumes
+        volumes = _levelled(volumes, rng) if rng.random() < 0.08 else volumes
+        tomogram, structure, texture, caps = volumes
         if rng.random() < _WHITE_NOISE_SHARE:
             white = torch.from_numpy(rng.standard_normal(shape, np.float32))
             tomogram = tomogram + white * log_uniform(0.1, 100, rng)
-        return cls(tomogram, structure, texture, series)
+        return cls(tomogram, structure, texture, caps, series)
 
     def whitening(self, rng: Generator) -> Whitening:
         cubes = (random_box(self.tomogram, (CUBE,) * 3, rng) for _ in range(_SPECTRUM_CUBES))
@@ -70,8 +73,7 @@ class Slab:
     volumes: Tensor  # (2, z, y, x)
 
     @classmethod
-    def random(cls, rng: Generator) -> Self:
-        made = Simulation.random(rng)
+    def of(cls, made: Simulation, rng: Generator) -> Self:
         shape, series, whitening = made.tomogram.shape, made.series, made.whitening(rng)
         coarse = 1 / (1 + (radii(shape) * (_COARSE_TEXTURE / series.voxel_size)) ** 6)
         truth = made.structure + filtered(made.texture, coarse)

@@ -18,8 +18,21 @@ from ddw.physics.rotation import random_rotation
 from ddw.pretraining.molecules import Packer, random_molecule
 
 _FAR = 1e4
+_WHOLE = (slice(None),) * 3
+_BOWL_SHARE, _OPEN_SHARE = 0.1, 0.3
 # The radii of each class of molecule, its most kinds, and its usual share of the volume.
 _MOLECULES = (((90, 125), 2, 0.05), ((52, 90), 4, 0.11), ((30, 52), 4, 0.09))
+
+
+@dataclass(frozen=True)
+class Vesicles:
+    """How many a slab is offered on average, and their least and most radius."""
+
+    count: float
+    radii: tuple[float, float]
+
+
+USUAL_VESICLES, MANY_VESICLES = Vesicles(7, (130, 800)), Vesicles(12, (200, 850))
 
 
 @dataclass(frozen=True)
@@ -27,12 +40,18 @@ class Specimen:
     structure: Tensor  # what a user wants to see
     texture: Tensor  # real too, but too fine and crowded to be told apart; its mean is 0
     gold: Tensor
+    caps: Tensor  # 1 where the wall of a vesicle faces the beam, or would if it were not open
 
 
-def random_specimen(shape: tuple[int, int, int], voxel_size: float, rng: Generator) -> Specimen:
+def random_specimen(
+    shape: tuple[int, int, int],
+    voxel_size: float,
+    rng: Generator,
+    vesicles: Vesicles = USUAL_VESICLES,
+) -> Specimen:
     slab = _Slab(shape, voxel_size, rng)
     ice = slab.ice()
-    compartment = slab.add_membranes()
+    compartment = slab.add_membranes(vesicles)
     for _ in range(rng.poisson(4) + 1 if rng.random() < 0.25 else 0):
         slab.add_filament()
     crowding = slab.crowding(compartment)
@@ -44,7 +63,7 @@ def random_specimen(shape: tuple[int, int, int], voxel_size: float, rng: Generat
     for _ in range(rng.integers(1, 4) if rng.random() < 0.1 else 0):
         slab.add_ice_crystal()
     beads = int(rng.integers(1, 5)) * (rng.random() < 0.15)
-    return Specimen(slab.density, texture, slab.gold(beads))
+    return Specimen(slab.density, texture, slab.gold(beads), slab.caps)
 
 
 def log_uniform(low: float, high: float, rng: Generator) -> float:
@@ -56,7 +75,7 @@ class _Slab:
         self.shape, self.voxel_size, self.rng = shape, voxel_size, rng
         self.size = np.array(shape) * voxel_size
         self.thickness = self.size[0] * rng.uniform(0.6, 1.1)
-        self.density = torch.zeros(shape)
+        self.density, self.caps = torch.zeros(shape), torch.zeros(shape)
         self.clearance = torch.full(shape, _FAR)  # from membranes and filaments
         self.membrane_distance = torch.full(shape, _FAR)
 
@@ -66,7 +85,7 @@ class _Slab:
         slope = self.rng.normal(0, 0.08) * (self.rng.random() < 0.4)
         return self._step(self.thickness / 2 - (z - slope * x).abs(), 30).expand(self.shape)
 
-    def add_membranes(self) -> Tensor:
+    def add_membranes(self, vesicles: Vesicles) -> Tensor:
         """Returns 1 on one side of the largest."""
         rng, inside = self.rng, torch.zeros(self.shape)
         if rng.random() < 0.08:
@@ -78,7 +97,8 @@ class _Slab:
                 self._add_wall(distance - rng.uniform(70, 300))
             inside = self._step(-distance, 20)
         placed: list[tuple[np.ndarray, float]] = []
-        for radius in sorted(log_uniform(130, 800, rng) for _ in range(rng.poisson(7)))[::-1]:
+        radii = [log_uniform(*vesicles.radii, rng) for _ in range(rng.poisson(vesicles.count))]
+        for radius in sorted(radii, reverse=True):
             centre = self._place() + rng.normal(0, (0, 0.3 * radius, 0))
             centre[0] *= max(1 - 1.6 * radius / self.thickness, 0.2)
             gaps = (
@@ -189,6 +209,7 @@ class _Slab:
         return distance + self._field(rng.uniform(500, 1200)) * rng.uniform(0, 40) * rng.random()
 
     def _add_vesicle(self, centre: np.ndarray, radius: float, inside: Tensor) -> None:
+        """Some are dented, some are open towards the beam, and some are only a bowl."""
         rng = self.rng
         stretch = np.exp(rng.normal(0, 0.13 * rng.random() ** 2, 3))
         reach = radius / stretch.min() + 120
@@ -201,11 +222,25 @@ class _Slab:
             (z * a + y * b + x * c) ** 2 for a, b, c in (random_rotation(rng) * stretch).T
         )
         distance = squares**0.5 - radius
-        self._add_wall(distance, box)
+        if rng.random() < 0.5:
+            distance += self._field(1.2 * radius)[box] * radius * 0.1 * rng.random() ** 2
+        if rng.random() < _BOWL_SHARE:
+            a, b, c = random_rotation(rng)[0]
+            self._add_wall(distance, box, self._step(z * a + y * b + x * c, 60))
+            return
+        top, bottom = (
+            radius * rng.uniform(0.5, 0.8) if rng.random() < _OPEN_SHARE else _FAR for _ in range(2)
+        )
+        self._add_wall(distance, box, self._step((top - z).minimum(bottom + z), 20))
+        slope = (distance.roll(1, 0) - distance.roll(-1, 0)).abs() / (2 * self.voxel_size)
+        cap = self._step(60 - distance.abs(), 25) * self._step(slope - 0.65, 0.2)
+        self.caps[box] = self.caps[box].maximum(cap)
         if rng.random() < 0.5:
             inside[box] = inside[box].maximum(self._step(-distance, 20))
 
-    def _add_wall(self, distance: Tensor, box: tuple[slice, ...] = (slice(None),) * 3) -> None:
+    def _add_wall(
+        self, distance: Tensor, box: tuple[slice, ...] = _WHOLE, present: Tensor | float = 1
+    ) -> None:
         """A bilayer or a single layer, which may have pores. It ends at earlier walls."""
         rng, away = self.rng, distance.abs()
         single = rng.random() < 0.17
@@ -217,7 +252,7 @@ class _Slab:
         if not single:
             wall *= 1 + rng.normal(0, 0.08) * distance.sign()
             wall += _bell(away, 0.55 * half) * rng.uniform(-0.4, 0.3)
-        free = self._step(self.clearance[box], 20)
+        free = self._step(self.clearance[box], 20) * present
         if rng.random() < 0.15:
             free *= self._step(self._field(rng.uniform(150, 400))[box] + rng.uniform(0.6, 1.5), 0.2)
         self.density[box] += wall * free * log_uniform(0.6, 1.6, rng)
@@ -240,7 +275,7 @@ class _Slab:
             place[0] = math.copysign(0.42 * min(self.thickness, self.size[0]), place[0])
         return place
 
-    def _from(self, place: np.ndarray, box: tuple[slice, ...] = (slice(None),) * 3) -> list[Tensor]:
+    def _from(self, place: np.ndarray, box: tuple[slice, ...] = _WHOLE) -> list[Tensor]:
         """The z, y and x of each voxel as seen from a place, which is given from the centre."""
         z, y, x = (
             ((torch.arange(length) - (length - 1) / 2) * self.voxel_size - float(at))[part]

@@ -6,8 +6,8 @@ and that place. So a resumed run, or one on other ranks, sees the same examples.
 
 import io
 import math
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -24,17 +24,15 @@ from ddw.events import note
 from ddw.fitting.step import under_fabric
 from ddw.models.model import compute_dtype
 from ddw.models.weights import Weights
-from ddw.networks.gated import GatedUNet
 from ddw.networks.mirrors import SharedWeights
 from ddw.networks.muon import Muon
-from ddw.pretraining.examples import Slab, loss
+from ddw.networks.whitened import WhitenedNet
+from ddw.pretraining.parts import PARTS
 from ddw.settings.pretraining import PretrainSettings
 from ddw.storage.atomic import make_folder, write_file
 from ddw.storage.lease import leased
 from ddw.threads import read_ahead
 
-NETWORK = {"widths": [32, 64, 96], "down_blocks": [1, 2], "up_blocks": [1, 1]}
-_MIRRORS = [(0,), (1,), (2,)]  # a mirrored measurement is as likely as the measurement
 _WARM_UP_STEPS = 50
 
 
@@ -42,6 +40,8 @@ def pretrain(settings: PretrainSettings, world: World) -> str:
     """Returns the path of the weights."""
     if settings.batch_size % world.size:
         raise SettingsError(f"Give a --batch-size that {world.size} ranks can share evenly.")
+    if settings.part == "caps" and not settings.init_from:
+        raise SettingsError("--part caps learns from a U-Net's answers. Give it with --init-from.")
     folder = Path(settings.output_dir)
     with world.holding(lambda: leased(make_folder(folder) / ".lease", "pretraining")):
         training = _Training(settings, world, folder)
@@ -50,17 +50,16 @@ def pretrain(settings: PretrainSettings, world: World) -> str:
 
 
 class _Module(LightningModule):
-    def __init__(self, network: GatedUNet, number_format: torch.dtype) -> None:
+    def __init__(
+        self, network: nn.Module, loss: Callable[[Tensor], Tensor], number_format: torch.dtype
+    ) -> None:
         super().__init__()
-        self.network, self.number_format = network, number_format
+        self.network, self.loss, self.number_format = network, loss, number_format
 
     def forward(self, boxes: Tensor) -> Tensor:
-        shown, truth = boxes.unbind(1)
-        with torch.autocast(
-            shown.device.type, torch.bfloat16, self.number_format == torch.bfloat16
-        ):
-            answer = self.network(shown)
-        return loss(answer, truth)
+        in_16_bits = self.number_format == torch.bfloat16
+        with torch.autocast(boxes.device.type, torch.bfloat16, in_16_bits):
+            return self.loss(boxes)
 
 
 class _Training:
@@ -68,30 +67,35 @@ class _Training:
         self.settings, self.world, self.step = settings, world, 0
         self.output, self._state_file = folder / "general.safetensors", folder / "state.pt"
         self._start = Weights.read(Path(settings.init_from)) if settings.init_from else None
-        self._shape = self._start.network if self._start else NETWORK
+        part = PARTS[settings.part]
+        self._shape = part.network | (self._start.network if self._start else {})
         torch.manual_seed(settings.seed)
-        self.network = GatedUNet(**self._shape).to(world.device)
-        self._shared = SharedWeights(self.network.parameters(), _MIRRORS)
+        self.network = WhitenedNet(**self._shape).to(world.device)
+        self._part = part(self.network, settings)
+        trained = [one for one in self.network.parameters() if one.requires_grad]
+        self._shared = SharedWeights(trained, part.mirrors)
         self._shared.share_values()
         if self._start:
-            self.network.load_state_dict(self._start.tensors)
+            new = self.network.caps.state_dict(prefix="caps.") if self.network.caps else {}
+            self.network.load_state_dict(new | self._start.tensors)
         self._mean = AveragedModel(self.network)  # Izmailov et al., 2018
-        kernels = [one for one in self.network.parameters() if one.ndim > 1]
-        biases = [one for one in self.network.parameters() if one.ndim == 1]
+        kernels = [one for one in trained if one.ndim > 1]
+        biases = [one for one in trained if one.ndim == 1]
         self._optimizers = [
             Muon(kernels, 0, settings.weight_decay, 0.9, torch.float32),
-            torch.optim.Adam(biases, 0, (0.9, 0.99), foreach=True),
+            torch.optim.Adam([{"params": biases}], 0, (0.9, 0.99), foreach=True),
         ]
         self._places = world.share(range(settings.batch_size))
         self._slab = lru_cache(settings.slabs * len(self._places) * 2)(self._new_slab)
         if state := world.on_rank_zero(self._saved_state):
             self.step = state["step"]
-            for part, values in zip(self._parts, state["parts"], strict=True):
+            for part, values in zip(self._stateful, state["parts"], strict=True):
                 part.load_state_dict(values)
 
     def run(self) -> None:
         settings, world = self.settings, self.world
-        module = _Module(self.network, compute_dtype(world.device, settings.precision))
+        number_format = compute_dtype(world.device, settings.precision)
+        module = _Module(self.network, self._part.loss, number_format)
         fabric, distributed = under_fabric(module, world, settings.distributed_backend)
         losses, steps = [], range(self.step, settings.steps)
         for boxes in read_ahead(steps, self._boxes, min(settings.num_workers, 1)):
@@ -113,15 +117,18 @@ class _Training:
                 losses.clear()
 
     def _boxes(self, step: int) -> Tensor:
-        settings, boxes = self.settings, []
+        boxes = []
         for place in self._places:
-            rng = np.random.default_rng((settings.seed, 0, place, step))
-            number = step // settings.steps_per_slab + int(rng.integers(settings.slabs))
-            boxes.append(self._slab(place, number).box(settings.box, rng))
+            rng = np.random.default_rng((self.settings.seed, 0, place, step))
+            boxes += self._part.boxes(partial(self._any_slab, place, step, rng), rng)
         return torch.stack(boxes)
 
-    def _new_slab(self, place: int, number: int) -> Slab:
-        return Slab.random(np.random.default_rng((self.settings.seed, 1, place, number)))
+    def _any_slab(self, place: int, step: int, rng: np.random.Generator) -> Any:
+        oldest = step // self.settings.steps_per_slab
+        return self._slab(place, oldest + int(rng.integers(self.settings.slabs)))
+
+    def _new_slab(self, place: int, number: int) -> Any:
+        return self._part.slab(np.random.default_rng((self.settings.seed, 1, place, number)))
 
     def _move_weights(self) -> None:
         """Long gradients are damped. The rate stays level: a falling one favours the last slabs."""
@@ -137,14 +144,18 @@ class _Training:
             optimizer.zero_grad()
 
     @property
-    def _parts(self) -> Sequence[Any]:
+    def _stateful(self) -> Sequence[Any]:
         return self.network, self._mean, *self._optimizers
+
+    @property
+    def _run(self) -> dict[str, Any]:
+        return self.settings.run | {"network of --init-from": self._shape}
 
     def _saved_state(self) -> dict[str, Any] | None:
         if not self._state_file.exists():
             return None
         state: dict[str, Any] = torch.load(self._state_file, "cpu", weights_only=True)
-        if state["run"] != self.settings.run:
+        if state["run"] != self._run:
             raise SettingsError(
                 f"{self._state_file} is of a run with other options: {state['run']}. "
                 "Give those, or another --output-dir."
@@ -152,11 +163,10 @@ class _Training:
         return state
 
     def _save(self) -> None:
-        run, content = self.settings.run, io.BytesIO()
-        earlier = self._start.runs if self._start else []
-        runs = [*earlier, run | {"steps_done": self.step}]
+        earlier, content = self._start.runs if self._start else [], io.BytesIO()
+        runs = [*earlier, self.settings.run | {"steps_done": self.step}]
         network = self._mean.module if self._mean.n_averaged else self.network
         Weights(self._shape, runs, network.state_dict()).write(self.output)
-        parts = [part.state_dict() for part in self._parts]
-        torch.save({"run": run, "step": self.step, "parts": parts}, content)
+        parts = [part.state_dict() for part in self._stateful]
+        torch.save({"run": self._run, "step": self.step, "parts": parts}, content)
         write_file(self._state_file, content.getbuffer())

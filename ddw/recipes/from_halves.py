@@ -62,7 +62,7 @@ class FromHalves(Recipe):
         return own | ({} if settings.unet_params_dict else given)
 
     def optimizers(self, model: Model, adam: Arguments) -> list[torch.optim.Optimizer]:
-        kernels = [p for p in model.parameters() if p.ndim > 1]
+        kernels = [p for p in model.parameters() if p.ndim > 1 and p.requires_grad]
         biases = [p for p in model.parameters() if p.ndim == 1]
         dtype = torch.bfloat16 if model.dtype == torch.bfloat16 else torch.float32
         own = self.constants

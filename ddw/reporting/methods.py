@@ -31,6 +31,10 @@ _FITTED = (
     "2022)"
 )
 _GENERAL = "removes noise and fills the missing wedge with a network trained on simulations alone"
+_CAPS = (
+    "The top and bottom of vesicles were not measured; they were predicted from their sides by a "
+    "network trained on simulations."
+)
 GAINED_NOTHING = (
     "Unseen data showed no gain from the fit, so the general model's weights were kept."
 )
@@ -58,6 +62,7 @@ def methods(
         f"{card.method}), which {_GENERAL if general else _FITTED}.",
         *_data(tomograms),
         *([f"The weights have the hash {fitted.checkpoint.digest}."] if general else _fit(fitted)),
+        *([_CAPS] if card.network.get("cap_widths") and _any_filled(results) else []),
         *_choices(results, changes),
     ]
     return " ".join(sentences)
@@ -66,6 +71,10 @@ def methods(
 def citations(text: str) -> list[str]:
     """The works that the paragraph cites."""
     return [work for short, work in _WORKS.items() if short in text]
+
+
+def _any_filled(results: Sequence[Result]) -> bool:
+    return any("fill_wedge" not in result.choices for result in results)
 
 
 def _data(tomograms: Sequence[TomogramRecord]) -> list[str]:

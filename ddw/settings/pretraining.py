@@ -1,6 +1,6 @@
 """The options of `ddw pretrain`."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator
 
@@ -24,6 +24,9 @@ class PretrainSettings(Computing):
 
     output_dir: LocalPath = option(..., "Folder for general.safetensors and the state of the run.")
     init_from: LocalPath | None = option(None, "Weights to go on from. Default: random weights.")
+    part: Literal["unet", "caps"] = option(
+        "unet", "What is trained: the U-Net, or the network after it that closes vesicles."
+    )
     seed: Count = option(0, "Chooses the specimens. Take a new one with --init-from.")
     steps: Positive = option(20_000, "Steps in all.")
     averaged_steps: Positive = option(10_000, "The last steps, whose mean weights are the result.")

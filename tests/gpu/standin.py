@@ -256,7 +256,8 @@ def _register_device():
         kernels.impl(operation, partial(_dispatch, operation), "PrivateUse1")
     others.fallback(_dispatch, "PrivateUse1")
     # As in ATen/autocast_mode.h, for what the networks use.
-    casts = {aten.conv3d.default: None, aten.conv_transpose3d.input: None}
+    casts = dict.fromkeys((aten.conv3d.default, aten.conv_transpose3d.input))
+    casts |= dict.fromkeys((aten.conv2d.default, aten.conv_transpose2d.input))
     widened = aten.group_norm.default, aten.upsample_nearest3d.default
     casts |= dict.fromkeys((*widened, aten.upsample_trilinear3d.default), torch.float32)
     for operation, dtype in casts.items():

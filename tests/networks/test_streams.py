@@ -18,7 +18,10 @@ def network_of(kind, down=(1, 2), up=(1, 1)):
     """With its further arguments. Its kernels have no symmetry, and its furthest voxels count."""
     torch.manual_seed(0)
     if kind == "whitened":
-        return WhitenedNet((4, 6, 10), down, up).eval(), Whitening(*torch.randn(2, 33, 33, 33) / 99)
+        network = WhitenedNet((4, 6, 10), down, up, (3, 5)).eval()
+        network.head.weight.data *= 10  # or its answer would be flattened, as that to noise is
+        network.caps.head.normal_(std=0.1)
+        return network, Whitening(*torch.randn(2, 33, 33, 33) / 99)
     network = FilteredNet(2).eval()
     network.kernels.normal_(std=0.03)
     network.gain.fill_(9)

@@ -5,6 +5,7 @@ import ddw
 from ddw.models.weights import Weights
 from ddw.networks.gated import GatedUNet
 from ddw.networks.mirrors import SharedWeights
+from ddw.networks.whitened import WhitenedNet
 from ddw.pretraining import stage
 
 pytestmark = pytest.mark.slow
@@ -58,8 +59,9 @@ def test_a_stopped_run_ends_with_the_same_bits(options, unbroken, tmp_path, monk
     with monkeypatch.context() as patch, pytest.raises(ddw.Interrupted):
         patch.setattr(stage._Training, "_save", save_and_stop)
         ddw.pretrain(output_dir=tmp_path, **options)
-    with pytest.raises(ddw.SettingsError, match="other options"):
-        ddw.pretrain(output_dir=tmp_path, **options | {"seed": 1})
+    for other in ({"seed": 1}, {"init_from": None}):
+        with pytest.raises(ddw.SettingsError, match="other options"):
+            ddw.pretrain(output_dir=tmp_path, **options | other)
     ddw.pretrain(output_dir=tmp_path, **options)
     assert (tmp_path / unbroken.name).read_bytes() == unbroken.read_bytes()
 
@@ -81,3 +83,26 @@ def test_two_ranks_equal_one(options, unbroken, tmp_path):
     ddw.pretrain(output_dir=tmp_path, num_processes=2, **options)
     moved = flat(unbroken) - flat(options["init_from"])
     assert (flat(tmp_path / unbroken.name) - flat(unbroken)).std() < 0.02 * moved.std()
+
+
+def test_each_part_is_trained_without_a_change_to_the_other(options, tmp_path):
+    def trained(part, start):
+        more = {"part": part, "init_from": start, "output_dir": tmp_path / part, "rate": 0.1}
+        ddw.pretrain(**options | more, num_processes=2 if part == "caps" else 1)
+        path = tmp_path / part / "general.safetensors"
+        before, after = (Weights.read(one).tensors for one in (start, path))
+        kept = {name for name in before if torch.equal(before[name], after[name])}
+        assert kept == {name for name in after if name.startswith("caps.") != (part == "caps")}
+        return path
+
+    weights = Weights.read(trained("unet", trained("caps", options["init_from"])))
+    network, planes = WhitenedNet(**weights.network), torch.randn(1, 24, 32)
+    network.load_state_dict(weights.tensors)
+    caps = network.caps(planes)
+    for axis in (1, 2):
+        assert (network.caps(planes.flip(axis)).flip(axis) - caps).std() < 5e-3 * caps.std()
+
+
+def test_caps_need_a_unet_to_learn_from(tmp_path):
+    with pytest.raises(ddw.SettingsError, match="--init-from"):
+        ddw.pretrain(output_dir=tmp_path, part="caps")

@@ -8,7 +8,7 @@ import torch
 from ddw.physics.ctf import Ctf
 from ddw.physics.fourier import filtered, radii
 from ddw.physics.wedge import Wedge
-from ddw.pretraining import examples
+from ddw.pretraining import examples, specimen
 from ddw.pretraining.examples import Simulation, Slab
 from ddw.pretraining.microscope import TiltSeries
 from ddw.pretraining.specimen import random_specimen
@@ -54,9 +54,20 @@ def test_noise_has_the_stated_size_in_each_image():
 @pytest.mark.parametrize("seed", range(24))
 def test_any_specimen_is_finite(seed):
     rng = np.random.default_rng(seed)
-    specimen = random_specimen((24, 16, 40), rng.uniform(12, 20), rng)
-    assert all(part.isfinite().all() for part in vars(specimen).values())
-    assert specimen.structure.abs().max() < 10
+    made = random_specimen((24, 16, 40), rng.uniform(12, 20), rng)
+    assert all(part.isfinite().all() for part in vars(made).values())
+    assert made.structure.abs().max() < 10
+
+
+@pytest.mark.parametrize("is_bowl", [False, True])
+def test_only_a_whole_vesicle_has_caps_and_they_are_its_top_and_bottom(monkeypatch, is_bowl):
+    monkeypatch.setattr(specimen, "_BOWL_SHARE", is_bowl)
+    monkeypatch.setattr(specimen, "_OPEN_SHARE", 0)
+    slab = specimen._Slab((65, 65, 65), 10, np.random.default_rng(0))
+    slab._add_vesicle(np.zeros(3), 200, torch.zeros(slab.shape))
+    assert slab.density.max() > 0.3
+    assert slab.caps[[12, 52], 32, 32].tolist() == [not is_bowl] * 2
+    assert not slab.caps[26:39].any()
 
 
 def test_some_tomograms_have_noise_in_the_wedge(monkeypatch):
@@ -71,7 +82,8 @@ def test_some_tomograms_have_noise_in_the_wedge(monkeypatch):
 
 
 def test_a_slab_shows_its_truth_and_depends_only_on_its_seed():
-    first, second = (Slab.random(np.random.default_rng((1, 0))).volumes for _ in range(2))
+    rngs = [np.random.default_rng((1, 0)) for _ in range(2)]
+    first, second = (Slab.of(Simulation.random(rng), rng).volumes for rng in rngs)
     assert torch.equal(first, second)
     assert first[0].float().std() == pytest.approx(1, abs=0.15)
     assert torch.corrcoef(first.float().flatten(1))[0, 1] > 0.05
