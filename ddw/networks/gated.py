@@ -75,10 +75,12 @@ class GatedUNet(nn.Module):
         rows = row_layers.convolved(early, self.stem, dtype)
         rows, skips = forked(self._descended(rows, 0, dtype), start=middle // 4)
         rows = islice(self._descended(rows, 1, dtype), middle // 8, None)
-        rows = islice(self._ascended(rows, skips, 1, dtype), (fine - middle) // 4, None)
-        rows = self._ascended(
-            handover(rows), row_layers.convolved(late, self.stem, dtype), 0, dtype
+        rows = row_layers.through_blocks(
+            self._gated(rows, skips, 1, dtype), self.decoders[1], dtype
         )
+        rows = islice(rows, (fine - middle) // 4, None)
+        rows = self._gated(rows, row_layers.convolved(late, self.stem, dtype), 0, dtype)
+        rows = row_layers.through_blocks(handover(rows), self.decoders[0], dtype)
         rows = row_layers.unfolded_rows(row_layers.convolved(rows, self.head, dtype, early=True))
         return islice(rows, first - fine, None)
 
@@ -86,14 +88,13 @@ class GatedUNet(nn.Module):
         rows = row_layers.halved(rows, self.downs[level], dtype)
         return row_layers.through_blocks(rows, self.encoders[level], dtype)
 
-    def _ascended(self, rows: Rows, skips: Rows, level: int, dtype: torch.dtype) -> Rows:
+    def _gated(self, rows: Rows, skips: Rows, level: int, dtype: torch.dtype) -> Rows:
         rows, coarse = forked(rows)
         rows = row_layers.enlarged(row_layers.mixed(rows, self.ups[level], dtype), not level)
         gates = (
             one.sigmoid_().mul_(2) for one in row_layers.mixed(coarse, self.gates[level], dtype)
         )
-        rows = map(row_layers.with_gated, rows, skips, (g for gate in gates for g in (gate, gate)))
-        return row_layers.through_blocks(rows, self.decoders[level], dtype)
+        return map(row_layers.with_gated, rows, skips, (g for gate in gates for g in (gate, gate)))
 
 
 def _blocks(width: int, count: int) -> nn.Module:
