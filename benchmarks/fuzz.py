@@ -184,7 +184,7 @@ def _volume(path: Path) -> object:
 
 def _zarr(path: Path) -> object:
     source = open_source(next(folder for folder in path.parents if folder.suffix == ".zarr"))
-    return source.fingerprint(), source.read([slice(0, min(edge, 8)) for edge in source.shape])
+    return source.fingerprint(), source.read([range(min(edge, 8)) for edge in source.shape])
 
 
 def _exported(path: Path) -> object:

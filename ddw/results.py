@@ -61,7 +61,7 @@ class LazyVolume:
         spans = [pick if isinstance(pick, range) else range(pick, pick + 1) for pick in picks]
         if not all(spans):
             return np.broadcast_to(np.float32(0), self.shape)[key]
-        box = [slice(min(span), max(span) + 1) for span in spans]
+        box = [range(min(span), max(span) + 1) for span in spans]
         block = sum(source.read(box) for source in self._sources) / len(self._sources)
         steps = (slice(None, None, pick.step) if isinstance(pick, range) else 0 for pick in picks)
         return np.asarray(block)[tuple(steps)]

@@ -10,7 +10,7 @@ from ddw.events import note
 from ddw.project.results import Result
 from ddw.settings.export import ExportSettings
 from ddw.volumes.source import open_source
-from ddw.volumes.volume import sample_boxes
+from ddw.volumes.volume import sample_boxes, whole_box
 
 _CLEAR_SKEW = 0.2  # restored lamellae and cells have more than 2
 
@@ -53,7 +53,7 @@ def _is_warps(result: Result) -> bool:
 
 def _skewness(result: Result) -> float:
     source = open_source(result.output)
-    blocks = (_without_padding(source.read(box)) for box in sample_boxes(source.shape, 128))
+    blocks = map(_without_padding, map(source.read, sample_boxes(whole_box(source.shape), 128)))
     values = np.concatenate([[0.0], *(block - block.mean() for block in blocks if block.size)])
     return float((values * values * values).mean() / values.std() ** 3) if values.any() else 0.0
 

@@ -120,9 +120,9 @@ class MrcFile:
         with _opened(self.path) as stream:
             return isinstance(stream, gzip.GzipFile | bz2.BZ2File)
 
-    def read(self, box: Sequence[slice] = (slice(None),) * 3) -> np.ndarray:
-        """The voxels in `box` as float32. Only the first slice may have a step."""
-        sections, rows, columns = (range(n)[part] for n, part in zip(self.shape, box, strict=True))
+    def read(self, box: Sequence[range] = ()) -> np.ndarray:
+        """As in `VoxelSource`. Only the sections may have a step."""
+        sections, rows, columns = *box, *map(range, self.shape[len(box) :])
         block = np.empty((len(sections), len(rows), len(columns)), np.float32)
         plane = np.empty((len(rows), self.shape[2]), self.dtype)
         with _opened(self.path) as stream:

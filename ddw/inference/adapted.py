@@ -8,7 +8,7 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
-from ddw.inference.blocks import Blocks, Box
+from ddw.inference.blocks import Blocks
 from ddw.models.model import Model
 from ddw.physics.beads import Bead, erase_from_halves
 from ddw.physics.ctf import Remainder
@@ -18,8 +18,8 @@ from ddw.physics.scale import Scale
 from ddw.physics.signal import by_frequency
 from ddw.physics.whitening import Whitening
 from ddw.tomograms.tomogram import Tomogram
-from ddw.volumes.filtering import KERNEL_REACH, Reader, kernels_for, resampled, source_span, widened
-from ddw.volumes.volume import needed_for, read_together, reflected
+from ddw.volumes.filtering import KERNEL_REACH, kernels_for, resampled, source_span, widened
+from ddw.volumes.volume import Box, Reader, needed_for, read_together, reflected
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,7 @@ class AdaptedTomogram:
 
     def _filtered(self, read: Reader, box: Sequence[range], kernel: int) -> Tensor:
         """By the gains with `kernel` 0, and by their inverse with 1."""
-        volumes = read([widened(span, self.margin) for span in box])
+        volumes = read(tuple(widened(span, self.margin) for span in box))
         if not self.margin:
             gain = float(self.gains[0]) ** (-1) ** kernel
             return volumes if gain == 1 else volumes.mul_(gain)

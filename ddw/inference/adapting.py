@@ -17,7 +17,7 @@ from torch import Tensor
 from ddw.distributed.world import World
 from ddw.errors import SettingsError
 from ddw.inference.adapted import AdaptedTomogram
-from ddw.inference.blocks import Blocks, Box, network_answers, shared_reach, signal_of, spread_boxes
+from ddw.inference.blocks import Blocks, network_answers, shared_reach, signal_of, spread_boxes
 from ddw.inference.evidence import measure_denoising
 from ddw.models.model import Model, memory_advice
 from ddw.physics.contrast import contrast_match, contrast_terms
@@ -25,6 +25,7 @@ from ddw.physics.resampling import LEAST_FACTOR, MOST_FACTOR, resampling_factor
 from ddw.physics.scale import Scale
 from ddw.physics.whitening import CUBE, Whitening
 from ddw.tomograms.tomogram import ASSUMED_VOXEL_SIZE, Tomogram
+from ddw.volumes.volume import Box
 
 _EDGE, _BLOCKS = 64, 4
 _SPECTRUM_GRID = (3, 2, 7)

@@ -16,9 +16,9 @@ from ddw.physics.halves import split_by_tilt
 from ddw.physics.signal import Signal, by_frequency, measure_halves
 from ddw.physics.wedge import Wedge
 from ddw.tomograms.tomogram import Tomogram
+from ddw.volumes.volume import Box
 
 T = TypeVar("T")
-Box = tuple[range, ...]
 
 MOST_PLACES = 32  # that are tried along an axis
 FULL_ENOUGH = 0.7  # of the fullest box

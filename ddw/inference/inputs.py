@@ -13,7 +13,7 @@ from ddw.physics.beads import CONTEXT_ROWS, Patch, erase_beads
 from ddw.physics.wedge import Wedge
 from ddw.threads import read_ahead
 from ddw.volumes.filtering import widened
-from ddw.volumes.volume import cut_span, needed_for, offsets
+from ddw.volumes.volume import cut, needed_for, offsets
 
 
 @dataclass
@@ -35,7 +35,7 @@ class InputReader:
             yield from self._shown(rows)
             return
         buffer = RowBuffer(self._shown(read := self._with_context(rows)), read.start)
-        for part in cut_span(rows, self.step):
+        for part in cut(rows, self.step):
             wide = self._with_context(part)
             blocks = buffer.slab(wide, overlap=2 * CONTEXT_ROWS)
             beads = self.source.beads_from((0, wide.start, 0))
@@ -48,7 +48,7 @@ class InputReader:
         return needed_for(widened(rows, CONTEXT_ROWS), self.source.shape[1])
 
     def _shown(self, rows: range) -> Iterator[Tensor]:
-        for block in read_ahead(cut_span(rows, self.step), self._read, int(self.reads_ahead)):
+        for block in read_ahead(cut(rows, self.step), self._read, int(self.reads_ahead)):
             yield from block.unbind(2)
 
     def _read(self, rows: range) -> Tensor:

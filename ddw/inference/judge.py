@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from ddw import heartbeat
 from ddw.tomograms.cells import local_mean
 from ddw.volumes.filtering import widened
-from ddw.volumes.volume import cut_span, needed_for, offsets
+from ddw.volumes.volume import cut, needed_for, offsets
 
 JUDGE_WEIGHTS = Path(__file__).with_name("judge.safetensors")
 _MEASURES, _WIDTH = 12, 24
@@ -50,7 +50,7 @@ class Judge:
         """On these rows. It works in parts, since the measures take about 100 bytes a voxel."""
         depth, height, width = result.shape
         chances = result.new_empty(depth, len(rows), width)
-        for part in cut_span(rows, max(_VOXELS_AT_ONCE // (depth * width), 2 * self.reach)):
+        for part in cut(rows, max(_VOXELS_AT_ONCE // (depth * width), 2 * self.reach)):
             wide = needed_for(widened(part, self.reach), height)
             near, own = slice(wide.start, wide.stop), offsets(part, wide)
             measures = [

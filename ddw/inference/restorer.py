@@ -22,7 +22,7 @@ from ddw.tomograms.blank import blank_voxels
 from ddw.tomograms.tomogram import Tomogram
 from ddw.volumes.filtering import widened
 from ddw.volumes.tiling import Tiling
-from ddw.volumes.volume import cut, cut_span, hull, needed_for
+from ddw.volumes.volume import cut, hull, needed_for
 
 _FEWEST_ROWS = 8
 
@@ -70,9 +70,9 @@ class Restorer:
         """What `compute` makes of this rank's slabs, each with `context` rows on both sides."""
         runner = Runner(self.model, self.budget, self.tiling, self.batch_size, source.shape)
         height, step = source.tomogram.shape[1], self.tiling.step
-        runs = cut(height, step * math.ceil(height / world.size / step))
+        runs = cut(range(height), step * math.ceil(height / world.size / step))
         rows = math.ceil(self.rows_at_once(source, context) * source.factor)
-        for slabs in world.loader(runs, partial(cut_span, step=rows)):
+        for slabs in world.loader(runs, partial(cut, step=rows)):
             yield from runner.retrying(slabs, partial(compute, runner))
 
     def rows_at_once(self, source: AdaptedTomogram, context: int = 0) -> int:

@@ -20,7 +20,7 @@ from ddw.networks.streams import RowBuffer, Rows
 from ddw.physics.placing import HOST, uploaded
 from ddw.threads import made_ahead
 from ddw.volumes.tiling import Tiling, Window, Windows, covered, run_tiles
-from ddw.volumes.volume import cut_span, needed_for, offsets, reflected
+from ddw.volumes.volume import cut, needed_for, offsets, reflected
 
 _MIN_SLAB_ROWS = 32
 _QUEUED_ROWS = 4  # between the halves of a stream, whose coarse levels give rows in bursts
@@ -70,7 +70,7 @@ class Runner:
                 yield plane[None]
             return
         buffer = RowBuffer(planes, self.input_rows(rows).start)
-        parts = cut_span(rows, self._slab_rows(len(rows)))
+        parts = cut(rows, self._slab_rows(len(rows)))
         for index, part in enumerate(parts):
             in_pieces = self._in_strips if self.model.streams else self._in_tiles
 

@@ -134,4 +134,4 @@ def _ends_in_zeros(file: Path) -> bool:
     """Raises InputError if the file is shorter than its header says."""
     source = open_source(file)
     depth, height, _ = source.shape
-    return not source.read((slice(depth - 1, depth), slice(height - 1, height), slice(None))).any()
+    return not source.read([range(depth - 1, depth), range(height - 1, height)]).any()

@@ -38,7 +38,7 @@ from ddw.storage.remote import Destination, absolute, fetched
 from ddw.surveying.inventory import Inventory, take_inventory
 from ddw.tomograms.tomogram import Tomogram
 from ddw.volumes.mrc_sink import check_precision
-from ddw.volumes.volume import sample_boxes
+from ddw.volumes.volume import sample_boxes, whole_box
 
 _REPORT_SPACING = 5  # while watching, reports take at most a sixth of the time
 
@@ -221,7 +221,8 @@ class Run:
         check_choices(next((one for one in tomograms if one.wedge), tomograms[0]), settings)
         for tomogram in tomograms if settings.output_dtype != "float32" else ():
             source = tomogram.volumes[0].source
-            if (values := Moments.of(source.read(next(sample_boxes(source.shape))))).deviation:
+            values = Moments.of(source.read(sample_boxes(whole_box(source.shape))[0]))
+            if values.deviation:
                 check_precision(settings.output_dtype, values, tomogram.short_name)
 
 

@@ -68,7 +68,6 @@ def _is_ours(path: Path, digests: Collection[str]) -> bool:
 def mask_digest(mask: VoxelSource) -> str:
     """Equal for two files that mark the same voxels."""
     (depth, height, width), digest = mask.shape, hashlib.sha256(repr(mask.shape).encode())
-    for sections in cut(depth, max(SLAB_VOXELS // (height * width), 1)):
-        block = mask.read((slice(sections.start, sections.stop), slice(None), slice(None)))
-        digest.update(np.packbits(block != 0, axis=-1).tobytes())
+    for sections in cut(range(depth), max(SLAB_VOXELS // (height * width), 1)):
+        digest.update(np.packbits(mask.read([sections]) != 0, axis=-1).tobytes())
     return digest.hexdigest()[:16]

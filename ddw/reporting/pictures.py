@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ddw.inference.adapting import adapt
-from ddw.inference.blocks import Box, spread_boxes
+from ddw.inference.blocks import spread_boxes
 from ddw.models.model import Model
 from ddw.physics.scale import Scale
 from ddw.physics.wiener import best_linear
@@ -21,11 +21,9 @@ from ddw.tomograms.cells import quantile
 from ddw.tomograms.examine import require_same_shape
 from ddw.tomograms.tomogram import Tomogram
 from ddw.volumes.source import open_source
-from ddw.volumes.volume import SLAB_VOXELS, Volume, cut, slices
+from ddw.volumes.volume import SLAB_VOXELS, Box, Reader, Volume, cut, slices, whole_box
 
 PLANES = ("XY", "XZ", "YZ")  # across z, y and x
-
-Reader = Callable[[Box], Tensor]
 
 _SPECTRUM_BOX = (128, 48, 192)
 _SPECTRUM_PIXELS = 192
@@ -58,7 +56,7 @@ class Detail:
 
 def draw(tomogram: Tomogram, result: Result | None, model: Model, detail: Detail) -> dict[str, Any]:
     """Of the result; until there is one, of the tomogram's middle as the model restores it now."""
-    box: Box = tuple(map(range, tomogram.shape))
+    box = whole_box(tomogram.shape)
     if result:
         output = Volume(open_source(result.output), tomogram.axes)
         require_same_shape(tomogram.volumes[0].source, output.source)
@@ -151,8 +149,8 @@ def _slices(read: Reader, box: Box, ats: Sequence[Sequence[int]], binning: int) 
     """For each plane, (slices, rows, columns). Only one slab of Y is held at a time."""
     pieces: list[list[Tensor]] = [[], [], []]
     step = binning * max(SLAB_VOXELS // (2 * binning * len(box[0]) * len(box[2])), 1)
-    for rows in cut(len(box[1]), step):
-        part = box[0], box[1][rows.start : rows.stop], box[2]
+    for rows in cut(box[1], step):
+        part = box[0], rows, box[2]
         block = read(part)
         for axis, span in enumerate(part):
             if own := [at - span.start for at in ats[axis] if at in span]:

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from ddw.inference.blocks import FULL_ENOUGH, MOST_PLACES, Box, best_boxes, box_at, meet, scattered
+from ddw.inference.blocks import FULL_ENOUGH, MOST_PLACES, best_boxes, box_at, meet, scattered
 from ddw.subtomos.folder import SubtomoFolder, SubtomoId
 from ddw.subtomos.manifest import SPLITS
 from ddw.tomograms.record import TomogramRecord
 from ddw.tomograms.tomogram import Tomogram
 from ddw.volumes.source import VoxelSource
 from ddw.volumes.views import Nearest
-from ddw.volumes.volume import Volume
+from ddw.volumes.volume import Box, Volume
 
 _GROWTH = 8  # voxels at a time
 _LEAST_CORRELATION, _CLEAR = 0.05, 8.0  # of two views of the same voxels; standard errors

@@ -65,13 +65,11 @@ def _slabs(
     means = torch.stack([_image(stack, index).mean() for index in chosen])[:, None, None]
     with Progress(f"Reconstructing {name}") as progress:
         for rows in slabs(shape, 2**22):
-            images = torch.from_numpy(
-                stack.read((slice(None), slice(rows.start, rows.stop), slice(None)))
-            )
+            images = torch.from_numpy(stack.read([range(len(tilts)), rows]))
             padded = functional.pad(images[chosen] - means, (margin, margin), mode="replicate")
             yield rows.start, reconstruct(padded, [tilts[index] for index in chosen], depth, width)
             progress.show(rows.stop / height)
 
 
 def _image(stack: MrcFile, index: int) -> Tensor:
-    return torch.from_numpy(stack.read((slice(index, index + 1), slice(None), slice(None))))[0]
+    return torch.from_numpy(stack.read([range(index, index + 1)]))[0]

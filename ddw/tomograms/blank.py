@@ -10,7 +10,7 @@ import numpy as np
 
 from ddw.errors import InputError
 from ddw.volumes.source import VoxelSource
-from ddw.volumes.volume import SLAB_VOXELS
+from ddw.volumes.volume import SLAB_VOXELS, whole_box
 
 _SECTIONS = 8  # that are looked at, with the last one and a plane across them all
 # Flat squares show a blank region: many small ones, or one that is too large to be flat by chance.
@@ -27,7 +27,7 @@ class Blanks(NamedTuple):
 
 def find_blanks(files: Sequence[VoxelSource]) -> Blanks:
     """Refuses a half with a blank part that the other lacks."""
-    samples, whole = [_Sample(file) for file in files], tuple(map(range, files[0].shape))
+    samples, whole = [_Sample(file) for file in files], whole_box(files[0].shape)
     found = [sample.blank_value() for sample in samples]
     if not (known := [value for value in found if value is not None]):
         return Blanks((), whole)
@@ -87,14 +87,14 @@ class _Sample:
     """Some sections of a file, and the plane through the middle of their data."""
 
     def __init__(self, file: VoxelSource) -> None:
-        (depth, height, width), everything = file.shape, slice(None)
+        (depth, height, width), self._whole = file.shape, whole_box(file.shape)
         step = max(depth // max(min(_SECTIONS, SLAB_VOXELS // (height * width)), 2), 1)
-        parts = slice(0, depth, step), slice(depth - 1, depth)
-        self._shape, self._depths = file.shape, [*range(depth)[parts[0]], depth - 1]
-        self._sections = np.concatenate([file.read((z, everything, everything)) for z in parts])
+        parts = range(0, depth, step), range(depth - 1, depth)
+        self._depths = [*parts[0], depth - 1]
+        self._sections = np.concatenate([file.read([z]) for z in parts])
         rows = _span(np.ptp(self._sections, axis=2).any(0)) or range(height)
         self._row = rows[len(rows) // 2]
-        self._plane = file.read((everything, slice(self._row, self._row + 1), everything))[:, 0]
+        self._plane = file.read([range(depth), range(self._row, self._row + 1)])[:, 0]
 
     def blank_value(self) -> float | None:
         """The value of a whole plane along any axis, or of flat squares."""
@@ -107,7 +107,7 @@ class _Sample:
             if (flat := lowest == voxels.max(across)).any():
                 return float(lowest[flat][0])
         for edge, least in _LEAST_SHARE.items():
-            squares = self.squares(tuple(map(range, self._shape)), edge)
+            squares = self.squares(self._whole, edge)
             values, counts = np.unique(squares[~np.isnan(squares)], return_counts=True)
             if len(values) and counts.max() > least * squares.size:
                 return float(values[counts.argmax()])

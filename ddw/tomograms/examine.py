@@ -17,7 +17,15 @@ from ddw.physics.wedge import Wedge
 from ddw.tomograms.blank import Blanks, blank_voxels
 from ddw.tomograms.scan import scan
 from ddw.volumes.source import VoxelSource
-from ddw.volumes.volume import AXIS_NAMES, SAMPLE_EDGE, Axes, Volume, read_together, sample_ranges
+from ddw.volumes.volume import (
+    AXIS_NAMES,
+    SAMPLE_EDGE,
+    Axes,
+    Box,
+    Volume,
+    read_together,
+    sample_boxes,
+)
 
 SIGNIFICANT = 4.5  # standard errors, for the best of 30 bands
 _NEARLY_NOISELESS = 0.95  # the correlation of the halves
@@ -123,11 +131,11 @@ def require_same_shape(first: VoxelSource, second: VoxelSource) -> None:
 def _standardized_blocks(
     files: Sequence[VoxelSource], blanks: Blanks, depth: float = 0.5
 ) -> list[Tensor]:
-    def read(box: Sequence[range]) -> Tensor:
+    def read(box: Box) -> Tensor:
         return torch.stack([Volume(file, Axes()).read(box) for file in files])
 
     blocks = []
-    for _, halves in read_together(sample_ranges(blanks.data_box, depth=depth), read):
+    for _, halves in read_together(sample_boxes(blanks.data_box, depth=depth), read):
         for half, value in zip(halves.numpy(), blanks.values, strict=False):
             if not (blank := blank_voxels(half, value)).all():
                 half[blank] = half[~blank].mean(dtype=float)

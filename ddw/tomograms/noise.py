@@ -16,8 +16,7 @@ from torch import Tensor
 
 from ddw.physics.fourier import filtered_in_slabs, frequencies, mean_power, radii
 from ddw.physics.wedge import Wedge
-from ddw.volumes.filtering import Reader
-from ddw.volumes.volume import reflected
+from ddw.volumes.volume import Reader, reflected
 
 _REACH = 8  # rows, over which the noise may be correlated
 _PIECE = 4 * _REACH + 1  # rows, whose spectrum is taken at once

@@ -16,8 +16,7 @@ from torch import Tensor
 from ddw import heartbeat
 from ddw.physics.outliers import median_deviation
 from ddw.physics.placing import uploaded
-from ddw.volumes.filtering import Reader
-from ddw.volumes.volume import reflected
+from ddw.volumes.volume import Reader, reflected
 
 _ROWS = 3  # on each side, whose median stands for a row without its rays
 _DEPTHS = 7  # at which every row is looked at

@@ -17,7 +17,7 @@ from ddw.formats.mrc import Moments
 from ddw.physics.outliers import bulk_deviation
 from ddw.threads import halved_cores
 from ddw.tomograms.blank import blank_voxels, count_flat_squares
-from ddw.volumes.volume import SLAB_VOXELS, Volume, cut, cut_span
+from ddw.volumes.volume import SLAB_VOXELS, Volume, cut
 
 _CELL_ANGSTROM = 35.0
 _MAX_CELLS = 2**23
@@ -65,15 +65,14 @@ def scan(volume: Volume, cell: int, blank_value: float | None, world: World) -> 
     source = volume.source
     voxels = SLAB_VOXELS * 4 if source.compressed else SLAB_VOXELS // 4
     at_once = max(1, voxels // (source.shape[1] * source.shape[2]))
-    layers = cut(source.shape[0], cell * max(1, at_once // cell))
+    layers = cut(range(source.shape[0]), cell * max(1, at_once // cell))
     step = math.prod(source.shape) // _SAMPLED_VOXELS | 1
 
     def measure(sections: range) -> _Part:
-        block = source.read((slice(sections.start, sections.stop), slice(None), slice(None)))
-        return _measured(block, cell, step, blank_value)
+        return _measured(source.read([sections]), cell, step, blank_value)
 
     def in_pieces(sections: range) -> _Part:
-        return reduce(_Part.then, map(measure, cut_span(sections, at_once)))
+        return reduce(_Part.then, map(measure, cut(sections, at_once)))
 
     with halved_cores(not source.compressed) as has_two:
         parts = world.map_partitioned(layers, in_pieces, 2 * has_two)

@@ -34,7 +34,7 @@ from ddw.tomograms.scan import Scan, cell_edge, scan
 from ddw.tomograms.slab import Slab, find_slab
 from ddw.volumes.source import VoxelSource
 from ddw.volumes.views import Resampled
-from ddw.volumes.volume import Axes, Volume, sample_ranges
+from ddw.volumes.volume import Axes, Volume, sample_boxes
 
 ASSUMED_VOXEL_SIZE = 10.0  # Å
 
@@ -263,7 +263,7 @@ class Tomogram:
 
     def _gain_over(self, raw: "Tomogram") -> float:
         """How much the CTF's inverse, and taking out rays, widen the bulk of the values."""
-        boxes, mean = sample_ranges(self.data_box, 96), self.statistics.moments[0].mean
+        boxes, mean = sample_boxes(self.data_box, 96), self.statistics.moments[0].mean
         before, after = (
             bulk_deviation(np.stack([read(0, box) for box in boxes]) - mean)
             for read in (raw.read_recorded, self.read)

@@ -54,8 +54,8 @@ class ArraySource:
     def shape(self) -> tuple[int, ...]:
         return tuple(self.array.shape)
 
-    def read(self, box: Sequence[slice] = ()) -> np.ndarray:
-        return _on_host(self.array[tuple(box)])
+    def read(self, box: Sequence[range] = ()) -> np.ndarray:
+        return _on_host(self.array[tuple(slice(span.start, span.stop, span.step) for span in box)])
 
     def fingerprint(self) -> str:
         return str(self.path)

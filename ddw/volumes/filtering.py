@@ -1,7 +1,4 @@
-"""Resampling and filtering a box at a time. The kernels are short, so boxes join without seams.
-
-A reader gives the voxels of a zyx box, also past the volume's ends, as (..., z, y, x).
-"""
+"""Resampling and filtering a box at a time. The kernels are short, so boxes join without seams."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,8 +7,7 @@ import torch
 from torch import Tensor
 
 from ddw.physics.placing import uploaded
-
-Reader = Callable[[Sequence[range]], Tensor]
+from ddw.volumes.volume import Reader
 
 KERNEL_REACH = 16  # voxels
 
@@ -20,7 +16,7 @@ _LOBES = 6  # of Lanczos's kernel, on each side
 
 def resampled(read: Reader, box: Sequence[range], step: float) -> Tensor:
     """A box of the volume whose voxel i lies at i · step of what `read` gives."""
-    sources = [source_span(span, step) for span in box]
+    sources = tuple(source_span(span, step) for span in box)
     values = read(sources)
     for axis, span, source in zip((-3, -2, -1), box, sources, strict=True) if step != 1 else ():
         new, old = (torch.arange(one.start, one.stop).double() for one in (span, source))

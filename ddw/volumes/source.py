@@ -37,8 +37,8 @@ class VoxelSource(Protocol):
     def compressed(self) -> bool:
         """Whether any read is costly, so that reads should be few and large."""
 
-    def read(self, box: Sequence[slice] = ...) -> np.ndarray:
-        """A new float32 array of the finite voxels in `box`."""
+    def read(self, box: Sequence[range] = ()) -> np.ndarray:
+        """A new float32 array of the finite voxels in `box`. An axis that it lacks is whole."""
 
     def fingerprint(self) -> str:
         """Quick to get. The voxels are the same for as long as this is."""

@@ -23,7 +23,6 @@ from ddw.volumes.source import VoxelSource
 from ddw.volumes.volume import SLAB_VOXELS, Axes, cut, slabs
 
 _COPY_FORMAT = 2  # in each copy's name, so that a copy of another layout is made again
-_WHOLE = (slice(None),) * 3
 
 
 def placement_of(view: View, source: VoxelSource, voxel_size: float = 0.0) -> Placement:
@@ -67,19 +66,18 @@ class Nearest:
     def compressed(self) -> bool:
         return self.source.compressed
 
-    def read(self, box: Sequence[slice] = _WHOLE) -> np.ndarray:
-        spans = self.view.spans(self.source.shape)
+    def read(self, box: Sequence[range] = ()) -> np.ndarray:
+        box = *box, *map(range, self.shape[len(box) :])
+        axes = zip(self.view.spans(self.source.shape), box, self._picks, strict=True)
         if not self.view.resamples:
-            inner = [span[part] for span, part in zip(spans, box, strict=True)]
-            return self.source.read([slice(one.start, one.stop, one.step) for one in inner])
-        z, y, x = (
-            span.start + picks[part]
-            for span, picks, part in zip(spans, self._picks, box, strict=True)
-        )
+            return self.source.read(
+                [span[own.start : own.stop : own.step] for span, own, _ in axes]
+            )
+        z, y, x = (span.start + picks[own] for span, own, picks in axes)
+        area = range(y[0], y[-1] + 1), range(x[0], x[-1] + 1)
         block = np.empty((len(z), len(y), len(x)), np.float32)
-        area = slice(y[0], y[-1] + 1), slice(x[0], x[-1] + 1)
         for section, at in zip(block, z, strict=True):
-            section[:] = self.source.read((slice(at, at + 1), *area))[0][np.ix_(y - y[0], x - x[0])]
+            section[:] = self.source.read([range(at, at + 1), *area])[0][np.ix_(y - y[0], x - x[0])]
         return block
 
     def fingerprint(self) -> str:
@@ -115,7 +113,7 @@ class Resampled(Nearest):
     def compressed(self) -> bool:
         return False
 
-    def read(self, box: Sequence[slice] = _WHOLE) -> np.ndarray:
+    def read(self, box: Sequence[range] = ()) -> np.ndarray:
         return self._copy.read(box)
 
     @property
@@ -149,9 +147,8 @@ class Resampled(Nearest):
 
         def within_sections() -> Iterator[np.ndarray]:
             voxels = SLAB_VOXELS * (4 if region.compressed else 1)
-            for part in cut(region.shape[0], max(1, voxels // math.prod(region.shape[1:]))):
-                block = region.read((slice(part.start, part.stop), *_WHOLE[1:]))
-                for at, section in zip(part, block, strict=True):
+            for part in cut(range(between[0]), max(1, voxels // math.prod(region.shape[1:]))):
+                for at, section in zip(part, region.read([part]), strict=True):
                     digest.update(hashlib.sha256(section.data).digest())
                     if self.blank:  # a step down to the blank value would ring into the data
                         blank = self.blank.find(section, self.blank.value)
@@ -161,11 +158,10 @@ class Resampled(Nearest):
 
         def across_sections(file: MrcFile) -> Iterator[tuple[int, Tensor]]:
             for rows in slabs((max(between[0], self.shape[0]), *between[1:])):
-                part = slice(rows.start, rows.stop)
-                block = torch.from_numpy(file.read((slice(None), part, slice(None))))
+                block = torch.from_numpy(file.read([range(between[0]), rows]))
                 slab = torch.tensordot(z, block, 1).add_(mean)
                 if self.blank:
-                    bits = np.stack([blanks[at][part] for at in picks[0]])
+                    bits = np.stack([blanks[at][rows] for at in picks[0]])
                     blank = np.unpackbits(bits, axis=2, count=self.shape[2]).view(bool)
                     slab.masked_fill_(torch.from_numpy(blank), self.blank.value)
                 yield rows.start, slab
@@ -177,7 +173,7 @@ class Resampled(Nearest):
     def _mean(self, region: Nearest) -> float:
         """Near enough: it only keeps the sums small, and fills the blank regions."""
         depth = region.shape[0]
-        values = region.read((slice(depth // 6, depth, depth // 3 + 1), *_WHOLE[1:]))
+        values = region.read([range(depth // 6, depth, depth // 3 + 1)])
         if self.blank and not (blank := self.blank.find(values, self.blank.value)).all():
             values = values[~blank]
         return float(np.float32(values.mean(dtype=np.float64)))

@@ -16,7 +16,9 @@ from ddw.volumes.source import VoxelSource
 AXIS_NAMES: tuple[Literal["z", "y", "x"], ...] = ("z", "y", "x")
 SLAB_VOXELS = 2**24
 SAMPLE_EDGE = 160
-Box = tuple[slice, ...]
+
+Box = tuple[range, ...]  # along z, y and x
+Reader = Callable[[Box], Tensor]  # gives (..., z, y, x), also past the volume's ends
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class Volume:
     def read(self, box: Sequence[range], device: torch.device = HOST) -> Tensor:
         """The voxels in a zyx box. Past its ends the volume is reflected."""
         held = list(map(needed_for, box, self.shape))
-        block = self.source.read([slice(held[i].start, held[i].stop) for i in self.axes.inverse])
+        block = self.source.read([held[axis] for axis in self.axes.inverse])
         values = uploaded(torch.from_numpy(block), device).permute(self.axes.order)
         if held == list(box):
             return values
@@ -61,9 +63,7 @@ class Volume:
         return padded[slices(box, whole)]
 
 
-def read_together(
-    boxes: Iterable[tuple[range, ...]], read: Callable[[tuple[range, ...]], Tensor]
-) -> Iterator[tuple[tuple[range, ...], Tensor]]:
+def read_together(boxes: Iterable[Box], read: Reader) -> Iterator[tuple[Box, Tensor]]:
     """Each box and its voxels. Boxes on the same rows take one read: files give whole rows."""
     columns = defaultdict(list)
     for z, y, x in boxes:
@@ -112,45 +112,35 @@ def offsets(inner: range, outer: range) -> slice:
     return slice(inner.start - outer.start, inner.stop - outer.start)
 
 
-def slices(inner: Sequence[range], outer: Sequence[range]) -> Box:
+def slices(inner: Sequence[range], outer: Sequence[range]) -> tuple[slice, ...]:
     """Where a box lies in an array over a larger box."""
     return tuple(map(offsets, inner, outer))
 
 
-def cut(length: int, step: int) -> list[range]:
-    return cut_span(range(length), step)
-
-
-def cut_span(span: range, step: int) -> list[range]:
+def cut(span: range, step: int) -> list[range]:
     return [span[start : start + step] for start in range(0, len(span), step)]
 
 
 def slabs(shape: Sequence[int], voxels: int = SLAB_VOXELS) -> list[range]:
     """Ranges of y that cover a volume, each of about `voxels` voxels."""
-    return cut(shape[1], max(1, voxels // (shape[0] * shape[2])))
+    return cut(range(shape[1]), max(1, voxels // (shape[0] * shape[2])))
 
 
-def sample_boxes(
-    shape: Sequence[int], edge: int = SAMPLE_EDGE, depth: float = 0.5
-) -> Iterator[Box]:
+def whole_box(shape: Sequence[int]) -> Box:
+    return tuple(map(range, shape))
+
+
+def sample_boxes(within: Box, edge: int = SAMPLE_EDGE, depth: float = 0.5) -> list[Box]:
     """Up to eight blocks: what is measured without reading a whole volume.
 
     `depth` moves them along the shorter axes, from one face at 0 to the other at 1.
     """
-    spans = []
-    for length in shape:
-        size = min(length, edge)
-        if length >= 2 * max(edge, min(shape)):
-            starts = [quarter * length // 4 - size // 2 for quarter in (1, 3)]
+    spans, shortest = [], min(map(len, within))
+    for span in within:
+        size = min(len(span), edge)
+        if len(span) >= 2 * max(edge, shortest):
+            starts = [quarter * len(span) // 4 - size // 2 for quarter in (1, 3)]
         else:
-            starts = [int((length - size) * depth)]
-        spans.append([slice(start, start + size) for start in starts])
-    return itertools.product(*spans)
-
-
-def sample_ranges(
-    box: Sequence[range], edge: int = SAMPLE_EDGE, depth: float = 0.5
-) -> list[tuple[range, ...]]:
-    """The `sample_boxes` within a box."""
-    parts = sample_boxes([len(span) for span in box], edge, depth)
-    return [tuple(span[own] for span, own in zip(box, part, strict=True)) for part in parts]
+            starts = [int((len(span) - size) * depth)]
+        spans.append([span[start : start + size] for start in starts])
+    return list(itertools.product(*spans))

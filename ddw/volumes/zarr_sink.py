@@ -17,13 +17,13 @@ from ddw.formats.mrc import MrcFile, Placement
 from ddw.storage.extras import require_extra
 from ddw.storage.folders import FolderDraft
 from ddw.volumes.mrc_sink import MrcSink, Slabs
-from ddw.volumes.volume import cut
+from ddw.volumes.volume import Box, cut, slices, whole_box
 from ddw.volumes.zarr_source import LABELS_KEY
 
 CHUNK_EDGE = 256
 LEVELS = 3
 
-Read = Callable[[tuple[slice, ...]], np.ndarray]
+Read = Callable[[Box], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -66,9 +66,8 @@ def _pyramid(
             (draft.temporary / ".zattrs").write_text(json.dumps(attributes, indent=1))
             for level in range(LEVELS):
                 array = _new_array(draft.temporary / str(level), shape, like.dtype)
-                for spans in itertools.product(*(cut(length, CHUNK_EDGE) for length in shape)):
-                    box = tuple(slice(span.start, span.stop) for span in spans)
-                    array[box] = read(box)
+                for box in itertools.product(*(cut(range(n), CHUNK_EDGE) for n in shape)):
+                    array[slices(box, whole_box(shape))] = read(box)
                     heartbeat.beat()
                 read, shape = _halved(array), [math.ceil(length / 2) for length in shape]
     except BaseException:
@@ -99,15 +98,13 @@ def _new_array(path: Path, shape: Sequence[int], dtype: str) -> Any:
 def _halved(array: Any) -> Read:
     """Reads one chunk at a time. The last voxel of an odd edge is its own mean."""
 
-    def read(box: tuple[slice, ...]) -> np.ndarray:
-        means = np.empty([part.stop - part.start for part in box], np.float32)
-        for spans in itertools.product(*(cut(n, CHUNK_EDGE // 2) for n in means.shape)):
-            ends = [(b.start + s.start, b.start + s.stop) for b, s in zip(box, spans, strict=True)]
-            block = array[tuple(slice(2 * start, 2 * stop) for start, stop in ends)]
+    def read(box: Box) -> np.ndarray:
+        means = np.empty([*map(len, box)], np.float32)
+        for spans in itertools.product(*(cut(span, CHUNK_EDGE // 2) for span in box)):
+            block = array[tuple(slice(2 * span.start, 2 * span.stop) for span in spans)]
             block = np.pad(block, [(0, length % 2) for length in block.shape], "edge")
             pairs = block.reshape([n for span in spans for n in (len(span), 2)])
-            inner = tuple(slice(span.start, span.stop) for span in spans)
-            means[inner] = pairs.sum(1, np.float32).sum(2).sum(3) / 8
+            means[slices(spans, box)] = pairs.sum(1, np.float32).sum(2).sum(3) / 8
         return means
 
     return read

@@ -78,9 +78,10 @@ class ZarrSource:
     def compressed(self) -> bool:
         return True
 
-    def read(self, box: Sequence[slice] = (slice(None),) * 3) -> np.ndarray:
+    def read(self, box: Sequence[range] = ()) -> np.ndarray:
+        parts = (slice(span.start, span.stop, span.step) for span in box)
         with _decoding(self.path):
-            values = self.array[(0,) * (self.array.ndim - 3) + tuple(box)]
+            values = self.array[*[0] * (self.array.ndim - 3), *parts, ...]
         block = np.ascontiguousarray(values, np.float32)
         heartbeat.beat()
         if not all(np.isfinite(section).all() for section in block):

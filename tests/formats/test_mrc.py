@@ -29,10 +29,10 @@ def path(tmp_path):
 @pytest.mark.parametrize("dtype", ["i1", "<i2", ">i2", "<u2", "<f2", "<f4", ">f4"])
 def test_every_number_format_reads_as_float32(tmp_path, dtype):
     mrcfile.write(tmp_path / "a.mrc", VALUES.astype(dtype))
-    box = slice(1, 3), slice(2, 4), slice(1, 4)
+    box = range(1, 3), range(2, 4), range(1, 4)
     block = MrcFile.open(tmp_path / "a.mrc").read(box)
     assert block.dtype == np.float32
-    assert np.array_equal(block, VALUES[box])
+    assert np.array_equal(block, VALUES[1:3, 2:4, 1:4])
 
 
 def test_odd_stamps_gzip_and_an_extended_header_are_read(path):
@@ -79,7 +79,7 @@ def test_the_largest_tomograms_are_accepted(tmp_path):
     with path.open("wb") as file:
         file.write(header_bytes(shape, np.dtype("f4"), Placement(), Moments(1, 0, 0, 0, 0), []))
         file.truncate(1024 + 4 * np.prod(shape))
-    assert MrcFile.open(path).read([slice(n - 2, n) for n in shape]).shape == (2, 2, 2)
+    assert MrcFile.open(path).read([range(n - 2, n) for n in shape]).shape == (2, 2, 2)
     path.unlink()
 
 

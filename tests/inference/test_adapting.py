@@ -76,7 +76,7 @@ def test_undoing_gives_back_the_tomogram_whatever_the_slabs(smooth, factor, slop
         return source.undo(shown[:, needed.start : needed.stop].clone(), needed, own)
 
     whole, expected = undone(range(48)), smooth.read(0, [range(length) for length in SHAPE])
-    assert torch.allclose(torch.cat([*map(undone, cut(48, rows))], 1), whole, atol=1e-4)
+    assert torch.allclose(torch.cat([*map(undone, cut(range(48), rows))], 1), whole, atol=1e-4)
     assert (whole - expected)[3:-3, 3:-3, 3:-3].std() < 0.04 * expected.std()
     assert correlation(whole, expected) > 0.99
 

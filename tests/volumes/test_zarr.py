@@ -87,7 +87,7 @@ def test_an_earlier_result_is_kept(tmp_path, values):
 def test_other_programs_images_are_read_in_angstrom(tmp_path, values, zarr_format, capsys):
     source = open_source(microscopy_image(tmp_path / "a.ome.zarr", values, zarr_format))
     assert source.placement == Placement((12.5,) * 3, (10, 20, 30))
-    np.testing.assert_array_equal(source.read([slice(1, 8, 3)] * 3), values[1:8:3, 1:8:3, 1:8:3])
+    np.testing.assert_array_equal(source.read([range(1, 8, 3)] * 3), values[1:8:3, 1:8:3, 1:8:3])
     assert not capsys.readouterr().err
     before = source.fingerprint()
     zarr.open(source.path, mode="r+")["s0"][0, 0, 0, 0, 0] = 5
