@@ -16,7 +16,7 @@ from ddw.physics.fourier import convolved
 from ddw.physics.placing import HOST, uploaded
 from ddw.physics.scale import Scale
 from ddw.physics.signal import by_frequency
-from ddw.physics.whitening import Whitening
+from ddw.physics.wedge import Wedge
 from ddw.tomograms.tomogram import Tomogram
 from ddw.volumes.filtering import KERNEL_REACH, kernels_for, resampled, source_span, widened
 from ddw.volumes.volume import Box, Reader, needed_for, read_together, reflected
@@ -27,14 +27,23 @@ class AdaptedTomogram:
     """Standardized by `scales`, then resampled, then filtered. `adapt` chooses how."""
 
     tomogram: Tomogram
+    model: Model  # with this tomogram's whitening, if it takes one
     scales: Sequence[Scale]  # of each half
     factor: float = 1.0  # the network's voxel size over the tomogram's
     gains: Tensor = field(default_factory=lambda: torch.ones(3))  # by shell; negative: inverted
-    whitening: Whitening | None = None  # for `Model.with_whitening`
 
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(math.ceil((length - 1) / self.factor) + 1 for length in self.tomogram.shape)
+
+    @property
+    def wedge(self) -> Wedge | None:
+        return self.tomogram.wedge or self.model.card.wedge
+
+    @property
+    def voxel_size(self) -> float:
+        """In Å. If the tomogram's is not known, from the assumed one."""
+        return self.tomogram.angstrom_per_voxel * self.factor
 
     @property
     def margin(self) -> int:
@@ -45,7 +54,7 @@ class AdaptedTomogram:
     def changes(self) -> list[str]:
         """In words."""
         made = {
-            f"resampled to {self.tomogram.voxel_size * self.factor:.4g} Å": self.factor != 1,
+            f"resampled to {self.voxel_size:.4g} Å": self.factor != 1,
             "inverted": self.gains[0] < 0,
             "filtered to match the fitted data": self.margin,
         }
@@ -66,7 +75,7 @@ class AdaptedTomogram:
 
         return self._filtered(partial(resampled, standardized, step=self.factor), box, 0)
 
-    def blocks(self, model: Model, boxes: Sequence[Box]) -> Blocks:
+    def blocks(self, boxes: Sequence[Box]) -> Blocks:
         """From boxes on the tomogram's own grid, without beads, whose power would outweigh all."""
         tomogram, factor, found = self.tomogram, self.factor, []
 
@@ -81,7 +90,7 @@ class AdaptedTomogram:
         for box, halves in read_together(wanted, partial(resampled, standardized, step=factor)):
             erase_from_halves(halves, self.beads_from([span.start for span in box]), tomogram.wedge)
             found.append(halves)
-        corrects = model.whitens or model.card.ctf_corrected
+        corrects = self.model.whitens or self.model.card.ctf_corrected
         ctf = Remainder(tomogram.ctf, factor) if tomogram.ctf and corrects else None
         return Blocks(found, tomogram.wedge, ctf, tomogram.voxel_size * factor, gains=self.gains)
 

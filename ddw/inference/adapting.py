@@ -56,23 +56,23 @@ def adapt(
 ) -> AdaptedTomogram:
     """Tries the model on a few blocks of a measured tomogram. All ranks of `world` share that."""
     factor, world = factor_for(tomogram, model), world or World()
-    plain = AdaptedTomogram(tomogram, scales or model.scales(tomogram.statistics), factor)
+    plain = AdaptedTomogram(tomogram, model, scales or model.scales(tomogram.statistics), factor)
     if model.whitens:
-        return _whitened(plain, model, world)
-    return world.on_rank_zero(_advised(model)(lambda: _as_fitted(plain, model)))
+        return _whitened(plain, world)
+    return replace(plain, gains=world.on_rank_zero(_advised(model)(lambda: _gains(plain))))
 
 
-def _as_fitted(plain: AdaptedTomogram, model: Model) -> AdaptedTomogram:
-    """With the contrast and the noise of the model's own data, which is left as it is."""
-    tomogram, factor = plain.tomogram, plain.factor
+def _gains(plain: AdaptedTomogram) -> Tensor:
+    """They give it the contrast and the noise of the model's own data, which is left as it is."""
+    tomogram, model, factor = plain.tomogram, plain.model, plain.factor
     if model.card.is_deepdewedges or min(plain.shape) < _SMALLEST_EDGE:
-        return plain
+        return plain.gains
     edge = model.test_edge(_EDGE)
     count = min(max(model.tested_voxels // edge**3, 1), _BLOCKS)
     boxes = spread_boxes(tomogram, round(edge * factor), count)
-    blocks = plain.blocks(model, boxes)
+    blocks = plain.blocks(boxes)
     if factor > 1:  # cropping the spectrum has taken noise away
-        before = replace(plain, factor=1.0).blocks(model, boxes[:1]).halves[0].std()
+        before = replace(plain, factor=1.0).blocks(boxes[:1]).halves[0].std()
         blocks = replace(blocks, gains=blocks.gains * before / blocks.halves[0].std())
     else:  # the noise now fills a part of the spectrum, and must be no denser there than usual
         blocks = replace(blocks, gains=blocks.gains * factor**1.5)
@@ -86,8 +86,8 @@ def _as_fitted(plain: AdaptedTomogram, model: Model) -> AdaptedTomogram:
             measure_denoising(model, replace(blocks, gains=one)).recovered for one in choices
         )
         if with_filter > without + _CLEARLY_BETTER:
-            return replace(plain, gains=choices[1])
-    return replace(plain, gains=choices[0])
+            return choices[1]
+    return choices[0]
 
 
 def has_other_contrast(model: Model, blocks: Blocks) -> bool:
@@ -95,21 +95,22 @@ def has_other_contrast(model: Model, blocks: Blocks) -> bool:
     return contrast_match(_terms(model, blocks, one) for one in blocks.halves) < -_CHANCE
 
 
-def _whitened(source: AdaptedTomogram, model: Model, world: World) -> AdaptedTomogram:
+def _whitened(source: AdaptedTomogram, world: World) -> AdaptedTomogram:
     """No contrast is the usual one for such a model, so the likelier one is taken."""
-    tomogram, factor = source.tomogram, source.factor
+    tomogram, model, factor = source.tomogram, source.model, source.factor
 
     @_advised(model)
     def sample() -> tuple[Whitening, Blocks]:
-        cubes = source.blocks(model, _spectrum_boxes(tomogram.data_box, round(CUBE * factor)))
+        cubes = source.blocks(_spectrum_boxes(tomogram.data_box, round(CUBE * factor)))
         means = (halves.mean(0)[:CUBE, :CUBE, :CUBE] for halves in cubes.halves)
         boxes = spread_boxes(tomogram, round(_EDGE * factor), 2 * _BLOCKS)
-        return Whitening.measured_in(means, cubes.ctf), source.blocks(model, boxes)
+        return Whitening.measured_in(means, cubes.ctf), source.blocks(boxes)
 
     whitening, blocks = world.on_rank_zero(sample)
-    terms = _advised(model)(lambda halves: _terms(model.with_whitening(whitening), blocks, halves))
+    model = model.with_whitening(whitening)
+    terms = _advised(model)(partial(_terms, model, blocks))
     match = contrast_match(world.map_partitioned(blocks.halves, terms))
-    return replace(source, gains=source.gains * (-1 if match < 0 else 1), whitening=whitening)
+    return replace(source, model=model, gains=source.gains * (-1 if match < 0 else 1))
 
 
 def _advised(model: Model) -> ContextDecorator:

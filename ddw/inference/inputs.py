@@ -7,10 +7,8 @@ import torch
 from torch import Tensor
 
 from ddw.inference.adapted import AdaptedTomogram
-from ddw.models.model import Model
 from ddw.networks.streams import RowBuffer, Rows
 from ddw.physics.beads import CONTEXT_ROWS, Patch, erase_beads
-from ddw.physics.wedge import Wedge
 from ddw.threads import read_ahead
 from ddw.volumes.filtering import widened
 from ddw.volumes.volume import cut, needed_for, offsets
@@ -21,8 +19,6 @@ class InputReader:
     """Reads `step` rows at a time, and filters them and erases their beads on `device`."""
 
     source: AdaptedTomogram
-    model: Model
-    wedge: Wedge | None
     device: torch.device
     step: int
     without_beads: bool = True
@@ -38,9 +34,9 @@ class InputReader:
         for part in cut(rows, self.step):
             wide = self._with_context(part)
             blocks = buffer.slab(wide, overlap=2 * CONTEXT_ROWS)
-            beads = self.source.beads_from((0, wide.start, 0))
+            beads, wedge = self.source.beads_from((0, wide.start, 0)), self.source.wedge
             for block in blocks:
-                found = {one.row + wide.start: one for one in erase_beads(block, beads, self.wedge)}
+                found = {one.row + wide.start: one for one in erase_beads(block, beads, wedge)}
                 self.patches |= {row: patch for row, patch in found.items() if row in part}
             yield from blocks[:, :, offsets(part, wide)].unbind(2)
 
@@ -54,4 +50,4 @@ class InputReader:
     def _read(self, rows: range) -> Tensor:
         depth, _, width = self.source.shape
         halves = self.source.read((range(depth), rows, range(width)), self.device)
-        return self.model.shown(halves, self.wedge)
+        return self.source.model.shown(halves, self.source.wedge)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial, reduce
 
 import torch
@@ -14,10 +14,10 @@ from ddw.inference.adapted import AdaptedTomogram
 from ddw.inference.guard import Guard
 from ddw.inference.inputs import InputReader
 from ddw.inference.runner import OnProgress, Runner
-from ddw.models.model import Model
 from ddw.networks.streams import RowBuffer, forked
 from ddw.physics.scale import Scale
 from ddw.physics.wedge import Wedge
+from ddw.settings.stages import Refining
 from ddw.tomograms.blank import blank_voxels
 from ddw.tomograms.tomogram import Tomogram
 from ddw.volumes.filtering import widened
@@ -26,54 +26,41 @@ from ddw.volumes.volume import cut, hull, needed_for
 
 _FEWEST_ROWS = 8
 
+# Makes each slab, from its rows of the tomogram and the rows of the answer that it needs.
+Compute = Callable[[Runner, list[range], list[range]], Iterator[Tensor]]
+
 
 @dataclass(frozen=True)
-class OutputOptions:
-    """The choices that change a result and need no new fit."""
-
-    strength: float = 1.0
-    fill_wedge: bool = True
-    invert_contrast: bool = False
-    erase_beads: bool = False  # True: they are not put back
-
-
-@dataclass
 class Restorer:
-    model: Model
+    settings: Refining
+    world: World
     budget: MemoryBudget
     tiling: Tiling
-    batch_size: int | None = None
-    options: OutputOptions = field(default_factory=OutputOptions)
 
     def restored(
-        self,
-        source: AdaptedTomogram,
-        world: World,
-        guard: Guard,
-        threads: int = 0,
-        on_progress: OnProgress = lambda _: None,
+        self, source: AdaptedTomogram, guard: Guard, on_progress: OnProgress
     ) -> Iterator[tuple[int, Tensor]]:
         """This rank's (first row, slab)s, on the tomogram's own grid and in its units."""
-        wedge, options = source.tomogram.wedge or self.model.card.wedge, self.options
-        maskings = (options.strength < 1) + (not options.fill_wedge)
-        context = maskings * wedge.context_rows if wedge else 0
-        compute = partial(self._slabs, source, guard, context, threads > 0, on_progress)
-        return self.shared_out(source, world, context, compute)
+        maskings = (self.settings.strength < 1) + (not self.settings.fill_wedge)
+        context = maskings * source.wedge.context_rows if source.wedge else 0
+        return self.shared_out(source, context, partial(self._slabs, source, guard, on_progress))
 
     def shared_out(
-        self,
-        source: AdaptedTomogram,
-        world: World,
-        context: int,
-        compute: Callable[[Runner, list[range]], Iterator[Tensor]],
+        self, source: AdaptedTomogram, context: int, compute: Compute
     ) -> Iterator[tuple[int, Tensor]]:
         """What `compute` makes of this rank's slabs, each with `context` rows on both sides."""
-        runner = Runner(self.model, self.budget, self.tiling, self.batch_size, source.shape)
+        batch_size, world = self.settings.batch_size, self.world
+        runner = Runner(source.model, self.budget, self.tiling, batch_size, source.shape)
         height, step = source.tomogram.shape[1], self.tiling.step
         runs = cut(range(height), step * math.ceil(height / world.size / step))
         rows = math.ceil(self.rows_at_once(source, context) * source.factor)
+
+        def computed(slabs: list[range]) -> Iterator[Tensor]:
+            wide = (widened(source.rows_for(own), context) for own in slabs)
+            return compute(runner, slabs, [needed_for(one, source.shape[1]) for one in wide])
+
         for slabs in world.loader(runs, partial(cut, step=rows)):
-            yield from runner.retrying(slabs, partial(compute, runner))
+            yield from runner.retrying(slabs, computed)
 
     def rows_at_once(self, source: AdaptedTomogram, context: int = 0) -> int:
         """Of the network's grid, in a read or a write. They are many if each has a high cost."""
@@ -87,25 +74,22 @@ class Restorer:
         self,
         source: AdaptedTomogram,
         guard: Guard,
-        context: int,
-        reads_ahead: bool,
         on_progress: OnProgress,
         runner: Runner,
         slabs: list[range],
+        needs: list[range],
     ) -> Iterator[Tensor]:
-        tomogram, options, units = source.tomogram, self.options, Scale.pooled(source.scales)
-        wedge, height = tomogram.wedge or self.model.card.wedge, source.shape[1]
-        count = self.model.shown_count(len(tomogram.volumes))
+        tomogram, options, units = source.tomogram, self.settings, Scale.pooled(source.scales)
+        count = source.model.shown_count(len(tomogram.volumes))
         shares = [scale.deviation / units.deviation / count for scale in source.scales]
 
         def averaged(planes: Tensor) -> Tensor:
             return reduce(torch.add, map(torch.mul, planes, shares))
 
-        needs = [needed_for(widened(source.rows_for(own), context), height) for own in slabs]
         wanted = hull(needs[0], needs[-1])
         read, step = runner.input_rows(wanted), self.rows_at_once(source)
-        erases = self.model.erases_beads or options.erase_beads
-        reader = InputReader(source, self.model, wedge, runner.device, step, erases, reads_ahead)
+        erases = source.model.erases_beads or options.erase_beads
+        reader = InputReader(source, runner.device, step, erases, options.num_workers > 0)
         planes, binned = forked(reader.planes(read), lambda one: guard.binned(one).sum(0))
         before, measured = RowBuffer(binned, read.start), None
         if options.strength < 1:
@@ -126,7 +110,7 @@ class Restorer:
                 take = reader.patches.pop if row < following.start else reader.patches.get
                 if (patch := take(row, None)) and not options.erase_beads:
                     patch.blend_into(slab[:, row - rows.start])
-            slab = slab if options.fill_wedge else _measured_part(slab, wedge)
+            slab = slab if options.fill_wedge else _measured_part(slab, source.wedge)
             slab = units.undo(source.undo(slab, rows, own)).cpu()
             guard.add(before.slab(rows), after)
             _keep_blank_regions(slab, tomogram, own)

@@ -24,8 +24,7 @@ class GeneralModel(Model):
     def voxel_sizes(self) -> tuple[float, float]:
         return VOXEL_SIZES
 
-    def with_whitening(self, whitening: Whitening | None) -> Self:
-        assert whitening
+    def with_whitening(self, whitening: Whitening) -> Self:
         model = copy.copy(self)
         model.whitening = whitening
         return model

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar, Literal, Self
 
@@ -15,6 +14,7 @@ from ddw.physics.scale import Scale
 from ddw.physics.signal import Signal
 from ddw.physics.wedge import Wedge
 from ddw.physics.whitening import Whitening
+from ddw.settings.stages import Refining
 from ddw.storage.versioned import Stored
 from ddw.tomograms.tomogram import Statistics
 from ddw.volumes.tiling import Halos, Tiling
@@ -45,12 +45,6 @@ class ModelCard(Stored):
         if self.recipe == "adapted":
             return "recipe adapted, from the general model"
         return f"recipe {self.recipe}, {'with a' if self.prior else 'no'} simulated prior"
-
-
-@dataclass(frozen=True)
-class TileOptions:
-    subtomo_size: int | None = None
-    subtomo_overlap: int | None = None
 
 
 class Model(nn.Module):
@@ -90,8 +84,8 @@ class Model(nn.Module):
         """Of the tomograms that it was fitted on, if it knows them and depends on them."""
         return []
 
-    def with_whitening(self, whitening: Whitening | None) -> Self:
-        """The model for one tomogram. It shares this one's network."""
+    def with_whitening(self, whitening: Whitening) -> Self:
+        """The model for one tomogram, if it `whitens`. It shares this one's network."""
         return self
 
     def before_fit(self) -> Self | None:
@@ -166,7 +160,7 @@ class Model(nn.Module):
         output: Tensor = self(tiles)
         return output
 
-    def tiling(self, options: TileOptions) -> Tiling:
+    def tiling(self, options: Refining) -> Tiling:
         return Halos(self.unet.reach, self.unet.stride, self.streams)
 
     def test_edge(self, wanted: int) -> int:

@@ -6,10 +6,11 @@ from torch import Tensor
 
 from ddw.errors import SettingsError
 from ddw.events import note
-from ddw.models.model import Model, TileOptions
+from ddw.models.model import Model
 from ddw.networks.unet import UNet3D
 from ddw.physics.scale import Scale
 from ddw.physics.wedge import Wedge
+from ddw.settings.stages import Refining
 from ddw.tomograms.tomogram import Statistics
 from ddw.volumes.tiling import Blending
 
@@ -28,7 +29,7 @@ class PaperModel(Model):
         """Each half under its wedge, if that is upright. Another would mix the planes."""
         return wedge.measured_part(halves) if wedge and wedge.upright else halves
 
-    def tiling(self, options: TileOptions) -> Blending:
+    def tiling(self, options: Refining) -> Blending:
         size = options.subtomo_size or self.card.subtomo_size
         if size is None:
             raise SettingsError(

@@ -11,6 +11,7 @@ import numpy as np
 from ddw.distributed.world import World
 from ddw.errors import DdwError, Rejected
 from ddw.inference.restorer import Restorer
+from ddw.models.model import Model
 from ddw.project.results import Result, record_result
 from ddw.project.stamps import Stamp, hashed
 from ddw.refining.choices import check_choices
@@ -53,6 +54,7 @@ class Outcome:
 class Refiner:
     settings: Refining
     world: World
+    model: Model
     restorer: Restorer
     checkpoint: str
     digest: str
@@ -70,7 +72,7 @@ class Refiner:
         check_choices(tomogram, self.settings)
         tomogram, outcomes = tomogram.measured(self.world), []
         for part in parts_asked(self.settings):
-            made = Restoration(tomogram, part, self.restorer, self.settings, self.world)
+            made = Restoration(tomogram, part, self.model, self.restorer)
             with closing(made.slabs(title)) as slabs:
                 volume = gathered(slabs, tomogram.axes, self.world)
             self.world.on_rank_zero(tomogram.require_unchanged)
@@ -139,7 +141,7 @@ class Refiner:
         self, tomogram: Tomogram, files: ResultFiles, part: Part, lease: Lease | None, title: str
     ) -> None:
         world, dtype, path = self.world, self.settings.output_dtype, files.file(part).local
-        made = Restoration(tomogram, part, self.restorer, self.settings, world)
+        made = Restoration(tomogram, part, self.model, self.restorer)
         stamp = files.stamp(_fingerprint(tomogram))
         labels = [f"ddw {VERSION}, checkpoint {self.digest}", *stamp.labels, *made.labels]
         sink = sink_at(path, tomogram.shape, tomogram.axes, tomogram.placement, labels, dtype)

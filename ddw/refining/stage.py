@@ -13,7 +13,7 @@ from ddw.errors import DdwError, InputError
 from ddw.events import note, warn
 from ddw.formatting import table
 from ddw.inference.restorer import Restorer
-from ddw.models.model import TileOptions, memory_advice
+from ddw.models.model import memory_advice
 from ddw.project.reports import warn_if_outdated
 from ddw.project.stamps import Stamp
 from ddw.refining.choices import load_checkpoint, matched_to_model
@@ -62,7 +62,7 @@ def refine_all(
     """`files` are each tomogram's. Rank 0 asks for its record just before its turn."""
     names, refiner = output_names(files), _refiner(settings, world)
     folder = _output_folder(settings, world) if settings.writes_files else None
-    model, outcomes = refiner.restorer.model, []
+    model, outcomes = refiner.model, []
     if settings.separate_halves and world.is_rank_zero:
         warn(
             "One network has seen both halves, so the FSC of the restored halves is not a gold "
@@ -114,10 +114,8 @@ def _refiner(settings: Refining, world: World) -> Refiner:
         model = checkpoint.model().placed(world.device, settings.precision).eval()
         budget = MemoryBudget.of(world)
     world.warn_of_idle_gpus()
-    tiles = TileOptions(settings.subtomo_size, settings.subtomo_overlap)
-    tiling = model.tiling(tiles)
-    restorer = Restorer(model, budget, tiling, settings.batch_size)
-    return Refiner(settings, world, restorer, location, checkpoint.digest)
+    restorer = Restorer(settings, world, budget, model.tiling(settings))
+    return Refiner(settings, world, model, restorer, location, checkpoint.digest)
 
 
 def _output_folder(settings: Refining, world: World) -> Destination:

@@ -33,7 +33,7 @@ class Assessment:
 
 def assess(tomogram: Tomogram, model: Model, fitted: Fitted) -> Assessment:
     source = adapt(tomogram, model)
-    model = model.with_whitening(source.whitening)
+    model = source.model
     found = Assessment(voxel_size=tomogram.voxel_size * source.factor, changes=(*source.changes,))
     if tomogram.single:
         return replace(found, why_not="this tomogram has no halves to compare")
@@ -45,7 +45,7 @@ def assess(tomogram: Tomogram, model: Model, fitted: Fitted) -> Assessment:
     voxels = _TESTED_VOXELS_ON_A_GPU if model.device.type == "cuda" else model.tested_voxels
     count = min(max(voxels // edge**3, 1), _MOST_BLOCKS)
     edge, longest = (round(one * source.factor) for one in (edge, model.test_edge(2 * edge)))
-    blocks = source.blocks(model, spread_boxes(tomogram, edge, _MOST_BLOCKS))
+    blocks = source.blocks(spread_boxes(tomogram, edge, _MOST_BLOCKS))
     reach = shared_reach(blocks.halves, blocks.wedge)
     blocks = replace(blocks, halves=blocks.halves[:count], reach=reach)
 
@@ -56,7 +56,7 @@ def assess(tomogram: Tomogram, model: Model, fitted: Fitted) -> Assessment:
         found, unseen = replace(found, fitted_on=bool(footprint)), not footprint
         if footprint and (boxes := unseen_boxes(tomogram, footprint, edge, count)):
             boxes = grown(boxes, tomogram, footprint, longest, count * edge**3)
-            held_out = replace(source.blocks(model, boxes), reach=reach)
+            held_out = replace(source.blocks(boxes), reach=reach)
             if (tried := measure_denoising(model, held_out)).has_signal:
                 blocks, denoising, unseen = held_out, tried, True
     denoising = denoising or measure_denoising(model, blocks)

@@ -132,8 +132,7 @@ def _across(box: Box, axis: int) -> list[tuple[int, int]]:
 
 def _preview(tomogram: Tomogram, model: Model, box: Box) -> Reader:
     source = adapt(tomogram, model)
-    model = model.with_whitening(source.whitening)
-    blocks = source.blocks(model, [box])
+    model, blocks = source.model, source.blocks([box])
     answer = replace(blocks, ctf=None).answers(model, model.shown(blocks.halves[0], blocks.wedge))
     restored = functional.interpolate(answer.mean(0)[None, None].cpu(), [*map(len, box)])[0, 0]
     restored = Scale.pooled(source.scales).undo(restored)

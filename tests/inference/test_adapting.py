@@ -68,7 +68,7 @@ def test_resampling_keeps_a_wave_in_its_place(step, share, start):
 @given(st.sampled_from([0.6, 1.0, 1.45]), st.sampled_from([0, -0.15, 0.1]), st.integers(7, 48))
 def test_undoing_gives_back_the_tomogram_whatever_the_slabs(smooth, factor, slope, rows):
     gains = -2 * torch.exp(slope * torch.arange(18))
-    source = AdaptedTomogram(smooth, [Scale(), Scale()], factor, gains)
+    source = AdaptedTomogram(smooth, finding_bright_spots(), [Scale(), Scale()], factor, gains)
     shown = source.read([range(length) for length in source.shape])[0]
 
     def undone(own):

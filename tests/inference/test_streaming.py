@@ -14,9 +14,10 @@ from ddw.errors import DdwError
 from ddw.inference.adapted import AdaptedTomogram
 from ddw.inference.guard import Guard
 from ddw.inference.restorer import Restorer
-from ddw.models.model import Model, ModelCard, TileOptions
+from ddw.models.model import Model, ModelCard
 from ddw.models.registry import new_model
 from ddw.physics.scale import Scale
+from ddw.settings.stages import Refining
 from ddw.tomograms.tomogram import Tomogram
 from ddw.volumes.source import open_source
 from ddw.volumes.volume import Axes, Volume
@@ -50,17 +51,17 @@ def case(tmp_path):
         tomogram = Tomogram(files, tuple(Volume(open_source(file), Axes()) for file in files))
         with torch.no_grad():
             whole = model.on_any_size(halves.mean(0, keepdim=True))[0]
-        return model, AdaptedTomogram(tomogram.measured(), [Scale()] * 2), whole
+        return AdaptedTomogram(tomogram.measured(), model, [Scale()] * 2), whole
 
     return make
 
 
-def restored(model, source, budget=ONE_STREAM, ranks=1):
-    restorer = Restorer(model, budget, model.tiling(TileOptions()))
-    volume = torch.full(source.shape, torch.nan)
+def restored(source, budget=ONE_STREAM, ranks=1):
+    settings, volume = Refining(project_dir="project"), torch.full(source.shape, torch.nan)
     for rank in range(ranks):
         world = replace(World(), rank=rank, size=ranks)
-        for row, slab in restorer.restored(source, world, Guard(source.tomogram, 3), threads=1):
+        restorer = Restorer(settings, world, budget, source.model.tiling(settings))
+        for row, slab in restorer.restored(source, Guard(source.tomogram, 3), lambda _: None):
             assert volume[:, row : row + slab.shape[1]].isnan().all()
             volume[:, row : row + slab.shape[1]] = slab
     return volume
@@ -75,22 +76,22 @@ def assert_close(volume, whole):
     [((5, 6, 7), 2), ((9, 41, 17), 1), ((8, 201, 11), 3), ((13, 64, 8), 4), ((5, 129, 6), 2)],
 )
 def test_the_ranks_streams_equal_the_single_pass(case, shape, ranks):
-    model, source, whole = case(shape, inverted=ranks == 2)
-    assert_close(restored(model, source, ranks=ranks), whole)
+    source, whole = case(shape, inverted=ranks == 2)
+    assert_close(restored(source, ranks=ranks), whole)
 
 
 @pytest.mark.parametrize("shape", [(7, 75, 211), (203, 9, 6)])
 def test_planes_that_are_too_large_go_in_strips(case, monkeypatch, shape):
-    model, source, whole = case(shape)
+    source, whole = case(shape)
     planes, streamed = [], Model.streamed
     monkeypatch.setattr(Model, "streamed", lambda *a: planes.append(a[2]) or streamed(*a))
-    budget = MemoryBudget(8 * 170 * (4 * model.unet.floats_per_voxel + 16), 0)
-    assert_close(restored(model, source, budget), whole)
+    budget = MemoryBudget(8 * 170 * (4 * source.model.unet.floats_per_voxel + 16), 0)
+    assert_close(restored(source, budget), whole)
     assert max(map(np.prod, planes)) <= 8 * 170
 
 
 def test_a_stream_that_runs_out_of_memory_goes_on_in_strips(case, monkeypatch, capsys):
-    model, source, whole = case((8, 40, 300))
+    source, whole = case((8, 40, 300))
     most, streamed = 8 * 200, Model.streamed
 
     def cramped(model, planes, shape, *more):
@@ -101,24 +102,24 @@ def test_a_stream_that_runs_out_of_memory_goes_on_in_strips(case, monkeypatch, c
 
     monkeypatch.setattr(Model, "streamed", cramped)
     budget = replace(ONE_STREAM, tiles=2**30)
-    assert_close(restored(model, source, budget), whole)
+    assert_close(restored(source, budget), whole)
     assert "Out of memory" in capsys.readouterr().err
     most = 0
     with pytest.raises(DdwError, match="too little memory"):
-        restored(model, source, budget)
+        restored(source, budget)
 
 
 def test_features_beyond_float16_are_computed_in_float32(case):
-    model, source, _ = case((8, 16, 8))
-    model.unet.stem.weight.data *= 1e6
-    whole = restored(model, source)
-    model.dtype = torch.float16
-    assert_close(restored(model, source), whole)
+    source, _ = case((8, 16, 8))
+    source.model.unet.stem.weight.data *= 1e6
+    whole = restored(source)
+    source.model.dtype = torch.float16
+    assert_close(restored(source), whole)
 
 
 def test_the_coarse_levels_get_a_thread_and_half_of_the_cores(case, cores, monkeypatch):
-    model, source, _ = case((8, 200, 8))
-    workers, block = set(), model.unet.encoders[1][0]
+    source, _ = case((8, 200, 8))
+    workers, block = set(), source.model.unet.encoders[1][0]
 
     def activation(row, **options):
         workers.add(
@@ -127,13 +128,13 @@ def test_the_coarse_levels_get_a_thread_and_half_of_the_cores(case, cores, monke
         return torch.nn.functional.silu(row, **options)
 
     monkeypatch.setattr(block, "activation", activation)
-    restored(model, source)
+    restored(source)
     assert workers == ({(True, 1)} if cores == 1 else {(True, 2), (False, 1)})
 
 
 def test_each_row_is_read_once(case, monkeypatch):
-    model, source, _ = case((8, 100, 8))
+    source, _ = case((8, 100, 8))
     rows, read = [], AdaptedTomogram.read
     monkeypatch.setattr(AdaptedTomogram, "read", lambda *a: rows.extend(a[1][1]) or read(*a))
-    restored(model, source)
+    restored(source)
     assert rows == list(range(100))
