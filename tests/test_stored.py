@@ -92,6 +92,14 @@ def test_a_stored_run_gets_a_report():
     assert tomogram["wedge"]["measured"]
 
 
+@pytest.mark.parametrize("stored", ARCHIVES[2:3], indirect=True)
+def test_a_released_fit_that_began_with_other_weights_says_so(stored):
+    assert "earlier model" not in ddw.report(project_dir="run")["methods"]
+    hparams = Path("run/logs/version_0/hparams.yaml")
+    hparams.write_text(hparams.read_text() + "init_from: earlier\n")
+    assert "from the weights of an earlier model" in ddw.report(project_dir="run")["methods"]
+
+
 def run_again(**options):
     """As the stored run was given, which did not name its recipe."""
     options = RUN | {"precision": "float32", "report": False} | options

@@ -1,7 +1,6 @@
 """The checkpoint file: ours, and DeepDeWedge's read as if it were ours."""
 
 import hashlib
-import io
 import pathlib
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ddw.archives import archived, unarchived
 from ddw.checkpoints.state import SavedFit
 from ddw.errors import reading
 from ddw.models.adapted import weights_to_adapt
@@ -17,7 +17,6 @@ from ddw.models.model import Model, ModelCard
 from ddw.models.registry import new_model
 from ddw.models.weights import Weights
 from ddw.physics.scale import Scale
-from ddw.storage.archive import verified
 from ddw.storage.migrations import CHECKPOINT, NewerFile
 from ddw.storage.versioned import DamagedFile
 from ddw.version import VERSION
@@ -58,7 +57,6 @@ class Checkpoint:
         return replace(self, card=card, weights=weights_to_adapt(self.weights))
 
     def to_bytes(self) -> memoryview:
-        buffer = io.BytesIO()
         payload = {
             "ddw_version": VERSION,
             "card": self.card.model_dump(mode="json"),
@@ -68,8 +66,7 @@ class Checkpoint:
             "optimizer_states": self.optimizers,
             "fit": self.fit and self.fit.as_stored(),
         }
-        torch.save(CHECKPOINT.stamped(payload), buffer)
-        return buffer.getbuffer()
+        return archived(CHECKPOINT.stamped(payload))
 
 
 def weights_of(model: Model) -> dict[str, Tensor]:
@@ -97,12 +94,10 @@ def read_checkpoint(path: Path) -> Checkpoint:
         if path.suffix == ".safetensors":
             return _interpreted(_of_general_model(Weights.read(path)), digest)
         with torch.serialization.safe_globals(_PATH_CLASSES):
-            payload = torch.load(verified(content), map_location="cpu", weights_only=True)
-        payload = CHECKPOINT.upgraded(payload, path)
-        return _interpreted(payload, digest)
+            return _interpreted(CHECKPOINT.upgraded(unarchived(content), path), digest)
     except NewerFile:
         raise
-    except Exception as error:  # torch.load names no error types
+    except Exception as error:
         raise DamagedFile(
             f"{path} is damaged, or is not a checkpoint of ddw or DeepDeWedge. Use another one."
         ) from error

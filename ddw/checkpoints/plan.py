@@ -25,6 +25,7 @@ class Plan(Stored):
     every: dict[Task, int | None]  # epochs between the runs of a task; None: spaced by steps
     adam: dict[str, Any]
     constants: Constants | None = None  # None: today's, or the paper recipe
+    had_a_start: bool = False  # whether it began with the weights of --init-from
     validated_subtomos: int = Field(MAX_MEASURED_SUBTOMOS, alias="validated_cubes")  # at most
     # Fitting subtomograms in each generation; None: all.
     filled_subtomos: int | None = Field(None, alias="filled_cubes")

@@ -68,12 +68,9 @@ def _search_path(variable: str) -> list[str]:
 
 
 def _write_executable(path: Path, script: str) -> None:
-    draft = Draft.begin(path)
-    try:
+    with Draft.begin(path) as draft:
         draft.write([(0, os.fsencode(script))])
         with writing(path):
             mode = draft.temporary.stat().st_mode
             draft.temporary.chmod(mode | (mode & 0o444) >> 2)  # whoever may read it may run it
         draft.commit()
-    finally:
-        draft.discard()

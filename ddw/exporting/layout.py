@@ -1,11 +1,11 @@
 """What a program's layout makes of a project's results."""
 
-import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from ddw.errors import SettingsError
 from ddw.formats.mrc import Placement
+from ddw.formats.names import without_voxel_size
 from ddw.project.results import Result
 
 
@@ -28,7 +28,7 @@ def series_name(result: Result) -> str:
     """Without what its producer added: TS_01 for rec_TS_01 and for TS_01_10.00Apx."""
     name = result.tomogram.short_name
     name = name.removeprefix("rec_") if len(result.tomogram.files) == 1 else name
-    return re.sub(r"_\d+[.,]\d+Apx$", "", name).strip(".") or "tomogram"
+    return without_voxel_size(name).strip(".") or "tomogram"
 
 
 def known_voxel_size(result: Result, program: str) -> float:

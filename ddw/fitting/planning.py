@@ -101,6 +101,7 @@ class Planner:
             every=self._cadences(),
             adam=self._adam(),
             constants=earlier.constants if earlier else self._recipe.default_constants,
+            had_a_start=earlier.had_a_start if earlier else bool(settings.init_from),
             validated_subtomos=self._validated_subtomos(),
             filled_subtomos=self._filled_subtomos(),
         )

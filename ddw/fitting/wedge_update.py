@@ -22,6 +22,7 @@ from ddw.threads import read_ahead
 _WRITERS = 4  # threads
 
 
+@torch.no_grad()
 def update_wedges(
     dataset: SubtomoDataset,
     subtomos: Sequence[SubtomoId],
@@ -31,32 +32,11 @@ def update_wedges(
     threads: int,
     stopping: Callable[[], bool],
 ) -> SubtomoDataset | None:
-    """The dataset of the new generation; None if a rank was asked to stop."""
-    world.on_rank_zero(lambda: make_folder(generation))
-    _fill_own_share(
-        dataset.with_generation(None), subtomos, fill, generation, world, threads, stopping
-    )
-    world.barrier()  # no rank reads before all have written
-    if any(world.all_gather(stopping())):
-        return None
-    switched = dataset.with_generation(generation)
-    world.barrier()  # no rank is left on the old generation
-    if world.is_rank_zero and dataset.generation:
-        shutil.rmtree(dataset.generation, ignore_errors=True)
-    return switched
+    """The dataset of the new generation; None if a rank was asked to stop.
 
-
-@torch.no_grad()
-def _fill_own_share(
-    prepared: SubtomoDataset,
-    subtomos: Sequence[SubtomoId],
-    fill: Callable[[Subtomo], Tensor],
-    generation: Path,
-    world: World,
-    threads: int,
-    stopping: Callable[[], bool],
-) -> None:
-    """Other threads copy and write, so the device never waits for the disk. All end before this."""
+    Other threads copy and write, so the device never waits for the disk.
+    """
+    prepared = dataset.with_generation(None)
 
     def fills() -> Iterator[tuple[SubtomoId, Tensor]]:
         for one, subtomo in world.loader(subtomos, lambda one: (one, prepared[one]), threads):
@@ -71,10 +51,19 @@ def _fill_own_share(
             raise diverged("A filled subtomogram")
         write_subtomo(filled_path(generation, one), filled)
 
+    world.on_rank_zero(lambda: make_folder(generation))
     await_file(generation)
     with Progress("Filling wedges") as progress:
         for done, _ in enumerate(read_ahead(fills(), write, _WRITERS), 1):
             progress.show(done * world.size / len(subtomos))
+    world.barrier()  # no rank reads before all have written
+    if any(world.all_gather(stopping())):
+        return None
+    switched = dataset.with_generation(generation)
+    world.barrier()  # no rank is left on the old generation
+    if world.is_rank_zero and dataset.generation:
+        shutil.rmtree(dataset.generation, ignore_errors=True)
+    return switched
 
 
 def diverged(what: str) -> DdwError:

@@ -268,9 +268,6 @@ def write_volume(
             yield HEADER_BYTES + 4 * section.size * index, np.ascontiguousarray(section, "f4").data
         yield 0, header_bytes(shape, np.dtype("f4"), placement, values, list(labels))
 
-    draft = Draft.begin(path)
-    try:
+    with Draft.begin(path) as draft:
         draft.write(ranges())
         draft.commit()
-    finally:
-        draft.discard()

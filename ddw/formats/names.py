@@ -71,8 +71,17 @@ def short_name_of(files: Sequence[str | Path]) -> str:
     return name.strip(".") or "tomogram"
 
 
+def without_voxel_size(name: str) -> str:
+    """TS_01 for Warp's TS_01_10.00Apx."""
+    return re.sub(r"_\d+[.,]\d+Apx$", "", name)
+
+
+def begins_with(name: str, word: str) -> bool:
+    """TS_1_10.00Apx begins with TS_1, but TS_10 and TS_1_2 are other tomograms."""
+    return bool(re.match(re.escape(word) + r"(?![^\W_])(?![_-]\d+([_-]|$))", name))
+
+
 def is_named(name: str, files: Sequence[str], word: str) -> bool:
-    """TS_1 names TS_1_10.00Apx, but neither TS_10 nor TS_1_2. A word may hold * and ?."""
-    begins = re.match(re.escape(word) + r"(?![^\W_])(?![_-]\d+([_-]|$))", name)
+    """A word may hold * and ?."""
     own = {text for file in files for text in (Path(file).name, absolute(file))}
-    return bool(begins) or fnmatchcase(name, word) or bool({word, absolute(word)} & own)
+    return begins_with(name, word) or fnmatchcase(name, word) or bool({word, absolute(word)} & own)

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 _NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
 _ITERATIONS = 3
@@ -43,6 +43,19 @@ class Muon(torch.optim.Optimizer):
             torch._foreach_lerp_(gradients, velocities, group["momentum"])
             torch._foreach_mul_(kernels, 1 - group["lr"] * group["weight_decay"])
             torch._foreach_add_(kernels, list(self.directions(gradients)), alpha=-group["lr"])
+
+
+def kernels_and_biases(network: nn.Module) -> tuple[list[Tensor], list[Tensor]]:
+    """For Muon and for Adam. Frozen weights are in neither."""
+    trained: list[Tensor] = [one for one in network.parameters() if one.requires_grad]
+    return [one for one in trained if one.ndim > 1], [one for one in trained if one.ndim == 1]
+
+
+def scale_gradients(weights: Iterable[Tensor], factor: Callable[[Tensor], Tensor]) -> None:
+    """By a `factor` that depends on the length of the kernels' gradient."""
+    gradients = [one.grad for one in weights if one.grad is not None]
+    length = nn.utils.get_total_norm([one for one in gradients if one.ndim > 1], foreach=True)
+    torch._foreach_mul_(gradients, factor(length + 1e-12))
 
 
 def _directions(gradients: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:

@@ -31,7 +31,7 @@ from ddw.refining.naming import companion_names, output_names, result_name
 from ddw.refining.refinement import Outcome
 from ddw.refining.stage import raise_failures, refine_all
 from ddw.reporting.stage import report
-from ddw.settings.workflows import RunSettings
+from ddw.settings.workflows import ReportSettings, RunSettings
 from ddw.storage.atomic import check_name, write_file
 from ddw.storage.lease import leased
 from ddw.storage.remote import Destination, absolute, fetched
@@ -197,7 +197,7 @@ class Run:
         world.on_rank_zero(lambda: self._tabulate(outcomes, checkpoint, record))
         if settings.report and (known := [one.tomogram for one in outcomes if one.tomogram]):
             local = world.on_rank_zero(lambda: str(fetched(checkpoint, settings.staging_dir)))
-            report(settings.for_report(model_checkpoint_file=local), world, known)
+            report(settings.narrowed(ReportSettings, model_checkpoint_file=local), world, known)
         world.on_rank_zero(lambda: warn_if_outdated(self.project))
 
     def _tabulate(self, outcomes: list[Outcome], checkpoint: str, record: RunRecord | None) -> None:

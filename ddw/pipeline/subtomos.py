@@ -13,6 +13,7 @@ from ddw.preparing.masks import candidates_in_specimen, mask_digest
 from ddw.preparing.stage import Candidates, candidates_in, cut_again, cut_subtomos
 from ddw.project.run_record import FIT_OPTIONS, RunRecord
 from ddw.recipes.registry import recipe_named
+from ddw.settings.stages import Cutting
 from ddw.settings.workflows import RunSettings
 from ddw.storage.atomic import check_space, sweep_drafts
 from ddw.storage.remote import absolute
@@ -63,7 +64,7 @@ def new_subtomos(
     note(f"Fitting on {', '.join(one.short_name for one in fitted)}, with {choices}.")
     if not earlier:
         world.on_rank_zero(lambda: _claim_project(project, disk_bytes(fitted, [], options)))
-    cutting = settings.for_cutting(**options, overwrite=True)
+    cutting = settings.narrowed(Cutting, **options, overwrite=True)
     masks = own_masks(inventory.tomograms, settings.mask_files)
     replaceable = earlier.record.mask_digests if earlier else []
 

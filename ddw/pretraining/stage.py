@@ -4,7 +4,6 @@ Each place in the batch has its own stream of slabs, and a box depends only on t
 and that place. So a resumed run, or one on other ranks, sees the same examples.
 """
 
-import io
 import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
@@ -18,6 +17,7 @@ from torch import Tensor, nn
 from torch.optim.swa_utils import AveragedModel
 
 from ddw import heartbeat
+from ddw.archives import archived, unarchived
 from ddw.distributed.world import World
 from ddw.errors import DdwError, SettingsError
 from ddw.events import note
@@ -25,12 +25,14 @@ from ddw.fitting.step import under_fabric
 from ddw.models.model import compute_dtype
 from ddw.models.weights import Weights
 from ddw.networks.mirrors import SharedWeights
-from ddw.networks.muon import Muon
+from ddw.networks.muon import Muon, kernels_and_biases, scale_gradients
 from ddw.networks.whitened import WhitenedNet
 from ddw.pretraining.parts import PARTS
 from ddw.settings.pretraining import PretrainSettings
 from ddw.storage.atomic import make_folder, write_file
 from ddw.storage.lease import leased
+from ddw.storage.migrations import PRETRAINING, NewerFile
+from ddw.storage.versioned import DamagedFile
 from ddw.threads import read_ahead
 
 _WARM_UP_STEPS = 50
@@ -72,15 +74,13 @@ class _Training:
         torch.manual_seed(settings.seed)
         self.network = WhitenedNet(**self._shape).to(world.device)
         self._part = part(self.network, settings)
-        trained = [one for one in self.network.parameters() if one.requires_grad]
-        self._shared = SharedWeights(trained, part.mirrors)
+        kernels, biases = kernels_and_biases(self.network)
+        self._shared = SharedWeights(kernels + biases, part.mirrors)
         self._shared.share_values()
         if self._start:
             new = self.network.caps.state_dict(prefix="caps.") if self.network.caps else {}
             self.network.load_state_dict(new | self._start.tensors)
         self._mean = AveragedModel(self.network)  # Izmailov et al., 2018
-        kernels = [one for one in trained if one.ndim > 1]
-        biases = [one for one in trained if one.ndim == 1]
         self._optimizers = [
             Muon(kernels, 0, settings.weight_decay, 0.9, torch.float32),
             torch.optim.Adam([{"params": biases}], 0, (0.9, 0.99), foreach=True),
@@ -134,9 +134,7 @@ class _Training:
         """Long gradients are damped. The rate stays level: a falling one favours the last slabs."""
         settings = self.settings
         self._shared.share_gradients()
-        gradients = [one.grad for one in self.network.parameters() if one.grad is not None]
-        length = nn.utils.get_total_norm([one for one in gradients if one.ndim > 1], foreach=True)
-        torch._foreach_mul_(gradients, (length + 1e-12).rsqrt())
+        scale_gradients(self.network.parameters(), torch.rsqrt)
         rate = settings.rate * min((self.step + 1) / _WARM_UP_STEPS, 1)
         for optimizer, share in zip(self._optimizers, (1, 0.2), strict=True):
             optimizer.param_groups[0]["lr"] = rate * share
@@ -154,7 +152,17 @@ class _Training:
     def _saved_state(self) -> dict[str, Any] | None:
         if not self._state_file.exists():
             return None
-        state: dict[str, Any] = torch.load(self._state_file, "cpu", weights_only=True)
+        try:
+            state = PRETRAINING.upgraded(
+                unarchived(self._state_file.read_bytes()), self._state_file
+            )
+        except NewerFile:
+            raise
+        except Exception as error:
+            raise DamagedFile(
+                f"{self._state_file} is damaged. Give another --output-dir, and --init-from "
+                f"{self.output} to go on from its weights."
+            ) from error
         if state["run"] != self._run:
             raise SettingsError(
                 f"{self._state_file} is of a run with other options: {state['run']}. "
@@ -163,10 +171,10 @@ class _Training:
         return state
 
     def _save(self) -> None:
-        earlier, content = self._start.runs if self._start else [], io.BytesIO()
+        earlier = self._start.runs if self._start else []
         runs = [*earlier, self.settings.run | {"steps_done": self.step}]
         network = self._mean.module if self._mean.n_averaged else self.network
         Weights(self._shape, runs, network.state_dict()).write(self.output)
         parts = [part.state_dict() for part in self._stateful]
-        torch.save({"run": self._run, "step": self.step, "parts": parts}, content)
-        write_file(self._state_file, content.getbuffer())
+        state = {"run": self._run, "step": self.step, "parts": parts}
+        write_file(self._state_file, archived(PRETRAINING.stamped(state)))

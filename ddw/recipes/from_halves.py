@@ -12,13 +12,13 @@ from typing import ClassVar
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ddw.events import warn
 from ddw.models.model import Model
 from ddw.networks.gated import GatedUNet
 from ddw.networks.mirrors import SharedWeights
-from ddw.networks.muon import Muon
+from ddw.networks.muon import Muon, kernels_and_biases, scale_gradients
 from ddw.physics.fourier import from_spectrum, spectrum
 from ddw.physics.placing import constants
 from ddw.physics.signal import Signal
@@ -62,8 +62,7 @@ class FromHalves(Recipe):
         return own | ({} if settings.unet_params_dict else given)
 
     def optimizers(self, model: Model, adam: Arguments) -> list[torch.optim.Optimizer]:
-        kernels = [p for p in model.parameters() if p.ndim > 1 and p.requires_grad]
-        biases = [p for p in model.parameters() if p.ndim == 1]
+        kernels, biases = kernels_and_biases(model)
         dtype = torch.bfloat16 if model.dtype == torch.bfloat16 else torch.float32
         own = self.constants
         muon = Muon(kernels, own.kernel_rate, own.weight_decay, own.momentum, dtype)
@@ -78,9 +77,7 @@ class FromHalves(Recipe):
     def adjust_gradients(self) -> None:
         """All steps count alike. Now and then a specimen gives 20 times the usual gradient."""
         self._shared.share_gradients()
-        gradients = [one.grad for one in self._parameters if one.grad is not None]
-        length = nn.utils.get_total_norm([one for one in gradients if one.ndim > 1], foreach=True)
-        torch._foreach_mul_(gradients, self.constants.gradient_length / (length + 1e-12))
+        scale_gradients(self._parameters, lambda length: self.constants.gradient_length / length)
 
     def _prepare(self, measures: Tensor, imagings: Sequence[Imaging], model: Model) -> None:
         """For each tomogram, `measures` has a count and the mean `measure_halves`."""

@@ -11,13 +11,12 @@ from pathlib import Path
 from ddw.checkpoints.checkpoint import Checkpoint, read_checkpoint
 from ddw.checkpoints.state import Row
 from ddw.checkpoints.versions import RESUME_STATE, Version, versions
-from ddw.errors import InputError, SettingsError
+from ddw.errors import InputError
 from ddw.formats.text import read_text
 from ddw.layout import Project
 from ddw.project.config_file import config_file
 from ddw.project.results import Result
-from ddw.settings.config import options_in
-from ddw.settings.stages import FitSettings
+from ddw.project.run_record import RunRecord
 from ddw.settings.workflows import ReportSettings
 from ddw.storage.remote import Destination, fetched
 from ddw.storage.versioned import DamagedFile
@@ -47,10 +46,7 @@ class Fitted:
     @property
     def had_a_start(self) -> bool:
         """Whether the fit began with the weights of another."""
-        if self.version and (file := self.version.folder / "hparams.yaml").retrieve():
-            with suppress(InputError):
-                return "\ninit_from: " in read_text(file.local)
-        return False
+        return bool(self.checkpoint.fit and self.checkpoint.fit.plan.had_a_start)
 
     @property
     def samples(self) -> int | None:
@@ -66,7 +62,8 @@ def read_config(project: Project) -> str:
 
 
 def find_fit(settings: ReportSettings, results: list[Result]) -> Fitted:
-    logdir = settings.logdir or _configured_logdir(settings) or settings.logs_folder
+    run = RunRecord.of(project := Project(Path(settings.project_dir)))
+    logdir = settings.logdir or (run and run.logs_of(project)) or settings.logs_folder
     logs = Destination.at(logdir, settings.staging_dir)
     fits = list(versions(logs).values())
     newest = next(filter(None, map(_newest_state, fits)), None)
@@ -89,14 +86,6 @@ def find_fit(settings: ReportSettings, results: list[Result]) -> Fitted:
         checkpoint.fit.state.history if checkpoint.fit else _logged_history(version),
         record is None or record.final_checkpoint is not None,
     )
-
-
-def _configured_logdir(settings: ReportSettings) -> str | None:
-    project = Project(Path(settings.project_dir))
-    with suppress(SettingsError):
-        logdir = options_in(read_config(project), config_file(project), FitSettings).get("logdir")
-        return logdir if isinstance(logdir, str) else None
-    return None
 
 
 def _used(settings: ReportSettings, results: list[Result]) -> str | None:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field, model_validator
 
 from ddw.settings.groups import Acquisition, Computing, Settings, check_optics, flag, option
-from ddw.settings.stages import Cutting, Edge, FitSettings, Fitting, Logs, Output, Refining
+from ddw.settings.stages import Edge, FitSettings, Fitting, Logs, Output, Refining
 from ddw.settings.values import (
     Count,
     Duration,
@@ -104,9 +104,6 @@ class RunSettings(Computing, Fitting, Output, Logs, Inputs):
             raise ValueError("--idle-time and --settle-time need --watch")
         return self
 
-    def for_cutting(self, **own: Any) -> Cutting:
-        return self.narrowed(Cutting, **own)
-
     def for_fit(self, **own: Any) -> FitSettings:
         """The subtomograms bring their wedges, and the fit chooses its box within them."""
         chosen: dict[str, Any] = {"mw_angle": None, "tilt_range": [], "tilt_files": []}
@@ -115,9 +112,6 @@ class RunSettings(Computing, Fitting, Output, Logs, Inputs):
     def for_refining(self, **own: Any) -> Refining:
         size = self.subtomo_size if self.model else None
         return self.narrowed(Refining, **{"subtomo_size": size, "resume": True} | own)
-
-    def for_report(self, **own: Any) -> "ReportSettings":
-        return self.narrowed(ReportSettings, **own)
 
 
 class ReportSettings(Computing, Logs):

@@ -1,7 +1,6 @@
 """Reading a folder of subtomograms, ours or DeepDeWedge's."""
 
 import hashlib
-import io
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -11,11 +10,11 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+from ddw.archives import archived, unarchived
 from ddw.errors import InputError, reading
 from ddw.physics.beads import Bead
 from ddw.physics.ctf import Remainder
 from ddw.physics.resampling import resampling_matrix
-from ddw.storage.archive import verified
 from ddw.storage.atomic import write_file
 from ddw.subtomos.manifest import SPLITS, Manifest, Split, read_manifest
 from ddw.subtomos.ownership import half_folder
@@ -113,19 +112,17 @@ class SubtomoFolder:
 
 
 def write_subtomo(path: Path, subtomo: Tensor) -> None:
-    buffer = io.BytesIO()
-    torch.save(subtomo.clone(memory_format=torch.contiguous_format), buffer)
-    write_file(path, buffer.getbuffer())
+    write_file(path, archived(subtomo.clone(memory_format=torch.contiguous_format)))
 
 
 def read_subtomo(path: Path, edge: int | None = None, remedy: str = _REMEDY) -> Tensor:
     with reading(path):
         content = path.read_bytes()
     try:
-        subtomo = torch.load(verified(content), map_location="cpu", weights_only=True)
+        subtomo = unarchived(content)
         whole = subtomo.shape == (edge or len(subtomo),) * 3 and not subtomo.is_complex()
         whole = whole and bool((subtomo := subtomo.float()).sum().isfinite())
-    except Exception:  # torch.load names no error types
+    except Exception:
         whole = False
     if not whole:
         raise InputError(

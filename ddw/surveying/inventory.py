@@ -9,6 +9,7 @@ from ddw.distributed.world import World
 from ddw.errors import InputError, SettingsError
 from ddw.events import Progress, note, warn
 from ddw.formats.corrected import earlier_correction
+from ddw.formats.names import begins_with
 from ddw.formats.optics import MICROSCOPE
 from ddw.formatting import shape_text, some_of, table
 from ddw.project.table import Row
@@ -219,15 +220,11 @@ def _options(settings: Inputs, files: list[str], found: Found) -> Halves:
 
 
 def _named_like(name: str, files: list[str], option: str) -> list[str]:
-    """One file serves all. Of several, a tomogram gets the longest whose name its own begins with.
-
-    A further number makes another tomogram: Position_1_2 is not Position_1.
-    """
+    """One file serves all. Of several, a tomogram gets the longest that its name begins with."""
     if len(files) < 2:
         return files
     stems = {file: _ENDINGS.sub("", Path(file).stem) for file in files}
-    ending = r"(?![^\W_])(?![_-]\d+([_-]|$))"
-    matching = [s for s in stems.values() if re.match(f"(rec_)?{re.escape(s)}{ending}", name)]
+    matching = [s for s in stems.values() if begins_with(name, s) or begins_with(name, f"rec_{s}")]
     own = [file for file in files if stems[file] == max(matching, key=len, default=None)]
     if len(own) != 1:
         raise InputError(f"{len(own)} of {flag(option)} are named like {name}. Give exactly one.")

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ddw.errors import InputError
 from ddw.formats.aretomo import SESSION
 from ddw.formats.imod import dataset_of
-from ddw.formats.names import places_of, stem_of, tomogram_of
+from ddw.formats.names import places_of, stem_of, tomogram_of, without_voxel_size
 from ddw.formats.star import Row
 from ddw.formats.text import read_text
 from ddw.formats.tomogram_list import LIMITS, TomogramList, voxel_size_in
@@ -47,7 +47,7 @@ def sidecars_in(listing: TomogramList, row: Row) -> Sidecars:
 
 def _warp(volume: Path) -> Sidecars:
     """reconstruction/[even/]NAME_10.00Apx.mrc has NAME.xml beside reconstruction/."""
-    name = re.sub(r"_\d+[.,]\d+Apx$", "", stem_of(volume.name))
+    name = without_voxel_size(stem_of(volume.name))
     for folder in volume.parents[:2]:
         if folder.name == "reconstruction":
             xml = _existing(folder.parent / f"{name}.xml")

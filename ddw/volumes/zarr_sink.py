@@ -42,11 +42,9 @@ class ZarrSink:
         draft = plain.write(slabs, world, workspace)
 
         def convert() -> FolderDraft:
-            try:
+            with draft:
                 file = MrcFile.open(draft.temporary)
                 return _pyramid(plain, file.read, file.shape, workspace)
-            finally:
-                draft.discard()
 
         return world.on_rank_zero(convert)
 

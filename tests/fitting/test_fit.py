@@ -381,7 +381,7 @@ class OneDevice(TorchDispatchMode):
 
 
 def test_a_signal_while_a_checkpoint_is_read_is_not_taken_for_damage(run, models, monkeypatch):
-    signal_at(monkeypatch, checkpoint_module, "verified", 0)
+    signal_at(monkeypatch, checkpoint_module, "unarchived", 0)
     with pytest.raises(Interrupted):
         run(init_from=models["matched"])
 

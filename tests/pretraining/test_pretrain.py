@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 import torch
 
@@ -63,6 +65,14 @@ def test_a_stopped_run_ends_with_the_same_bits(options, unbroken, tmp_path, monk
         with pytest.raises(ddw.SettingsError, match="other options"):
             ddw.pretrain(output_dir=tmp_path, **options | other)
     ddw.pretrain(output_dir=tmp_path, **options)
+    assert (tmp_path / unbroken.name).read_bytes() == unbroken.read_bytes()
+
+
+def test_a_damaged_state_is_named_and_the_weights_stay(options, unbroken, tmp_path):
+    shutil.copytree(unbroken.parent, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "state.pt").write_bytes((tmp_path / "state.pt").read_bytes()[:999])
+    with pytest.raises(ddw.InputError, match=r"state.pt is damaged.*--init-from"):
+        ddw.pretrain(output_dir=tmp_path, **options)
     assert (tmp_path / unbroken.name).read_bytes() == unbroken.read_bytes()
 
 

@@ -45,6 +45,16 @@ def test_a_fit_from_weights_of_the_other_contrast_keeps_what_they_learned(good, 
     assert read_checkpoint(Path(last)).card.inverted
 
 
+def test_the_methods_tell_of_a_start_after_a_resume_and_elsewhere(good, specimen, tmp_path):
+    options = {"subtomo_size": 16, "project_dir": tmp_path, "verbose": False}
+    ddw.prepare_data(**halves_in(specimen), mw_angle=60, **options)
+    first = ddw.fit_model(init_from=good, num_epochs=1, **options)
+    last = ddw.fit_model(resume_from_checkpoint=first, num_epochs=2, **options)
+    ddw.run(specimen / "even.mrc", specimen / "odd.mrc", project_dir=tmp_path / "p", model=last)
+    methods = json.loads((tmp_path / "p/report.json").read_text())["methods"]
+    assert "in another project, from the weights of an earlier model" in methods
+
+
 def finer(volume):
     for axis, length in enumerate(volume.shape):
         matrix = resampling_matrix(length, round(1.5 * length), 1 / 1.5)
