@@ -10,6 +10,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from ddw.physics.fans import fan
 from ddw.physics.placing import uploaded
 from ddw.physics.wedge import Wedge
 
@@ -29,14 +30,19 @@ def streaks(plane: Tensor, spots: Tensor, wedge: Wedge) -> Tensor:
     """What the objects within `spots` add to the rest of a (z, x) plane of mean zero.
 
     Each object is found by least squares. The strength of its streaks, and the angle of each edge,
-    are then fitted to what is left of the plane. So an object that has no streaks gives none.
+    are then fitted to what is left of the plane, and last its `fan`. So an object that has no
+    streaks gives none.
     """
     left, reaches = plane.clone(), tuple(min(length, REACH) - 1 for length in plane.shape)
     for points in sorted(_groups(spots.nonzero().cpu()), key=len, reverse=True):
         if len(points) <= MAX_OBJECT_VOXELS:
             density = _density(uploaded(points, plane.device), plane, wedge, reaches)
             window, shapes = _images(points, density, wedge, reaches, plane.shape)
-            left[window] -= _best_mixture(shapes.masked_fill(spots[window], 0), left[window])
+            found = _best_mixture(shapes.masked_fill_(spots[window], 0), left[window])
+            left[window] -= found
+            strength = (found.norm() / shapes[0].norm()).nan_to_num().clamp(max=1)
+            window, rays = fan(left, spots, points, float(strength * density.sum()), wedge)
+            left[window] -= rays
     return plane - left
 
 

@@ -3,6 +3,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.ndimage import gaussian_filter
 
 from ddw.physics.beads import erase_beads
 from ddw.physics.outliers import near_outliers
@@ -29,9 +30,11 @@ def without_streaks(volume, wedge):
     return torch.where(near_outliers(volume), volume, cleaned)
 
 
-def imaged(low, high):
+def imaged(low, high, wobble=0):
     tilts, (depth, _, width) = list(range(low, high + 1, 2)), SHAPE
     images = project(beads((20, 12, 30), (30, 13, 64)), tilts, detector_width(depth, width))
+    shifts = np.round(wobble * np.sin(np.radians(tilts) * 7)).astype(int).tolist()
+    images = torch.stack([one.roll(n, 1) for one, n in zip(images, shifts, strict=True)])
     gold = reconstruct(images, tilts, depth, width)
     return 60 * gold / gold.max()
 
@@ -42,6 +45,15 @@ def test_the_streaks_of_imaged_beads_are_taken_out(low, high):
     left, around = without_streaks(volume, Wedge(low, high)), ~near_outliers(volume)
     assert (left - noise())[around].var() < 0.4 * (volume - noise())[around].var()
     assert torch.equal(left[:, :6], volume[:, :6])
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("wobble", [1, 2])
+def test_the_rays_of_beads_that_move_between_tilts_are_taken_out(wobble, sign):
+    volume = noise() + sign / 4 * imaged(-60, 60, wobble)
+    left, around = without_streaks(volume, Wedge(-60, 60)), ~near_outliers(volume)
+    coarse = [gaussian_filter((one - noise()) * around, 1.5).var() for one in (left, volume)]
+    assert coarse[0] < 0.06 * coarse[1]
 
 
 @pytest.mark.parametrize("value", [50, 1000])
