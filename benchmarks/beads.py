@@ -40,10 +40,9 @@ def main(folder: Path, radius: float = 4.5) -> None:
     even, odd, truth = map(sample.read, ("even", "odd", "truth"))
     centres = np.multiply(_PLACES, sample.shape)
     voxels = np.moveaxis(np.indices(sample.shape), 0, 3)
-    near = np.zeros(sample.shape, bool)
-    for centre in centres:
-        away = np.linalg.norm(voxels - centre, axis=3)
-        near |= (away > radius + 5) & (away < _NEAR) & (abs(voxels[..., 1] - centre[1]) < 5)
+    away = np.min([np.linalg.norm(voxels - centre, axis=3) for centre in centres], axis=0)
+    in_rows = (abs(np.arange(sample.shape[1])[:, None] - centres[:, 1]) < 5).any(1, keepdims=True)
+    near = (away > radius + 5) & (away < _NEAR) & in_rows
     added = {"no gold": np.float32(0)}
     for moves in range(3):
         beads = gold(sample.shape, centres, radius, tilts, moves)

@@ -1,14 +1,17 @@
 """Whether density is bright or dark in a tomogram, by a model that knows one of the two."""
 
+import math
 from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from ddw.physics.fourier import BLOCK_RAMP, radii, spectrum, taper
+from ddw.physics.fourier import BLOCK_RAMP, filtered, radii, taper
 
 # Molecules and membranes show the contrast. In finer detail, the CTF's fringes can reverse it.
 _BAND_ANGSTROM = (400.0, 125.0)
+_CELL_ANGSTROM = 80.0
 _LEAST_PREFERENCE = 0.01  # of the answers' power: the part that depends on the contrast
 
 
@@ -17,18 +20,23 @@ def contrast_terms(answer: Callable[[Tensor], Tensor], shown: Tensor, voxel_size
 
     A model brings out features of its own contrast, so f(x) + f(−x) shows those of both x and −x
     with that contrast. It follows x if x has more of them. Noise has as many of each.
+
+    Each cell has one vote. A model may erase gold of its own contrast, so gold votes the wrong way,
+    and by its power one bead would outweigh the specimen.
     """
     answers = answer(torch.stack([shown, -shown]))
     volumes = torch.stack([shown, answers.sum(0), answers[0] - answers[1]]).cpu()
     k = radii(shown.shape) / voxel_size
-    band = (k > 1 / _BAND_ANGSTROM[0]) & (k < 1 / _BAND_ANGSTROM[1])
+    # A band with sharp edges would spread a bead over the whole block.
+    band = 0.5 ** (k * _BAND_ANGSTROM[1]) ** 4 - 0.5 ** (k * _BAND_ANGSTROM[0]) ** 2
     centred = volumes - volumes.mean((1, 2, 3), keepdim=True)
-    x, even, odd = spectrum(centred * taper(shown.shape, ramp=BLOCK_RAMP))[:, band]
-    terms = (even * x.conj()).real
-    return torch.stack([terms, terms**2, even.abs() ** 2, odd.abs() ** 2]).sum(1).double()
+    x, even, odd = filtered(centred * taper(shown.shape, ramp=BLOCK_RAMP), band)
+    cell = min(math.ceil(_CELL_ANGSTROM / voxel_size), *shown.shape)
+    votes = functional.avg_pool3d((even * x)[None], cell).sign()
+    return torch.stack([votes.sum(), *(one.square().sum() for one in (votes, even, odd))]).double()
 
 
 def contrast_match(terms: Iterable[Tensor]) -> float:
     """Above 0 if the blocks have the model's contrast, and 0 if the model takes either."""
-    match, squares, even_power, odd_power = sum(terms, torch.zeros(4)).tolist()
-    return match / squares**0.5 if even_power > _LEAST_PREFERENCE * odd_power else 0.0
+    lead, votes, even_power, odd_power = sum(terms, torch.zeros(4)).tolist()
+    return lead / max(votes, 1) ** 0.5 if even_power > _LEAST_PREFERENCE * odd_power else 0.0

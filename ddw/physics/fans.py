@@ -15,8 +15,8 @@ from ddw.physics.wedge import Wedge
 
 _REACH = 80  # voxels
 _STEP = 6.0  # degrees between two rays
-_ORDERS = 3  # a ray's strength, its shift and its width
-_WIDTH = 1.25  # of a ray, over the deviation of its object along X
+_ORDERS = 4  # a ray's strength, its shift, its width and its skew
+_WIDTH = 1.05  # of a ray, over the deviation of its object along X
 _NOISE = 0.5  # the variance of the mean of standardized halves
 
 

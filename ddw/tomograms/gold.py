@@ -16,6 +16,7 @@ _CONTRAST = 8.0  # bulk deviations of the cells; ribosomes reach about 4
 _SHARE_OF_STRONGEST = 0.35  # a bead's own streaks are fainter than this
 _REACH_ANGSTROM = 140.0  # holds a bead of 20 nm, and takes out what is much larger
 _FRINGE = 1.3  # a bead's radius, over that at half its height
+_STRETCH = torch.tensor([1.6, 1.0, 1.0])  # of a bead by the missing wedge
 _FINE = 4  # steps in a cell
 
 
@@ -28,13 +29,21 @@ def find_beads(cells: Tensor, edge: int, voxel_size: float) -> list[Bead]:
     candidates = (detail > max(level, _SHARE_OF_STRONGEST * float(detail.max()))).nonzero()
     strongest = detail[candidates.unbind(1)].argsort(descending=True, stable=True)
     padded, beads = functional.pad(detail, (reach,) * 6), list[Bead]()
+    taken, near = torch.zeros_like(padded, dtype=torch.bool), slice(reach // 2, -(reach // 2))
+    steps = torch.cartesian_prod(*[torch.arange(-reach, reach + 1)] * 3)
     for z, y, x in candidates[strongest].tolist():
-        around = padded[tuple(slice(at, at + 2 * reach + 1) for at in (z, y, x))]
-        if detail[z, y, x] >= around[(slice(reach // 2, -(reach // 2)),) * 3].max():
-            offset, radius = _centre_and_radius(around)
-            centre = (torch.tensor([z, y, x]) + offset + 0.5) * edge - 0.5
-            first, second, third = (round(value, 2) for value in centre.tolist())
-            beads.append(Bead(first, second, third, round(_FRINGE * radius * edge, 2)))
+        box = tuple(slice(at, at + 2 * reach + 1) for at in (z, y, x))
+        around = padded[box]
+        if taken[box][reach, reach, reach] or 2 * detail[z, y, x] < around[near, near, near].max():
+            continue
+        offset, radius = _centre_and_radius(around)
+        covered = _FRINGE * radius + 0.5
+        if (offset / _STRETCH).norm() >= covered:  # the middle of beads that touch
+            offset *= 0
+        taken[box] |= ((steps - offset) / _STRETCH).norm(dim=1).view(around.shape) < covered
+        centre = (torch.tensor([z, y, x]) + offset + 0.5) * edge - 0.5
+        first, second, third = (round(value, 2) for value in centre.tolist())
+        beads.append(Bead(first, second, third, round(_FRINGE * radius * edge, 2)))
         if len(beads) == MAX_BEADS:
             break
     return beads

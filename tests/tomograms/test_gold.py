@@ -6,6 +6,7 @@ import pytest
 from scipy.ndimage import gaussian_filter
 
 import ddw
+from ddw.physics.outliers import MARGIN
 from ddw.settings.groups import Halves
 from ddw.simulating.specimen import specimen
 from ddw.tomograms.opening import open_tomogram
@@ -39,6 +40,18 @@ def test_beads_are_found_with_their_size_and_nothing_else_is(tmp_path, voxel_siz
     assert beads[:, :3] == pytest.approx(CENTRES, abs=15 / voxel_size)
     assert beads[:, 3] * voxel_size == pytest.approx(60, abs=15)
     assert not statistics(*written(tmp_path, sign * plain, voxel_size)).beads
+
+
+@pytest.mark.parametrize("step", [(0, 0, 10), (0, 10, 0), (7, 0, 7), (4, 7, 6)])
+def test_beads_that_touch_are_all_covered(tmp_path, step):
+    away = np.min([distances(np.multiply(step, n) + CENTRES[0]) for n in range(3)], axis=0)
+    _, plain = with_and_without_gold(10)
+    gold = recorded(np.clip(5 - away, 0, 1).astype("f4"), 0, by_tilt=True)
+    wide = np.concatenate([plain + gold * (6 * plain.std()), plain, plain], axis=3)
+    beads = statistics(*written(tmp_path, wide, 10)).beads
+    hidden = np.any([distances(bead[:3]) < bead.radius + MARGIN for bead in beads], axis=0)
+    assert hidden[away < 4.5].mean() > 0.9
+    assert hidden[away > 12].sum() == 0
 
 
 @pytest.mark.slow
