@@ -12,6 +12,7 @@ from ddw.physics.fourier import BLOCK_RAMP, filtered, radii, taper
 # Molecules and membranes show the contrast. In finer detail, the CTF's fringes can reverse it.
 _BAND_ANGSTROM = (400.0, 125.0)
 _CELL_ANGSTROM = 80.0
+_BLANK = 0.2  # of the detail in other cells. Blank cells would all vote alike.
 _LEAST_PREFERENCE = 0.01  # of the answers' power: the part that depends on the contrast
 
 
@@ -32,7 +33,9 @@ def contrast_terms(answer: Callable[[Tensor], Tensor], shown: Tensor, voxel_size
     centred = volumes - volumes.mean((1, 2, 3), keepdim=True)
     x, even, odd = filtered(centred * taper(shown.shape, ramp=BLOCK_RAMP), band)
     cell = min(math.ceil(_CELL_ANGSTROM / voxel_size), *shown.shape)
-    votes = functional.avg_pool3d((even * x)[None], cell).sign()
+    steps = volumes[0] - volumes[0].roll(1, 2)
+    leads, detail = functional.avg_pool3d(torch.stack([even * x, steps.abs()]), cell)
+    votes = leads.sign() * (detail > _BLANK * detail.quantile(0.9))
     return torch.stack([votes.sum(), *(one.square().sum() for one in (votes, even, odd))]).double()
 
 

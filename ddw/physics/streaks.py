@@ -21,6 +21,7 @@ _APART = 2  # voxels between objects that are solved for separately
 _HALF_STEP = 1.25  # degrees: a tilt stands for the angles halfway to its neighbours
 _EDGE = 1.5  # degrees: how uncertain the direction of a streak is
 _DAMPING = 0.01
+_LEAST_MASS = 10.0  # in one plane; a lighter object's fan is lost in the noise
 _NEGLIGIBLE = 1e-8  # share of the power, below which a shape is rounding error
 
 Extent = tuple[int, ...]
@@ -41,8 +42,9 @@ def streaks(plane: Tensor, spots: Tensor, wedge: Wedge) -> Tensor:
             found = _best_mixture(shapes.masked_fill_(spots[window], 0), left[window])
             left[window] -= found
             strength = (found.norm() / shapes[0].norm()).nan_to_num().clamp(max=1)
-            window, rays = fan(left, spots, points, float(strength * density.sum()), wedge)
-            left[window] -= rays
+            if abs(mass := float(strength * density.sum())) > _LEAST_MASS:
+                window, rays = fan(left, spots, points, mass, wedge)
+                left[window] -= rays
     return plane - left
 
 

@@ -61,7 +61,7 @@ REPORT = Format("ddw_report_format", 2)
 TABLE = Format("ddw_table_format", 1)
 
 WEIGHTS = Format("ddw_weights_format", 1)
-PRETRAINING = Format("ddw_pretraining_format", 1)
+PRETRAINING = Format("ddw_pretraining_format", 1, unnamed=1)
 CONFIG = Format("ddw_format", 1, unnamed=1)
 CRYOCARE_TRAIN_DATA = Format("ddw_train_data_format", 1)
 CRYOCARE_EXECUTABLE = Format("ddw_executable_format", 1)
@@ -154,8 +154,9 @@ def _checkpoint_with_its_request(checkpoint: Document, path: Path) -> Document:
     unknown += [] if state["finished"] else ["init_from", "resume_from_checkpoint"]
     given["subtomograms"] = fit["cubes"]
     request = {"given": given, "chosen": chosen, "unknown": unknown}
-    hparams = filter(Path.is_file, (folder / "hparams.yaml" for folder in path.parents[:3]))
-    plan = plan | {"had_a_start": any(b"\ninit_from: " in one.read_bytes() for one in hparams)}
+    with suppress(OSError, StopIteration):
+        hparams = next(filter(Path.is_file, (one / "hparams.yaml" for one in path.parents[:3])))
+        plan = plan | {"had_a_start": b"\ninit_from: " in hparams.read_bytes()}
     return checkpoint | {"fit": fit | {"request": request, "plan": plan}}
 
 

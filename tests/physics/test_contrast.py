@@ -25,5 +25,12 @@ def test_a_bead_does_not_outvote_the_specimen(seed, sign):
     assert sign * contrast_match([contrast_terms(keeping_bright_spots_but_no_gold, shown, 10)]) > 5
 
 
+def test_blank_cells_do_not_vote():
+    blocks = torch.randn(12, *SHAPE, generator=torch.Generator().manual_seed(0))
+    blocks[:, :40] = 0
+    terms = [contrast_terms(keeping_bright_spots_but_no_gold, block / 2, 10) for block in blocks]
+    assert max(abs(contrast_match([one])) for one in terms) < 5
+
+
 def test_a_model_that_takes_either_contrast_prefers_none():
     assert contrast_match([contrast_terms(lambda volumes: volumes / 2, spots(0), 10)]) == 0

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.ndimage import gaussian_filter
 
-from ddw.physics.beads import erase_beads
+from ddw.physics.beads import Bead, erase_beads
 from ddw.physics.outliers import near_outliers
 from ddw.physics.projection import detector_width, project, reconstruct
 from ddw.physics.streaks import REACH
@@ -53,7 +53,18 @@ def test_the_rays_of_beads_that_move_between_tilts_are_taken_out(wobble, sign):
     volume = noise() + sign / 4 * imaged(-60, 60, wobble)
     left, around = without_streaks(volume, Wedge(-60, 60)), ~near_outliers(volume)
     coarse = [gaussian_filter((one - noise()) * around, 1.5).var() for one in (left, volume)]
-    assert coarse[0] < 0.06 * coarse[1]
+    assert coarse[0] < 0.1 * coarse[1]
+
+
+@pytest.mark.parametrize("aside", [0, 4, 8])
+def test_a_membrane_in_line_with_a_bead_keeps_most_of_its_density(aside):
+    across = torch.arange(SHAPE[2]) - 30.0 - aside
+    membrane = (0.7 * torch.exp(-(across**2) / 8)).expand(SHAPE)
+    volumes = [noise() + imaged(-60, 60) / 8 + added for added in (0, membrane)]
+    for volume in volumes:
+        erase_beads(volume, [Bead(20, 12, 30, 4), Bead(30, 13, 64, 4)], Wedge(-60, 60))
+    kept, whole = (one[28:, 10:15] for one in (volumes[1] - volumes[0], membrane))
+    assert (kept * whole).sum() > 0.7 * whole.square().sum()
 
 
 @pytest.mark.parametrize("value", [50, 1000])
