@@ -30,7 +30,7 @@ from ddw.volumes.volume import Box
 _EDGE, _BLOCKS = 64, 4
 _SPECTRUM_GRID = (3, 2, 7)
 _SMALLEST_EDGE = 16
-_CHANCE = 5.0  # the lead in votes, over the root of their number. Neighbours often vote alike.
+_CHANCE = 3.0  # about one standard error of a sum of related terms, over the root of their squares
 _SHELLS = 16
 _SAME_NOISE = 1.2  # in amplitude
 _MOST_GAIN = 25.0  # of one shell over the median

@@ -7,24 +7,24 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ddw.physics.fourier import BLOCK_RAMP, filtered, radii, taper
+from ddw.physics.fourier import BLOCK_RAMP, filtered, radii, spectrum, taper
 
 # Molecules and membranes show the contrast. In finer detail, the CTF's fringes can reverse it.
 _BAND_ANGSTROM = (400.0, 125.0)
 _CELL_ANGSTROM = 80.0
-_BLANK = 0.2  # of the detail in other cells. Blank cells would all vote alike.
 _LEAST_PREFERENCE = 0.01  # of the answers' power: the part that depends on the contrast
 
 
 def contrast_terms(answer: Callable[[Tensor], Tensor], shown: Tensor, voxel_size: float) -> Tensor:
-    """What one block adds to the `contrast_match`.
+    """What one block adds to the `contrast_match`. The first term has the sign.
 
     A model brings out features of its own contrast, so f(x) + f(−x) shows those of both x and −x
     with that contrast. It follows x if x has more of them. Noise has as many of each.
 
-    Each cell has one vote. A model may erase gold of its own contrast, so gold votes the wrong way,
-    and by its power one bead would outweigh the specimen.
+    No cell counts for more than the power in the block's stronger cells. A model may erase gold of
+    its own contrast, so a bead can speak for the wrong one, and would outweigh the specimen.
     """
+    shown = shown - shown.mean()
     answers = answer(torch.stack([shown, -shown]))
     volumes = torch.stack([shown, answers.sum(0), answers[0] - answers[1]]).cpu()
     k = radii(shown.shape) / voxel_size
@@ -33,13 +33,14 @@ def contrast_terms(answer: Callable[[Tensor], Tensor], shown: Tensor, voxel_size
     centred = volumes - volumes.mean((1, 2, 3), keepdim=True)
     x, even, odd = filtered(centred * taper(shown.shape, ramp=BLOCK_RAMP), band)
     cell = min(math.ceil(_CELL_ANGSTROM / voxel_size), *shown.shape)
-    steps = volumes[0] - volumes[0].roll(1, 2)
-    leads, detail = functional.avg_pool3d(torch.stack([even * x, steps.abs()]), cell)
-    votes = leads.sign() * (detail > _BLANK * detail.quantile(0.9))
-    return torch.stack([votes.sum(), *(one.square().sum() for one in (votes, even, odd))]).double()
+    leads, powers = functional.avg_pool3d(torch.stack([even * x, x * x]), cell)
+    units = leads.abs().clamp(min=float(powers.quantile(0.9)) + 1e-30)
+    weighed = even / functional.interpolate(units[None, None], shown.shape, mode="trilinear")[0, 0]
+    terms = (spectrum(weighed) * spectrum(x).conj()).real
+    return torch.stack([terms.sum(), *(one.square().sum() for one in (terms, even, odd))]).double()
 
 
 def contrast_match(terms: Iterable[Tensor]) -> float:
     """Above 0 if the blocks have the model's contrast, and 0 if the model takes either."""
-    lead, votes, even_power, odd_power = sum(terms, torch.zeros(4)).tolist()
-    return lead / max(votes, 1) ** 0.5 if even_power > _LEAST_PREFERENCE * odd_power else 0.0
+    match, squares, even_power, odd_power = sum(terms, torch.zeros(4)).tolist()
+    return match / squares**0.5 if even_power > _LEAST_PREFERENCE * odd_power else 0.0

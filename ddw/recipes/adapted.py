@@ -16,7 +16,7 @@ from ddw.models.adapted import AdaptedModel
 from ddw.models.general import SHIPPED_WEIGHTS, VOXEL_SIZES
 from ddw.models.model import Model
 from ddw.models.weights import Weights
-from ddw.physics.contrast import contrast_match, contrast_terms
+from ddw.physics.contrast import contrast_terms
 from ddw.physics.fourier import filtered, radii, spectrum
 from ddw.physics.resampling import LEAST_FACTOR, MOST_FACTOR
 from ddw.physics.signal import Signal, measure_halves
@@ -84,9 +84,9 @@ class Adapted(FromHalves):
         answer = model.with_whitening(Whitening.of(power)).on_any_size
         voxel_size = subtomo.imaging.voxel_size
         with torch.no_grad():
-            terms = [contrast_terms(answer, cube, voxel_size)] if power.any() else []
+            lead = contrast_terms(answer, cube, voxel_size)[:1] if power.any() else torch.zeros(1)
         signal = measure_halves(subtomo.halves, subtomo.wedge).cpu()
-        return torch.cat([torch.tensor([contrast_match(terms)]), power.sqrt(), signal])
+        return torch.cat([lead.float(), power.sqrt(), signal])
 
     def calibrate(self, means: Tensor, imagings: Sequence[Imaging], model: Model) -> None:
         counts, contrasts, amplitudes, halves = means.tensor_split([1, 2, 2 + CELLS], dim=1)

@@ -22,14 +22,14 @@ def test_a_bead_does_not_outvote_the_specimen(seed, sign):
     block = spots(seed)
     block[20:27, 20:27, 20:27] = 12
     shown = sign * (block - block.median())
-    assert sign * contrast_match([contrast_terms(keeping_bright_spots_but_no_gold, shown, 10)]) > 5
+    assert sign * contrast_match([contrast_terms(keeping_bright_spots_but_no_gold, shown, 10)]) > 3
 
 
-def test_blank_cells_do_not_vote():
+def test_blank_cells_speak_for_no_contrast():
     blocks = torch.randn(12, *SHAPE, generator=torch.Generator().manual_seed(0))
     blocks[:, :40] = 0
     terms = [contrast_terms(keeping_bright_spots_but_no_gold, block / 2, 10) for block in blocks]
-    assert max(abs(contrast_match([one])) for one in terms) < 5
+    assert max(abs(contrast_match([one])) for one in terms) < 3.5
 
 
 def test_a_model_that_takes_either_contrast_prefers_none():
