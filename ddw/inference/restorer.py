@@ -112,6 +112,8 @@ class Restorer:
                     patch.blend_into(slab[:, row - rows.start])
             slab = slab if options.fill_wedge else _measured_part(slab, source.wedge)
             slab = units.undo(source.undo(slab, rows, own)).cpu()
+            if background := tomogram.statistics.background:
+                slab += background.at((range(len(slab)), own, range(slab.shape[2])))
             guard.add(before.slab(rows), after)
             _keep_blank_regions(slab, tomogram, own)
             yield slab.neg_() if options.invert_contrast else slab

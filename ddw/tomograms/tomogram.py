@@ -24,6 +24,7 @@ from ddw.physics.scale import Scale
 from ddw.physics.view import View
 from ddw.physics.wedge import Wedge
 from ddw.settings.groups import Halves
+from ddw.tomograms.background import Background
 from ddw.tomograms.blank import Blanks, blank_voxels, require_blank_alike
 from ddw.tomograms.examine import Findings
 from ddw.tomograms.gold import find_beads
@@ -54,6 +55,7 @@ class Statistics:
     reliability: float | None  # the signal's share of the variance of the halves' mean, in cells
     second_half: Scale | None = None  # brings it to the units of the first, if theirs differ
     rays: tuple[Sequence[Ray], ...] = ((), ())  # of hot pixels, in each volume as it is stored
+    background: Background | None = None  # in the first half's units
     bulk_scales: tuple[Scale, ...] = ()  # of each half, with its `bulk_deviation`
     plain_scales: tuple[Scale, ...] = ()  # of each half, with its standard deviation
     slab: Slab = field(default_factory=Slab)
@@ -177,6 +179,7 @@ class Tomogram:
             for scales in (found.bulk_scales, found.plain_scales)
         )
         kept = {name: getattr(found, name)[own] for name in ("digests", "moments", "rays")}
+        kept["background"] = found.background and found.background.times(units.deviation)
         statistics = replace(
             found, **kept, reliability=None, second_half=None, bulk_scales=bulk, plain_scales=plain
         )
@@ -199,15 +202,17 @@ class Tomogram:
     def read_recorded(
         self, index: int, box: Sequence[range], device: torch.device = HOST
     ) -> Tensor:
-        """In the first half's units, without rays, and with the mean in blank regions."""
+        """In the first half's units, without rays and background. Blank regions hold the mean."""
         found = self.statistics
         block = self.volumes[index].read(box, HOST if self.blank_values else device)
-        if self.blank_values:
-            blank = blank_voxels(block.numpy(), self.blank_values[index])
-            block.masked_fill_(torch.from_numpy(blank), found.moments[index].mean)
-            block = uploaded(block, device)
+        blank = blank_voxels(block.numpy(), self.blank_values[index]) if self.blank_values else None
+        block, units = uploaded(block, device), found.second_half if index else None
+        if background := found.background:
+            block -= background.times(units.deviation if units else 1).at(box, device)
+        if blank is not None:
+            block.masked_fill_(uploaded(torch.from_numpy(blank), device), found.moments[index].mean)
         subtract_rays(block, box, self.shape, found.rays[index])
-        return found.second_half.standardize(block) if index and found.second_half else block
+        return units.standardize(block) if units else block
 
     def halves(self, box: Sequence[range]) -> Tensor:
         """(2, z, y, x): both halves, or stand-ins for them."""
@@ -230,6 +235,11 @@ class Tomogram:
                 "so it is brought to the scale of that half."
             )
         cells = [first.cells, last.cells / units.deviation][: len(scans)]
+        mean_cells, size = torch.stack(cells).mean(0), self.angstrom_per_voxel
+        if background := Background.found_in(mean_cells, edge, self.shape, size):
+            note(f"{self.name} has a strong background, which is hidden from the network.")
+            middles = [range(edge // 2, count * edge, edge) for count in mean_cells.shape]
+            cells = [one - background.at(middles) * (one != 0) for one in cells]
         means = first.moments.mean, (last.moments.mean - units.mean) / units.deviation
         found = Statistics(
             tuple(
@@ -246,11 +256,11 @@ class Tomogram:
         raw = replace(self, _statistics=found)
         readers = (partial(raw.read_recorded, index) for index in range(len(scans)))
         rays = tuple(find_rays(read, self.data_box) for read in readers)
-        found = replace(found, rays=rays, second_half=second_half)
+        found = replace(found, rays=rays, second_half=second_half, background=background)
         if count := max(map(len, found.rays)):
             note(f"{self.name}: taking out {count} rays of hot pixels.")
         centred = replace(self, _statistics=found)
-        gain = centred._gain_over(raw) if self.ctf or count else 1.0
+        gain = centred._gain_over(raw) if self.ctf or count or background else 1.0
         noise = centred._noise.deviation if self.single else 0.0
 
         def scales(own: float, other: float) -> tuple[Scale, ...]:
@@ -262,7 +272,7 @@ class Tomogram:
         return replace(self, _statistics=replace(found, bulk_scales=bulk, plain_scales=plain))
 
     def _gain_over(self, raw: "Tomogram") -> float:
-        """How much the CTF's inverse, and taking out rays, widen the bulk of the values."""
+        """How much wider the bulk of the values is as `read` gives them."""
         boxes, mean = sample_boxes(self.data_box, 96), self.statistics.moments[0].mean
         before, after = (
             bulk_deviation(np.stack([read(0, box) for box in boxes]) - mean)

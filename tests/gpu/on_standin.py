@@ -185,10 +185,10 @@ def layouts(folder, phantom):
 
 
 def slabs(folder, phantom):
-    """Beads and a CTF, in several slabs: on the device, on the host, and moving from one to it."""
+    """Beads, a background and a CTF, in slabs: on the device, on the host, and moving there."""
     gold = torch.zeros(32, 48, 56)
     gold[14:18, 9:12, 26:30] = gold[6:10, 23:26, 10:14] = 50
-    gold = filtered(gold, Wedge(-60, 60).mask(gold.shape)).numpy()
+    gold = (filtered(gold, Wedge(-60, 60).mask(gold.shape)) + torch.linspace(-5, 5, 56)).numpy()
     rewritten(phantom, folder, lambda half: half + gold * half.std())
     options = halves_in(folder) | {"defocus_um": 2, "project_dir": folder}
     ddw.prepare_data(**options, **TINY_SUBTOMOS)

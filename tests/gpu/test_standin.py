@@ -105,6 +105,7 @@ def test_convolutions_get_16_bits_with_the_channels_last(outcome):
 def test_slabs_are_prepared_on_the_device_unless_it_has_no_room(outcome):
     found = outcome("slabs")
     preparing = {"ddw.physics.streaks", "ddw.tomograms.tomogram", "ddw.volumes.volume"}
+    preparing |= {"ddw.physics.fans", "ddw.tomograms.background"}
     assert preparing <= set(found["device"]["modules"])
     assert not preparing & set(found["host"]["modules"])
     assert all(one["error"] < 1e-3 for one in found.values())
