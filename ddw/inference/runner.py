@@ -23,7 +23,7 @@ from ddw.volumes.tiling import Tiling, Window, Windows, covered, run_tiles
 from ddw.volumes.volume import cut, needed_for, offsets, reflected
 
 _MIN_SLAB_ROWS = 32
-_QUEUED_ROWS = 4  # between the halves of a stream, whose coarse levels give rows in bursts
+_QUEUED_ROWS = 8  # between the halves of a stream, whose coarse levels give rows in bursts
 _MAX_TILE_ELEMENTS = 2**31  # cuDNN indexes with 32 bits
 
 OnProgress = Callable[[float], None]

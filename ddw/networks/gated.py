@@ -31,7 +31,7 @@ class GatedUNet(nn.Module):
     ) -> None:
         super().__init__()
         # Held at once by a stream and by its reading and writing, for each voxel of one plane.
-        self.floats_per_voxel = 450 + 8 * widths[0]
+        self.floats_per_voxel = 450 + 10 * widths[0]
         self._up_blocks = up_blocks
         self.stem = Convolution(8, widths[0])
         self.encoders = nn.ModuleList(map(_blocks, widths[1:], down_blocks))
