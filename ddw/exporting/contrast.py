@@ -4,14 +4,17 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from ddw.errors import SettingsError
 from ddw.events import note
 from ddw.project.results import Result
 from ddw.settings.export import ExportSettings
+from ddw.tomograms.cells import local_mean
 from ddw.volumes.source import open_source
 from ddw.volumes.volume import sample_boxes, whole_box
 
+_REACH = 12  # voxels
 _CLEAR_SKEW = 0.2  # restored lamellae and cells have more than 2
 
 
@@ -53,14 +56,16 @@ def _is_warps(result: Result) -> bool:
 
 def _skewness(result: Result) -> float:
     source = open_source(result.output)
-    blocks = map(_without_padding, map(source.read, sample_boxes(whole_box(source.shape), 128)))
-    values = np.concatenate([[0.0], *(block - block.mean() for block in blocks if block.size)])
+    blocks = map(source.read, sample_boxes(whole_box(source.shape), 128))
+    values = np.concatenate([[0.0], *map(_detail, blocks)])
     return float((values * values * values).mean() / values.std() ** 3) if values.any() else 0.0
 
 
-def _without_padding(block: np.ndarray) -> np.ndarray:
-    """Padding has one value, so its voxels equal their neighbours along two axes or more."""
+def _detail(block: np.ndarray) -> np.ndarray:
+    """Without its background. Voxels that equal their neighbours along two axes are padding."""
     flat = np.zeros(block.shape, np.int8)
     for axis in range(3):
         flat += (block == np.roll(block, 1, axis)) | (block == np.roll(block, -1, axis))
-    return block[flat < 2]
+    held, values = torch.from_numpy(flat < 2), torch.from_numpy(block - block.mean())
+    around = local_mean(values * held, _REACH) / local_mean(held.float(), _REACH)
+    return (values - around)[held].numpy()

@@ -86,15 +86,20 @@ def draw(tomogram: Tomogram, result: Result | None, model: Model, detail: Detail
             plane[kind] = list(map(drawn, stack))
 
     sign = -1 if result and result.choices.get("invert_contrast") else 1
+    background = tomogram.statistics.background if result else None
+
+    def like_halves(part: Box) -> Tensor:
+        return after(part) - sign * background.at(part) if background else after(part)
+
     cubes = spread_boxes(tomogram, detail.edge, detail.places) if result else [box]
     (thumbnail,) = _contrasted([_shrunk(stacks[0][planes[0]["first"]], _THUMBNAIL_PIXELS)])
     return {
         "thumbnail": jpeg(thumbnail, 70),
         "planes": planes,
-        "places": [_place(tomogram, after, cube, sign) for cube in cubes],
+        "places": [_place(tomogram, like_halves, cube, sign) for cube in cubes],
         "binning": binning,
         "whole": result is not None,
-        "spectra": _spectra(tomogram, after, box, detail.edge // 2),
+        "spectra": _spectra(tomogram, like_halves, box, detail.edge // 2),
     }
 
 

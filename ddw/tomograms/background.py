@@ -10,14 +10,15 @@ from typing import Self
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ddw.physics.outliers import median_deviation
 from ddw.physics.placing import HOST, uploaded
-from ddw.tomograms.cells import local_mean
+from ddw.tomograms.scan import Scan
 from ddw.volumes.volume import reflected
 
-_KNOT_ANGSTROM = 800.0
-_STRONG = 4.0  # times the deviation of the specimen's coarse detail
+_KNOT_CELLS = 20  # about 80 nm. A smaller volume cannot tell a background from its specimen.
+_STRONG = 1.7  # times the deviation of what it leaves; crops of a specimen reach about 1.5
 _ROUNDS = 24  # of conjugate gradients, at most
 
 
@@ -29,22 +30,29 @@ class Background:
     shape: tuple[int, ...]
 
     @classmethod
-    def found_in(
-        cls, cells: Tensor, edge: int, shape: tuple[int, ...], voxel_size: float
-    ) -> Self | None:
-        """From a centred volume in cells of `edge` voxels, where blank is 0. None if it is weak."""
-        z, y, x = (length // edge for length in shape)  # the last cell may be a part
-        if not (held := (cells := cells[:z, :y, :x]) != 0).any():
+    def found_in(cls, scan: Scan, edge: int, shape: tuple[int, ...]) -> Self | None:
+        """From cells of `edge` voxels. None if it is weak."""
+        _, width, length = sorted(scan.cells.shape)
+        if min(2 * width, length) < _KNOT_CELLS:
             return None
-        counts = [max(round(n * voxel_size / _KNOT_ANGSTROM), 1) + 3 for n in shape]
-        places = [(torch.arange(n // edge) + 0.5) * edge / n for n in shape]
-        bases = list(map(_basis, places, counts))
-        fitted = _fitted(cells, held, [torch.linalg.qr(one).Q for one in bases])
+        both = torch.stack([scan.cells, scan.shares.float()])
+        ends = [side for length in both.shape[:0:-1] for side in (0, length % 2)]
+        cells, shares = functional.avg_pool3d(functional.pad(both, ends), 2)  # for speed
+        counts = [max(round(length / _KNOT_CELLS), 1) + 3 for length in scan.cells.shape]
+        bases = [
+            _basis(_middles(n, 2 * edge), count) for n, count in zip(shape, counts, strict=True)
+        ]
+        fitted = _fitted(cells, shares, [torch.linalg.qr(one).Q for one in bases])
         # By medians: around one dense object, the spline would only ring.
-        smooth, detail = fitted[held], local_mean((cells - fitted) * held, 2)[held]
-        is_strong = median_deviation(smooth - smooth.median()) > _STRONG * median_deviation(detail)
-        weights = _along_each_axis(fitted, [torch.linalg.pinv(one) for one in bases])
-        return cls(weights, shape) if is_strong else None
+        full = shares > 0.8 * shares.max()
+        smooth, detail = fitted[full], (cells / shares - fitted)[full]
+        if median_deviation(smooth - smooth.median()) <= _STRONG * median_deviation(detail):
+            return None
+        return cls(_along_each_axis(fitted, [*map(torch.linalg.pinv, bases)]), shape)
+
+    def in_cells(self, edge: int) -> Tensor:
+        places = (_middles(length, edge) for length in self.shape)
+        return _along_each_axis(self.weights, [*map(_basis, places, self.weights.shape)])
 
     def at(self, box: Sequence[range], device: torch.device = HOST) -> Tensor:
         """Past its ends the volume is reflected."""
@@ -57,15 +65,21 @@ class Background:
         return replace(self, weights=self.weights * factor)
 
 
-def _fitted(cells: Tensor, held: Tensor, bases: Sequence[Tensor]) -> Tensor:
-    """By least squares over the `held` cells, with orthonormal bases. Other cells are 0."""
+def _middles(length: int, edge: int) -> Tensor:
+    """Of the cells along an axis, from 0 to 1. The last may be a part."""
+    starts = torch.arange(0, length, edge)
+    return (starts + (starts + edge).clamp(max=length)) / (2 * length)
+
+
+def _fitted(cells: Tensor, shares: Tensor, bases: Sequence[Tensor]) -> Tensor:
+    """By least squares over the filled `shares` of the cells, with orthonormal bases."""
     inverses = [one.T for one in bases]
     residual = direction = _along_each_axis(cells, inverses).double()
     weights, enough = torch.zeros_like(residual), 1e-9 * residual.square().sum()
     for _ in range(_ROUNDS):
         if (power := residual.square().sum()) <= enough:
             break
-        image = _along_each_axis(_along_each_axis(direction.float(), bases) * held, inverses)
+        image = _along_each_axis(_along_each_axis(direction.float(), bases) * shares, inverses)
         step = power / (direction * image).sum()
         weights, residual = weights + step * direction, residual - step * image
         direction = residual + residual.square().sum() / power * direction

@@ -31,7 +31,8 @@ class Scan:
     moments: Moments
     bulk_deviation: float
     digest: str  # of the values, whatever their file's name, date or number format
-    cells: Tensor  # zyx: the mean of each cell, less that of the volume
+    cells: Tensor  # zyx: the mean of each cell, less that of the volume, times its share
+    shares: Tensor  # of each cell, that holds data
     flat_squares: int
 
 
@@ -84,6 +85,7 @@ def scan(volume: Volume, cell: int, blank_value: float | None, world: World) -> 
         )
     means = [(part.sums[0] - moments.mean * part.sums[1]) / cell**3 for part in parts]
     cells = torch.from_numpy(np.concatenate(means, dtype=np.float32))
+    shares = torch.cat([torch.from_numpy(part.sums[1] / cell**3).half() for part in parts])
     samples = np.concatenate([part.samples for part in parts]).astype(np.float64) - moments.mean
     digest = hashlib.sha256(b"".join([repr(source.shape).encode(), *(p.digests for p in parts)]))
     return Scan(
@@ -91,6 +93,7 @@ def scan(volume: Volume, cell: int, blank_value: float | None, world: World) -> 
         max(bulk_deviation(samples), moments.deviation / 20),
         digest.hexdigest()[:16],
         cells.permute(volume.axes.order).contiguous(),
+        shares.permute(volume.axes.order),
         sum(part.flat_squares for part in parts),
     )
 

@@ -1,7 +1,7 @@
 """An open tomogram, which is made once and handed from stage to stage. record.py stores it."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import zip_longest
@@ -35,7 +35,7 @@ from ddw.tomograms.scan import Scan, cell_edge, scan
 from ddw.tomograms.slab import Slab, find_slab
 from ddw.volumes.source import VoxelSource
 from ddw.volumes.views import Resampled
-from ddw.volumes.volume import Axes, Volume, sample_boxes
+from ddw.volumes.volume import Axes, Box, Volume, sample_boxes
 
 ASSUMED_VOXEL_SIZE = 10.0  # Å
 
@@ -235,11 +235,11 @@ class Tomogram:
                 "so it is brought to the scale of that half."
             )
         cells = [first.cells, last.cells / units.deviation][: len(scans)]
-        mean_cells, size = torch.stack(cells).mean(0), self.angstrom_per_voxel
-        if background := Background.found_in(mean_cells, edge, self.shape, size):
+        mean_scan = replace(first, cells=torch.stack(cells).mean(0))
+        if background := Background.found_in(mean_scan, edge, self.shape):
             note(f"{self.name} has a strong background, which is hidden from the network.")
-            middles = [range(edge // 2, count * edge, edge) for count in mean_cells.shape]
-            cells = [one - background.at(middles) * (one != 0) for one in cells]
+            smooth = background.in_cells(edge)
+            cells = [one - smooth * own.shares for one, own in zip(cells, scans, strict=True)]
         means = first.moments.mean, (last.moments.mean - units.mean) / units.deviation
         found = Statistics(
             tuple(
@@ -260,7 +260,13 @@ class Tomogram:
         if count := max(map(len, found.rays)):
             note(f"{self.name}: taking out {count} rays of hot pixels.")
         centred = replace(self, _statistics=found)
-        gain = centred._gain_over(raw) if self.ctf or count or background else 1.0
+        gain = 1.0
+        if self.ctf or count or background:
+            # Samples hold only a part of a background, so they would not show how much it adds.
+            before = (
+                first.bulk_deviation if background else raw._sampled_deviation(raw.read_recorded)
+            )
+            gain = centred._sampled_deviation(centred.read) / before if before else 1.0
         noise = centred._noise.deviation if self.single else 0.0
 
         def scales(own: float, other: float) -> tuple[Scale, ...]:
@@ -268,17 +274,13 @@ class Tomogram:
             return tuple(map(Scale, means, deviations))
 
         bulk = scales(first.bulk_deviation, last.bulk_deviation)
-        plain = scales(first.moments.deviation, last.moments.deviation)
+        plain = bulk if background else scales(first.moments.deviation, last.moments.deviation)
         return replace(self, _statistics=replace(found, bulk_scales=bulk, plain_scales=plain))
 
-    def _gain_over(self, raw: "Tomogram") -> float:
-        """How much wider the bulk of the values is as `read` gives them."""
-        boxes, mean = sample_boxes(self.data_box, 96), self.statistics.moments[0].mean
-        before, after = (
-            bulk_deviation(np.stack([read(0, box) for box in boxes]) - mean)
-            for read in (raw.read_recorded, self.read)
-        )
-        return after / before if before else 1.0
+    def _sampled_deviation(self, read: Callable[[int, Box], Tensor]) -> float:
+        """Of the bulk of the first volume."""
+        blocks = np.stack([read(0, box) for box in sample_boxes(self.data_box, 96)])
+        return bulk_deviation(blocks - self.statistics.moments[0].mean)
 
     def _widened(self, box: Sequence[range]) -> tuple[range, ...]:
         reach = self.ctf.reach if self.ctf else 0

@@ -94,7 +94,7 @@ def reflect_ends(
 def reflected(wanted: range, length: int, device: torch.device = HOST) -> Tensor:
     """Indices folded into range(length), without repeating the end voxels."""
     period = max(2 * length - 2, 1)
-    folded = torch.arange(wanted.start, wanted.stop, wanted.step, device=device) % period
+    folded = torch.arange(wanted.start, wanted.stop, device=device) % period
     return torch.minimum(folded, period - folded)
 
 

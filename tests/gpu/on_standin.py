@@ -191,6 +191,7 @@ def slabs(folder, phantom):
     gold = (filtered(gold, Wedge(-60, 60).mask(gold.shape)) + torch.linspace(-5, 5, 56)).numpy()
     rewritten(phantom, folder, lambda half: half + gold * half.std())
     options = halves_in(folder) | {"defocus_um": 2, "project_dir": folder}
+    options["voxel_size_angstrom"] = 15  # a smaller volume has no background
     ddw.prepare_data(**options, **TINY_SUBTOMOS)
     ddw.fit_model(project_dir=folder, **tiny_fit("matched", num_epochs=1))
     options |= {"precision": "float32", "return_tomos": True, "check_result": False}
