@@ -5,6 +5,7 @@ which no fixed object explains. A network would draw those rays as rows of molec
 """
 
 import math
+from collections.abc import Sequence
 from functools import lru_cache
 
 import torch
@@ -21,10 +22,12 @@ _TILTS = range(-90, 91, _STEP)
 _LIMITS = torch.tensor([0.3, 1.0, 0.7, 0.3])
 _NOISE = 0.5  # the variance of the mean of standardized halves
 
+Window = tuple[slice, ...]
+
 
 def fan(
     plane: Tensor, spots: Tensor, points: Tensor, mass: float, wedge: Wedge
-) -> tuple[tuple[slice, ...], Tensor]:
+) -> tuple[Window, Tensor]:
     """The part of a (z, x) plane that an object's rays reach, and their image outside `spots`.
 
     The plane holds the object at `points`. Its rays are no stronger than its `mass` can make them.
@@ -34,12 +37,8 @@ def fan(
     centre = weights @ points.float() / weights.sum()
     variance = float(weights @ (points[:, 1] - centre[1]) ** 2 / weights.sum())
     width = 2 ** (round(math.log2(max(variance, 2))) / 2)  # few, for the cache
-    corner = (centre.round().long() - _REACH).tolist()
-    window = tuple(
-        slice(max(start, 0), min(start + 2 * _REACH + 1, length))
-        for start, length in zip(corner, plane.shape, strict=True)
-    )
-    z, x = (slice(w.start - at, w.stop - at) for w, at in zip(window, corner, strict=True))
+    middle = centre.round().long()
+    window, (z, x) = overlap(middle - _REACH, middle + _REACH + 1, plane.shape)
     measured = [
         rays[:, z, x]
         for tilt, rays in zip(_TILTS, _rays(width, plane.device), strict=True)
@@ -50,6 +49,14 @@ def fan(
     shares = torch.linalg.solve(coupling, (rays @ plane[window].flatten()).cpu().double())
     image = uploaded(shares.clamp(-1, 1).float(), plane.device) @ rays
     return window, image.view(plane[window].shape)
+
+
+def overlap(starts: Tensor, stops: Tensor, plane: Sequence[int]) -> tuple[Window, Window]:
+    """What a rectangle shares with a plane of this shape: in the plane, and in the rectangle."""
+    axes = zip(starts.tolist(), stops.tolist(), plane, strict=True)
+    window = tuple(slice(max(start, 0), min(stop, length)) for start, stop, length in axes)
+    pairs = zip(window, starts.tolist(), strict=True)
+    return window, tuple(slice(part.start - start, part.stop - start) for part, start in pairs)
 
 
 @lru_cache(maxsize=8)

@@ -10,7 +10,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from ddw.physics.fans import fan
+from ddw.physics.fans import Window, fan, overlap
 from ddw.physics.placing import uploaded
 from ddw.physics.wedge import Wedge
 
@@ -73,20 +73,15 @@ def _density(points: Tensor, plane: Tensor, wedge: Wedge, reaches: Extent) -> Te
 
 def _images(
     points: Tensor, density: Tensor, wedge: Wedge, reaches: Extent, plane: Extent
-) -> tuple[tuple[slice, ...], Tensor]:
+) -> tuple[Window, Tensor]:
     """The part of the plane that an object reaches, and its images there."""
     corner = points.amin(0)
-    starts = (corner - torch.tensor(reaches)).tolist()
-    stops = (points.amax(0) + torch.tensor(reaches) + 1).tolist()
-    size = tuple((stop - start) // 32 * 32 + 32 for start, stop in zip(starts, stops, strict=True))
+    starts, stops = corner - torch.tensor(reaches), points.amax(0) + torch.tensor(reaches) + 1
+    size = tuple(((stops - starts) // 32 * 32 + 32).tolist())
     places = uploaded(points - corner, density.device).unbind(1)
     body = torch.fft.rfft2(density.new_zeros(size).index_put_(places, density))
     images = torch.fft.irfft2(body * _spectra(wedge, reaches, size, body.device), size)
-    window = tuple(
-        slice(max(start, 0), min(stop, length))
-        for start, stop, length in zip(starts, stops, plane, strict=True)
-    )
-    z, x = (slice(w.start - at, w.stop - at) for w, at in zip(window, starts, strict=True))
+    window, (z, x) = overlap(starts, stops, plane)
     return window, images[:, z, x]
 
 

@@ -68,11 +68,11 @@ class Nearest:
 
     def read(self, box: Sequence[range] = ()) -> np.ndarray:
         box = *box, *map(range, self.shape[len(box) :])
-        axes = zip(self.view.spans(self.source.shape), box, self._picks, strict=True)
+        spans = self.view.spans(self.source.shape)
         if not self.view.resamples:
-            return self.source.read(
-                [span[own.start : own.stop : own.step] for span, own, _ in axes]
-            )
+            pairs = zip(spans, box, strict=True)
+            return self.source.read([span[own.start : own.stop : own.step] for span, own in pairs])
+        axes = zip(spans, box, self._picks, strict=True)
         z, y, x = (span.start + picks[own] for span, own, picks in axes)
         area = range(y[0], y[-1] + 1), range(x[0], x[-1] + 1)
         block = np.empty((len(z), len(y), len(x)), np.float32)
